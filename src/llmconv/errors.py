@@ -1,0 +1,40 @@
+"""The errors that llmconv raises. Each carries its exit code and says how to go on."""
+
+
+class LlmconvError(Exception):
+    """What went wrong, the evidence, why it happened, and the fix."""
+
+    exit_code = 4
+
+    def __init__(self, message: str, *, found: str = "", cause: str = "", fix: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.found = found
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        details = {"found": self.found, "cause": self.cause, "fix": self.fix}
+        lines = [self.message]
+        for label, text in details.items():
+            if text:
+                lines.append(f"  {label:<7}" + text.replace("\n", "\n" + " " * 9))
+        return "\n".join(lines)
+
+
+class InputError(LlmconvError):
+    """Bad or unsupported input, or wrong usage. Nothing was written."""
+
+    exit_code = 2
+
+
+class MachineError(LlmconvError):
+    """This machine lacks something: TensorRT-LLM, a suitable GPU, disk space."""
+
+    exit_code = 3
+
+
+class RunError(LlmconvError):
+    """An outside tool, a download or the disk failed midway."""
+
+    exit_code = 4

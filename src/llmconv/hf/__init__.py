@@ -1,0 +1,1 @@
+"""Hugging Face model and adapter folders, read without transformers."""

@@ -1,0 +1,117 @@
+"""The tokenizer files that go with a base model and its adapters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmconv.documents import Json, json_bytes, read_text, refuse_lfs_pointer, unreadable
+from llmconv.errors import InputError
+from llmconv.folders import Folder
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "tekken.json")
+_CONFIG = "tokenizer_config.json"
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_MORE_TEMPLATES = "additional_chat_templates"
+# Classes that in transformers 4 rebuild the post-processor from these two flags.
+_ADDED_ENDS = {"add_bos_token": 0, "add_eos_token": -1}
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    owners: dict[str, Folder]  # which folder each file comes from
+    inherited_template: object = None  # from the config of a tokenizer that was replaced
+
+    @property
+    def vocabulary_owner(self) -> Folder | None:
+        return next((self.owners[name] for name in _VOCABULARIES if name in self.owners), None)
+
+    def json(self, name: str) -> Json:
+        return self.owners[name].json(name) if name in self.owners else {}
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """Every token that the JSON files list; a SentencePiece model's own are not among them."""
+        try:
+            fast = self.json("tokenizer.json")
+            vocabulary = fast.get("model", {}).get("vocab") or self.json("vocab.json")
+            if isinstance(vocabulary, list):
+                vocabulary = {entry[0]: index for index, entry in enumerate(vocabulary)}
+            added = self.json(_CONFIG).get("added_tokens_decoder", {})
+            ids = vocabulary | self.json("added_tokens.json")
+            ids |= {token["content"]: index for index, token in added.items()}
+            ids |= {token["content"]: token["id"] for token in fast.get("added_tokens", ())}
+            return {token: int(index) for token, index in ids.items()}
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            owner = self.vocabulary_owner or self.owners[_CONFIG]
+            raise InputError(
+                f"the tokenizer files in {owner.label} are malformed",
+                found=repr(error),
+                fix="save the tokenizer again with save_pretrained()",
+            ) from error
+
+    def special_token(self, role: str) -> str | None:
+        token = self.json(_CONFIG).get(role) or self.json("special_tokens_map.json").get(role)
+        token = token.get("content") if isinstance(token, dict) else token
+        return token if isinstance(token, str) else None
+
+    def contents(self) -> dict[str, bytes]:
+        """The files, as both transformers 4.57 and 5 can load them."""
+        files = {name: _clean_bytes(folder, name) for name, folder in sorted(self.owners.items())}
+        if _CONFIG in files:
+            files[_CONFIG] = json_bytes(self._portable_config())
+        return files
+
+    def _portable_config(self) -> Json:
+        config = self.json(_CONFIG)
+        if self.inherited_template:
+            config.setdefault("chat_template", self.inherited_template)
+        if isinstance(extra := config.get("extra_special_tokens"), list):
+            del config["extra_special_tokens"]
+            known = config.get("additional_special_tokens") or []
+            config["additional_special_tokens"] = known + [t for t in extra if t not in known]
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        elif "backend" in config and "tokenizer.json" in self.owners:  # transformers 5 wrote it
+            template = (self.json("tokenizer.json").get("post_processor") or {}).get("single")
+            for flag, end in _ADDED_ENDS.items() if template else ():
+                config.setdefault(flag, "SpecialToken" in template[end])
+        return config
+
+
+def tokenizer_files(folders: Sequence[Folder]) -> TokenizerFiles:
+    """Later folders win. A vocabulary comes whole, so that no stale file is left beside it."""
+    owners: dict[str, Folder] = {}
+    inherited = None
+    for folder in folders:
+        names = [name for name in (*_VOCABULARIES, *_COMPANIONS, _CONFIG) if name in folder.names]
+        templates = _template_files(folder)
+        stated = folder.optional_json(_CONFIG).get("chat_template")
+        if stated or templates:
+            inherited = stated
+            owners = {name: owner for name, owner in owners.items() if "chat_template" not in name}
+        if not folder.names.isdisjoint(_VOCABULARIES):
+            kept = ("chat_template", _CONFIG)
+            owners = {n: owner for n, owner in owners.items() if any(part in n for part in kept)}
+        owners |= dict.fromkeys(names + templates, folder)
+    return TokenizerFiles(owners, inherited)
+
+
+def _template_files(folder: Folder) -> list[str]:
+    names = [name for name in folder.names if name in _TEMPLATES]
+    if folder.root is None:
+        return names + [name for name in folder.names if name.startswith(f"{_MORE_TEMPLATES}/")]
+    more = (folder.root / _MORE_TEMPLATES).glob("[!.]*.jinja")
+    return names + [f"{_MORE_TEMPLATES}/{path.name}" for path in more]
+
+
+def _clean_bytes(folder: Folder, name: str) -> bytes:
+    path = folder.path(name)
+    if name.endswith((".json", ".jinja", ".txt")):
+        return read_text(path).encode()  # transformers fails on a BOM
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    refuse_lfs_pointer(data, path)
+    return data

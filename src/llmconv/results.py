@@ -1,0 +1,192 @@
+"""What the commands return. `--json` prints the same fields."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+def as_json(result: Any) -> dict[str, Any]:
+    """A result's fields, with paths as text."""
+
+    def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: str(value) if isinstance(value, Path) else value for name, value in fields}
+
+    return asdict(result, dict_factory=plain)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeResult:
+    output_dir: Path
+    dtype: str
+    tensors: int
+    tensors_changed: int
+    change_kept: float | None  # 1.0 is all of it; None if the adapters change nothing
+    change_error: float | None
+    vocab_size: int | None
+    tied_embeddings: bool
+    total_bytes: int
+    next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSummary:
+    rank: int
+    tp_rank: int
+    pp_rank: int
+    first_layer: int
+    last_layer: int
+    query_heads: int
+    kv_heads: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertResult:
+    output_dir: Path
+    dry_run: bool
+    family: str
+    architecture: str
+    dtype: str
+    attention: str  # MHA, GQA or MQA
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    tp_size: int
+    pp_size: int
+    ranks: tuple[RankSummary, ...]
+    attention_windows: tuple[int, ...] | None
+    total_bytes: int
+    next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildResult:
+    output_dir: Path
+    dry_run: bool
+    command: tuple[str, ...]
+    max_batch_size: int
+    max_input_len: int
+    max_seq_len: int
+    max_num_tokens: int
+    gpu_bytes_per_rank: int  # an estimate, without TensorRT's activations
+    attention_windows: tuple[int, ...] | None
+    log: Path | None = None
+    serve_command: str | None = None
+    next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoldenResult:
+    output: Path
+    prompts: int
+    positions: int
+    noise: dict[str, dict[str, float | None]]  # by dtype
+    total_bytes: int
+    next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    name: str
+    value: float | None  # None where it is not finite
+    comparison: str  # "<=" or ">="
+    bound: float
+    passed: bool
+    would_pass: str | None = None  # for a failed check, the flag that would admit this value
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    layer: int | None  # None for the embedding and the head
+    part: str  # embedding, attention, mlp or head
+    error: float | None
+    bound: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionError:
+    prompt: int
+    position: int
+    phase: str  # prompt or decode
+    error: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disagreement:
+    prompt: int
+    position: int
+    phase: str
+    context: str
+    expected: str
+    found: str
+    margin: float | None  # by how much the reference prefers its own token, in logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationResult:
+    verdict: str  # verified, mismatch or inconclusive
+    summary: str
+    subject: str  # merged, checkpoint or engine
+    subject_dir: Path
+    ran_on: str
+    reference: str
+    precision: str
+    prompt_positions: int
+    decode_positions: int
+    checks: tuple[Check, ...]
+    first_divergence: LayerError | None
+    causes: tuple[str, ...]
+    notes: tuple[str, ...]
+    prompts: tuple[str, ...]
+    layers: tuple[LayerError, ...]
+    positions: tuple[PositionError, ...]
+    disagreements: tuple[Disagreement, ...]
+    next_command: str | None = None
+
+    @property
+    def verified(self) -> bool:
+        return self.verdict == "verified"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectResult:
+    path: str
+    kind: str  # model, adapter, checkpoint or engine
+    facts: dict[str, Any]
+    next_command: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorResult:
+    machine: tuple[Finding, ...]
+    stages: tuple[Finding, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageResult:
+    stage: str
+    verdict: str  # done, verified, mismatch, inconclusive, planned or not run
+    reused: bool = False
+    seconds: float = 0.0
+    bytes: int | None = None
+    detail: str = ""
+    validation: ValidationResult | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    stages: tuple[StageResult, ...]
+    summary: str
+    next_command: str | None
+
+    @property
+    def failed(self) -> bool:
+        return any(stage.verdict in ("mismatch", "inconclusive") for stage in self.stages)

@@ -1,0 +1,1 @@
+"""Reading and writing tensors in chunks. Headers need neither numpy nor torch."""

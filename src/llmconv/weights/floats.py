@@ -1,0 +1,79 @@
+"""Conversions between stored dtypes and float32.
+
+bfloat16 is held as uint16, and converted with integer arithmetic: numpy vectorises that, which
+makes it faster than a cast through ml_dtypes, and there is nothing more to import.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llmconv.errors import InputError
+from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, TensorSource, main_dtype
+
+if TYPE_CHECKING:
+    from llmconv.weights.source import Array
+
+# The smallest magnitudes that round to infinity.
+_OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
+
+
+def storage_type(dtype: str) -> str:
+    kind = "f" if dtype in ("F16", "F32", "F64") else "i" if dtype.startswith("I") else "u"
+    return f"<{kind}{ITEM_SIZES[dtype]}"
+
+
+def widen(stored: Array, dtype: str) -> Array:
+    if dtype != "BF16":
+        return stored.astype(np.float32, copy=False)
+    bits = stored.astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
+def narrow(values: Array, dtype: str, name: str) -> Array:
+    """Round float32 to nearest, ties to even. A value that does not fit is an error."""
+    # A NaN makes both ends NaN, and fails the comparison too.
+    largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
+    if not largest < _OVERFLOW[dtype]:
+        if np.isfinite(largest):
+            wider = "bfloat16" if dtype == "F16" else "float32"
+            raise InputError(
+                f"{name} overflows {FLOAT_NAMES[dtype]}",
+                found=f"a value of magnitude {largest:g}",
+                fix=f"pass --dtype {wider}",
+            )
+        raise InputError(
+            f"{name} holds NaN or infinite values",
+            cause="the training run diverged, or the file is damaged",
+            fix="use an earlier checkpoint, or fetch the file again",
+        )
+    if dtype != "BF16":
+        return values.astype(storage_type(dtype), copy=False)
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16)
+
+
+def effective_precision(source: TensorSource) -> str:
+    """The coarsest dtype that a sample of every float tensor fits exactly.
+
+    A float16 checkpoint that was made from a bfloat16 merge has bfloat16's rounding errors.
+    """
+    stored = FLOAT_NAMES[main_dtype(source.tensors)]
+    if stored == "bfloat16":
+        return stored
+    fits_float16 = fits_bfloat16 = True
+    for name, info in source.tensors.items():
+        if info.dtype in FLOAT_NAMES and name.endswith("weight"):
+            sample = source.read_float32(name, range(min(info.rows, 8)))
+            fits_bfloat16 &= not (sample.view(np.uint32) & 0xFFFF).any()
+            with np.errstate(over="ignore"):
+                fits_float16 &= bool((sample.astype(np.float16) == sample).all())
+    return "bfloat16" if fits_bfloat16 else "float16" if fits_float16 else "float32"

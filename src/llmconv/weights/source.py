@@ -1,0 +1,149 @@
+"""The interface through which every stage reads tensors."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+
+ITEM_SIZES = {
+    "BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
+    "I16": 2, "U16": 2, "F16": 2, "BF16": 2,
+    "I32": 4, "U32": 4, "F32": 4, "I64": 8, "U64": 8, "F64": 8,
+}  # fmt: skip
+FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+FLOAT_CODES = {name: code for code, name in FLOAT_NAMES.items()}
+
+# A block in float32, and one temporary, stay in a core's own cache.
+BLOCK_ELEMENTS = 1 << 17
+_FEWEST_BLOCK_ROWS = 16
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor without its data. It is read as a matrix: its first axis by all the others."""
+
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * ITEM_SIZES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def block_rows(self) -> int:
+        return max(_FEWEST_BLOCK_ROWS, BLOCK_ELEMENTS // max(1, self.columns))
+
+    def blocks(self, rows: range | None = None, joined: int = 1) -> Iterator[range]:
+        """The blocks that cover these rows, on a grid that depends on the shape alone."""
+        rows = range(self.rows) if rows is None else rows
+        step = self.block_rows * joined
+        for start in range(rows.start - rows.start % step, rows.stop, step):
+            yield range(start, min(start + step, self.rows))
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a tensor's bytes lie, ready for the kernel to copy."""
+
+    descriptor: int
+    offset: int
+
+
+class TensorSource(ABC):
+    """Named tensors that are read a few rows at a time. Reads may come from several threads."""
+
+    tensors: Mapping[str, TensorInfo]
+
+    @abstractmethod
+    def read(self, name: str, rows: range) -> Array:
+        """A [rows, columns] array in the tensor's own dtype, with bfloat16 held as uint16."""
+
+    def extent(self, name: str) -> Extent | None:
+        return None
+
+    def read_float32(self, name: str, rows: range | None = None) -> Array:
+        from llmconv.weights.floats import widen
+
+        info = self.tensors[name]
+        return widen(self.read(name, range(info.rows) if rows is None else rows), info.dtype)
+
+    def equal(self, first: str, second: str) -> bool:
+        info = self.tensors[first]
+        return info.shape == self.tensors[second].shape and all(
+            (self.read_float32(first, rows) == self.read_float32(second, rows)).all()
+            for rows in info.blocks()
+        )
+
+
+class Renamed(TensorSource):
+    """A selection of another source's tensors, under new names."""
+
+    def __init__(self, source: TensorSource, stored_names: Mapping[str, str]) -> None:
+        self._source = source
+        self._stored_names = stored_names
+        self.tensors = {name: source.tensors[stored] for name, stored in stored_names.items()}
+
+    def read(self, name: str, rows: range) -> Array:
+        return self._source.read(self._stored_names[name], rows)
+
+    def extent(self, name: str) -> Extent | None:
+        return self._source.extent(self._stored_names[name])
+
+
+class Cast(TensorSource):
+    """Another source with its floats rounded to one dtype."""
+
+    def __init__(self, source: TensorSource, dtype: str) -> None:
+        self._source = source
+        self.tensors = {
+            name: TensorInfo(dtype, info.shape) if info.dtype in FLOAT_NAMES else info
+            for name, info in source.tensors.items()
+        }
+
+    def read(self, name: str, rows: range) -> Array:
+        from llmconv.weights.floats import narrow
+
+        if self._unchanged(name):
+            return self._source.read(name, rows)
+        return narrow(self._source.read_float32(name, rows), self.tensors[name].dtype, name)
+
+    def extent(self, name: str) -> Extent | None:
+        return self._source.extent(name) if self._unchanged(name) else None
+
+    def _unchanged(self, name: str) -> bool:
+        return self.tensors[name] == self._source.tensors[name]
+
+
+def main_dtype(tensors: Mapping[str, TensorInfo]) -> str:
+    """The dtype that most elements have; norms are often kept in float32 beside it."""
+    counts: dict[str, int] = {}
+    for info in tensors.values():
+        counts[info.dtype] = counts.get(info.dtype, 0) + info.elements
+    return max(counts, key=counts.__getitem__)
