@@ -1,0 +1,1 @@
+"""Adapters over a base model, and the merged folder."""

@@ -1,0 +1,204 @@
+"""Lays adapters over a base model. The result is a Model too, and nothing is computed yet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.hf.adapter import Adapter
+from llmconv.hf.model import Model
+from llmconv.hf.naming import is_conv1d, is_old_buffer, layer_of, match_name
+from llmconv.merge.edits import ModuleEdit, misfit, trained_on
+from llmconv.merge.keys import sort_keys
+from llmconv.merge.settings import Settings, read_settings
+from llmconv.merge.terms import Overlay, Stored, Term
+from llmconv.text import listing
+from llmconv.weights.source import FLOAT_NAMES
+
+
+def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
+    terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
+    if base.head_is_embedding and base.head and base.embedding:
+        terms[base.head] = terms[base.embedding]
+    for adapter in adapters:
+        terms = _apply(base, terms, adapter)
+    config = base.config
+    if base.embedding and base.head:
+        config = _with_vocabulary(base, terms[base.embedding], terms[base.head])
+    return replace(
+        base,
+        config=config,
+        weights=Overlay(terms),
+        head_is_embedding=_ends_are_one(base, terms),
+        files=(*base.files, *(adapter.weights for adapter in adapters)),
+    )
+
+
+def check_values(adapter: Adapter) -> None:
+    """Read the whole adapter once, so that a diverged run is refused before any writing."""
+    for name, info in adapter.weights.tensors.items():
+        for rows in info.blocks(joined=8):
+            if not np.isfinite(adapter.weights.read_float32(name, rows)).all():
+                raise InputError(
+                    f"{adapter.folder.label} holds non-finite values (NaN or infinity)",
+                    found=f"in {name}",
+                    cause="the training run diverged, often from float16 overflow",
+                    fix="use an earlier checkpoint, or train again in bfloat16",
+                )
+
+
+def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
+    settings = read_settings(adapter.config, adapter.config_label)
+    _check_headers(adapter, settings)
+    modules, others = sort_keys(adapter)
+    terms = dict(before)
+    edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
+
+    def find(name: str, key: str) -> str:
+        if found := match_name(name, before):
+            return found
+        raise InputError(
+            f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
+            found=key,
+            cause=f"{trained_on(adapter)}; or it is of a kind that llmconv does not merge",
+            fix="pass the model that it was trained on as --model-dir",
+        )
+
+    def put(name: str, saved: Stored) -> None:
+        shape = before[name].info.shape
+        if name in _vocabulary_tensors(base):  # tokens may have been added
+            shape = (saved.info.rows, *shape[1:])
+        if saved.info.shape != shape:
+            raise misfit(adapter, saved, shape)
+        terms[name] = saved
+
+    for name, key in others.items():
+        if not is_old_buffer(name, base.model_type):
+            put(find(name, key), Stored(adapter.weights, key))
+    for entry in modules:
+        part = "bias" if entry.keys.keys() == {"bias"} else "weight"
+        if is_old_buffer(f"{entry.module}.{part}", base.model_type):
+            continue
+        module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
+        edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))
+        edit.check_roles()
+        if edits.setdefault(module, edit) is not edit:
+            raise InputError(
+                f"{adapter.folder.label} adapts {module} under two names",
+                fix="save the adapter again with save_pretrained()",
+            )
+        for role in ("weight", "bias"):
+            if saved := edit.saved(role):
+                put(find(f"{module}.{role}", saved.name), saved)
+
+    tied = _ends_are_one(base, before)
+    ends = [
+        (name, edits.get(name.removesuffix(".weight")))
+        for name in (base.embedding, base.head)
+        if name
+    ]
+    if tied:
+        _share_saved_matrix(ends, terms, settings)
+    for module, edit in edits.items():
+        if (weight := f"{module}.weight") in terms:
+            terms[weight] = edit.weight(terms[weight])
+        if bias := edit.bias(terms.get(f"{module}.bias")):
+            terms[f"{module}.bias"] = bias
+    if tied:
+        _share_edits(ends, terms, settings)
+    return terms
+
+
+Ends = list[tuple[str, ModuleEdit | None]]
+
+
+def _share_saved_matrix(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+    """A saved matrix is loaded into the one tied parameter, unless PEFT made it a copy."""
+    for (_, edit), (other, other_edit) in (ends, ends[::-1]):
+        saved = edit.saved("weight") if edit else None
+        has_own = other_edit and other_edit.saved("weight")
+        if edit and saved and not has_own and not settings.saves_own_copy(edit.entry.module):
+            terms[other] = saved
+
+
+def _share_edits(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+    """What PEFT applies to a tied head without saving it a second time."""
+    (embedding, edit), (head, head_edit) = ends
+    if edit is None:
+        return
+    head_roles = head_edit.entry.keys.keys() - {"bias"} if head_edit else set()
+    if settings.ensure_weight_tying and not head_roles:
+        terms[head] = terms[embedding]
+    elif edit.saved("token_rows") and head_roles <= {"weight"}:
+        if settings.saves_own_copy(head.removesuffix(".weight")):
+            raise InputError(
+                f"{edit.adapter.folder.label} combines trainable tokens with a saved tied head",
+                cause="PEFT does not save the token rows that such a head was trained with",
+                fix="train with trainable_token_indices or with modules_to_save, not both",
+            )
+        terms[head] = edit.with_token_rows(terms[head])
+
+
+def _check_headers(adapter: Adapter, settings: Settings) -> None:
+    for name, info in adapter.weights.tensors.items():
+        pruned = settings.peft_type == "ADALORA" and len(info.shape) == 2 and any(info.shape)
+        if info.elements == 0 and not pruned:
+            raise InputError(
+                f"{adapter.folder.label} holds empty tensors",
+                found=f"{name} is {info}",
+                cause="it was saved while its weights were sharded (DeepSpeed ZeRO-3 or FSDP)",
+                fix="gather the weights and save again, or recover them from a trainer checkpoint",
+            )
+        if info.dtype not in FLOAT_NAMES and name.endswith("weight"):
+            raise InputError(
+                f"{adapter.folder.label} holds quantized tensors",
+                found=f"{name} is {info}",
+                fix="keep the modules in modules_to_save unquantized, and save again",
+            )
+
+
+def _ends_are_one(base: Model, terms: dict[str, Term]) -> bool:
+    return bool(base.embedding and base.head and terms[base.embedding] == terms[base.head])
+
+
+def _vocabulary_tensors(base: Model) -> tuple[str | None, ...]:
+    return base.embedding, base.head, base.head and base.head.replace(".weight", ".bias")
+
+
+def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, object]:
+    before = [base.weights.tensors[name].rows for name in (base.embedding, base.head) if name]
+    if [embedding.info.rows, head.info.rows] == before:
+        return base.config
+    if embedding.info.rows != head.info.rows:
+        raise InputError(
+            "the adapter resizes only one of the embedding and the output head",
+            found=f"{embedding.info.rows} embedding rows, {head.info.rows} head rows",
+            fix="save it with both in modules_to_save, or with save_embedding_layers=True",
+        )
+    size = {"vocab_size": embedding.info.rows}
+    if isinstance(text := base.config.get("text_config"), dict):
+        return base.config | {"text_config": text | size}
+    return base.config | size
+
+
+def warn_of_skipped_layers(base: Model, adapter: Adapter) -> None:
+    config = adapter.config
+    targets = config.get("target_modules")
+    by_kind = isinstance(targets, list) and all(layer_of(f"{name}.") is None for name in targets)
+    if (
+        not by_kind
+        or config.get("layers_to_transform") is not None
+        or config.get("exclude_modules")
+    ):
+        return
+    adapted = {layer_of(key) for key in adapter.weights.tensors} - {None}
+    skipped = {
+        layer for name in base.weights.tensors if (layer := layer_of(name)) is not None
+    } - adapted
+    if adapted and skipped:
+        warn(
+            f"{adapter.folder.label} has no tensors for layer {listing(sorted(skipped), 4)}, though "
+            "its config covers every layer; check that it was trained on this model"
+        )

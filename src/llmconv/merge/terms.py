@@ -1,0 +1,155 @@
+"""The arithmetic of merging: a tensor is a term that yields float32 rows on demand."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llmconv.weights.source import Extent, TensorInfo, TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.weights.source import Array
+
+
+class Term(ABC):
+    @property
+    @abstractmethod
+    def info(self) -> TensorInfo: ...
+
+    @abstractmethod
+    def block(self, rows: range) -> Array:
+        """A new array of these rows, which the caller may overwrite."""
+
+
+@dataclass(frozen=True)
+class Stored(Term):
+    source: TensorSource
+    name: str
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.source.tensors[self.name]
+
+    def block(self, rows: range) -> Array:
+        return self.source.read_float32(self.name, rows)
+
+
+@lru_cache(maxsize=8)
+def _small(tensor: Stored, transposed: bool = False) -> Array:
+    """An adapter's factor or vector. Only those of the tensors now being merged stay loaded."""
+    values = tensor.source.read_float32(tensor.name)
+    return np.ascontiguousarray(values.T) if transposed else values
+
+
+@dataclass(frozen=True)
+class Edit(Term):
+    inner: Term
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo("F32", self.inner.info.shape)
+
+
+@dataclass(frozen=True)
+class LowRank(Edit):
+    """inner + scale * up @ down, or its transpose for an [in, out] matrix."""
+
+    up: Stored
+    down: Stored
+    scale: float
+    transposed: bool
+    singular_values: Stored | None = None
+
+    def block(self, rows: range) -> Array:
+        first, second = (self.down, self.up) if self.transposed else (self.up, self.down)
+        left = _small(first, self.transposed)[rows.start : rows.stop]
+        if self.singular_values:
+            left = left * _small(self.singular_values).T
+        delta: Array = left @ _small(second, self.transposed)
+        delta *= np.float32(self.scale)
+        delta += self.inner.block(rows)
+        return delta
+
+
+@dataclass(frozen=True)
+class Added(Edit):
+    vector: Stored
+    scale: float
+
+    def block(self, rows: range) -> Array:
+        return self.inner.block(rows) + np.float32(self.scale) * self.vector.block(rows)
+
+
+@dataclass(frozen=True)
+class Scaled(Edit):
+    """Each row, or each column, times its own factor."""
+
+    factors: Stored
+    by_row: bool
+
+    def block(self, rows: range) -> Array:
+        factors = _small(self.factors).reshape(-1)
+        block = self.inner.block(rows)
+        block *= factors[rows.start : rows.stop, None] if self.by_row else factors
+        return block
+
+
+@dataclass(frozen=True)
+class Normalised(Edit):
+    """Each row, or each column, at length one. DoRA then scales it to its magnitude."""
+
+    by_row: bool
+
+    def block(self, rows: range) -> Array:
+        block = self.inner.block(rows)
+        # A zero length gives NaN, as it does in PEFT, and rounding then refuses the tensor.
+        with np.errstate(invalid="ignore"):
+            block /= np.linalg.norm(block, axis=1, keepdims=True) if self.by_row else self._lengths
+        return block
+
+    @cached_property
+    def _lengths(self) -> Array:
+        squares = np.zeros(self.info.columns)
+        for rows in self.info.blocks():
+            squares += np.square(self.inner.block(rows)).sum(axis=0, dtype=np.float64)
+        return np.sqrt(squares).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class RowsReplaced(Edit):
+    indices: tuple[int, ...]
+    values: Stored
+
+    def block(self, rows: range) -> Array:
+        block = self.inner.block(rows)
+        for position, index in enumerate(self.indices):
+            if index in rows:
+                block[index - rows.start] = _small(self.values)[position]
+        return block
+
+
+class Overlay(TensorSource):
+    """A model's tensors as terms. Those that no adapter touches pass through as they are."""
+
+    def __init__(self, terms: dict[str, Term]) -> None:
+        self.terms = terms
+        self.tensors = {name: term.info for name, term in terms.items()}
+
+    def read(self, name: str, rows: range) -> Array:
+        term = self.terms[name]
+        if isinstance(term, Stored):
+            return term.source.read(term.name, rows)
+        # A matrix product's last bit can depend on its shape, so always compute whole blocks.
+        parts = [
+            term.block(block)[max(rows.start - block.start, 0) : rows.stop - block.start]
+            for block in term.info.blocks(rows)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def extent(self, name: str) -> Extent | None:
+        term = self.terms[name]
+        return term.source.extent(term.name) if isinstance(term, Stored) else None
