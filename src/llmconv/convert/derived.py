@@ -1,0 +1,74 @@
+"""Source tensors that are transposed, scaled or multiplied before their rows are taken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from llmconv.convert.rules import Operand
+from llmconv.weights.source import Extent, TensorInfo, TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.weights.source import Array
+
+_TRANSPOSED_BYTES = 1 << 24
+
+
+class Derived(TensorSource):
+    """Operands, by key. They start from rounded values, so one pass gives the bytes of two."""
+
+    def __init__(self, source: TensorSource, operands: Iterable[Operand]) -> None:
+        self._source = source
+        self._operands = {operand.key: operand for operand in operands}
+        self.tensors = {key: self._info(operand) for key, operand in self._operands.items()}
+        self._band = lru_cache(maxsize=3)(self._read_band)
+
+    def extent(self, name: str) -> Extent | None:
+        return self._source.extent(name) if name in self._source.tensors else None
+
+    def read(self, name: str, rows: range) -> Array:
+        from llmconv.weights.floats import narrow, widen
+
+        operand, dtype = self._operands[name], self.tensors[name].dtype
+        block = self._rows(operand, rows)
+        if operand.divisor == 1 and operand.times is None:
+            return block
+        values = widen(block, dtype).astype("float64") / operand.divisor
+        if operand.times:
+            whole = range(self._info(operand.times).rows)
+            values = values @ widen(self._rows(operand.times, whole), dtype)
+        return narrow(values.astype("float32"), dtype, operand.name)
+
+    def _info(self, operand: Operand) -> TensorInfo:
+        info = self._source.tensors[operand.name]
+        shape = info.shape[::-1] if operand.transposed else info.shape
+        if operand.times:
+            shape = (shape[0], self._info(operand.times).columns)
+        return TensorInfo(info.dtype, shape)
+
+    def _rows(self, operand: Operand, rows: range) -> Array:
+        import numpy as np
+
+        if not operand.transposed:
+            return self._source.read(operand.name, rows)
+        stored = self._source.tensors[operand.name]
+        width = max(1, _TRANSPOSED_BYTES * stored.columns // stored.nbytes)
+        return np.concatenate(
+            [
+                self._band(operand.name, start, width)[
+                    max(rows.start - start, 0) : rows.stop - start
+                ]
+                for start in range(rows.start - rows.start % width, rows.stop, width)
+            ]
+        )
+
+    def _read_band(self, name: str, start: int, width: int) -> Array:
+        """Some columns of a stored matrix, as rows. Each band costs one pass over the matrix."""
+        import numpy as np
+
+        blocks = self._source.tensors[name].blocks()
+        parts = [
+            self._source.read(name, rows)[:, start : start + width].T.copy() for rows in blocks
+        ]
+        return np.concatenate(parts, axis=1)

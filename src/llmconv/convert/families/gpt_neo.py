@@ -1,0 +1,31 @@
+"""GPT-Neo. TensorRT-LLM has no class for it, but its GPT class computes the same."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from llmconv.convert import rules
+from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
+from llmconv.convert.qkv import SeparateQKV
+from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.documents import Document
+
+
+class Keys(Document):
+    vocab_size: PositiveInt = 50257
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt | None = None
+    num_layers: PositiveInt = 24
+    num_heads: PositiveInt = 16
+    max_position_embeddings: PositiveInt = 2048
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: PositiveFloat = 1e-5
+
+
+def describe(hf: HFConfig) -> ModelSpec:
+    c = hf.read(Keys)
+    renamed = {"n_inner": c.intermediate_size, "n_layer": c.num_layers, "n_head": c.num_heads}
+    as_gpt2 = SharedKeys.model_validate(c.model_dump() | renamed | {"scale_attn_weights": False})
+    attention: dict[str, rules.Rule] = {
+        "attention.qkv": SeparateQKV("attn.attention", zero_bias=True),
+        "attention.dense": rules.AttentionOutput("attn.attention.out_proj", True),
+    }
+    return gpt_like(hf, as_gpt2, as_gpt2.sizes(hf), attention)

@@ -1,0 +1,65 @@
+"""GPT-NeoX and Pythia. TensorRT-LLM's class is always parallel; its GPT class takes the rest."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from llmconv.convert import rules
+from llmconv.convert.qkv import GroupedQKV
+from llmconv.convert.rotary import SCALINGS, TABLE_SCALINGS, rotary
+from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.documents import Document, Json
+
+
+class Keys(Document):
+    vocab_size: PositiveInt = 50432
+    hidden_size: PositiveInt = 6144
+    intermediate_size: PositiveInt = 24576
+    num_hidden_layers: PositiveInt = 44
+    num_attention_heads: PositiveInt = 64
+    hidden_act: str = "gelu"
+    layer_norm_eps: PositiveFloat = 1e-5
+    max_position_embeddings: PositiveInt = 2048
+    use_parallel_residual: bool = True
+    attention_bias: bool = True
+
+
+def describe(hf: HFConfig) -> ModelSpec:
+    c = hf.read(Keys)
+    parallel, bias, width = c.use_parallel_residual, c.attention_bias, c.intermediate_size
+    heads = hf.heads(c.hidden_size, c.num_attention_heads, None)
+    scalings = TABLE_SCALINGS if parallel else SCALINGS
+    rope = rotary(hf, heads.head_size, c.max_position_embeddings, scalings, partial=True)
+    config: Json = {"hidden_act": hf.activation(c.hidden_act), "norm_epsilon": c.layer_norm_eps}
+    config |= rope.config
+    if parallel:
+        hf.require_epsilon("layer_norm_eps", c.layer_norm_eps)
+        if width != 4 * c.hidden_size:
+            raise hf.unsupported(
+                f"intermediate_size = {width}", "its NeoX fixes it at 4 times hidden"
+            )
+        config["rotary_emb_base"] = config[
+            "rotary_base"
+        ]  # the layer reads one, the table the other
+    second_norm = "post_attention_layernorm" if parallel else "post_layernorm"
+    return ModelSpec(
+        architecture="GPTNeoXForCausalLM" if parallel else "GPTForCausalLM",
+        pipeline_architecture=None if parallel else "GPTForCausalLM",
+        sizes=rules.Sizes(
+            c.hidden_size, width, c.vocab_size, rope.positions, c.num_hidden_layers, heads
+        ),
+        head_evidence="this family has a KV head for each query head",
+        config=config,
+        first={"transformer.vocab_embedding": rules.Embedding("gpt_neox.embed_in")},
+        layer_prefix="gpt_neox.layers",
+        layer={
+            "attention.qkv": GroupedQKV("attention.query_key_value", bias, zero_bias=True),
+            "attention.dense": rules.AttentionOutput("attention.dense", bias, zero_bias=True),
+            "mlp.fc": rules.ColumnParallel("mlp.dense_h_to_4h", True),
+            "mlp.proj": rules.MLPOutput("mlp.dense_4h_to_h", True),
+            "input_layernorm": rules.LayerNorm("input_layernorm"),
+            second_norm: rules.LayerNorm("post_attention_layernorm"),
+        },
+        last={
+            "transformer.ln_f": rules.LayerNorm("gpt_neox.final_layer_norm"),
+            "lm_head": rules.Head("embed_out"),
+        },
+    )

@@ -1,0 +1,36 @@
+"""Phi-3, Phi-3.5 and Phi-4-mini: Llama's block with fused matrices."""
+
+from dataclasses import replace
+
+from pydantic import PositiveFloat, PositiveInt
+
+from llmconv.convert import rules
+from llmconv.convert.families.llama import SharedKeys, llama_like
+from llmconv.convert.qkv import StackedQKV
+from llmconv.convert.spec import HFConfig, ModelSpec
+
+
+class Keys(SharedKeys):
+    vocab_size: PositiveInt = 32064
+    hidden_size: PositiveInt = 3072
+    intermediate_size: PositiveInt = 8192
+    rms_norm_eps: PositiveFloat = 1e-5
+    max_position_embeddings: PositiveInt = 4096
+
+
+def describe(hf: HFConfig) -> ModelSpec:
+    c = hf.read(Keys)
+    spec = llama_like(hf, c, "Phi3ForCausalLM")
+    if spec.config["hidden_act"] != "silu":
+        raise hf.unsupported(f"hidden_act = {c.hidden_act}", "its Phi-3 gates with SiLU only")
+    if spec.sizes.heads.query_rows != c.hidden_size:
+        raise hf.unsupported(f"head_dim = {c.head_dim}", "its Phi-3 divides the hidden size")
+    config = {key: value for key, value in spec.config.items() if not key.endswith("_bias")}
+    layer = spec.layer | {
+        "attention.qkv": StackedQKV("self_attn.qkv_proj"),
+        "mlp.fc": rules.FusedGateUp("mlp.gate_up_proj"),
+    }
+    del layer["mlp.gate"]
+    return replace(
+        spec, pipeline_architecture=None, config=config | {"hidden_act": "swiglu"}, layer=layer
+    )

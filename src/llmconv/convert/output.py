@@ -1,0 +1,57 @@
+"""Writes a planned checkpoint, and publishes it once every process has finished."""
+
+from contextlib import ExitStack
+
+from llmconv.artifact import Destination, Staging, disk_errors, staged
+from llmconv.convert.plan import Plan
+from llmconv.convert.team import Team
+from llmconv.documents import json_bytes
+from llmconv.errors import InputError
+from llmconv.events import task
+from llmconv.manifest import Provenance
+from llmconv.weights.writer import write_files
+
+
+def write_checkpoint(
+    plan: Plan, destination: Destination, provenance: Provenance, team: Team, threads: int | None
+) -> None:
+    with ExitStack() as stack:
+
+        def begin() -> Staging | None:
+            return (
+                stack.enter_context(staged(destination, plan.nbytes)) if team.index == 0 else None
+            )
+
+        staging = team.everyone(begin)
+        # Modification times may differ between machines, so the key cannot be compared.
+        job = [[item.origin().digest for item in provenance.inputs], provenance.options]
+        folder, first_job = team.gather((staging and staging.path, job))[0]
+
+        def write_share() -> None:
+            if folder is None or not folder.is_dir() or job != first_job:
+                raise InputError(
+                    f"MPI process {team.index} does not see the same files as process 0",
+                    fix="give every process the same command, with paths on a shared file system",
+                )
+            files = plan.files[team.index :: team.size]
+            with task("converting", sum(file.nbytes for file in files)) as advance:
+
+                def advance_or_stop(nbytes: float) -> None:
+                    advance(nbytes)
+                    team.stop_if_another_failed()
+
+                with disk_errors(destination.label):
+                    write_files(folder, files, plan.source, advance_or_stop, threads)
+            for item in provenance.inputs:
+                item.check_unchanged()
+
+        def publish() -> None:
+            if staging:
+                with disk_errors(destination.label):
+                    staging.write("config.json", json_bytes(plan.config))
+                    staging.publish(
+                        provenance.manifest(staging.path, attention_windows=plan.windows)
+                    )
+
+        team.everyone(write_share)
+        team.everyone(publish)

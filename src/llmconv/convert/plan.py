@@ -1,0 +1,151 @@
+"""The plan of a checkpoint: its config, and each rank's tensors as spans of the source."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from llmconv.convert.derived import Derived
+from llmconv.convert.families import describe
+from llmconv.convert.layouts import check_layout, stage_layers
+from llmconv.convert.rules import Piece, Place
+from llmconv.convert.source_check import check_all_used, check_needed
+from llmconv.convert.spec import ModelSpec
+from llmconv.documents import Json
+from llmconv.events import note, warn
+from llmconv.hf.model import Model
+from llmconv.hf.windows import layer_windows
+from llmconv.options import Layout
+from llmconv.results import RankSummary
+from llmconv.weights.layout import OutputFile, OutputTensor, Span
+from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource, main_dtype
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    layout: Layout
+    config: Json
+    files: list[OutputFile]  # by rank
+    source: TensorSource
+    windows: list[int] | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.nbytes for file in self.files)
+
+    def summary(self, rank: int) -> RankSummary:
+        pp_rank, tp_rank = divmod(rank, self.layout.tp_size)
+        layers = stage_layers(self.spec.sizes.layers, self.layout.pp_size, pp_rank)
+        heads = self.spec.sizes.heads.per_rank(self.layout.tp_size)
+        return RankSummary(
+            rank=rank,
+            tp_rank=tp_rank,
+            pp_rank=pp_rank,
+            first_layer=layers[0],
+            last_layer=layers[-1],
+            query_heads=heads.query_heads,
+            kv_heads=heads.kv_heads,
+            bytes=self.files[rank].nbytes,
+        )
+
+
+def automatic_dtype(model: Model) -> str:
+    return "bfloat16" if main_dtype(model.weights.tensors) == "BF16" else "float16"
+
+
+def plan_checkpoint(model: Model, layout: Layout, dtype: str) -> Plan:
+    spec = describe(model.config, model.config_label)
+    check_needed(model, spec)
+    check_all_used(model, spec)
+    check_layout(spec, layout, model.model_type)
+    windows = runtime_windows(model.config, spec, model.config_label)
+    code = FLOAT_CODES[dtype]
+    ranks = [dict(rank_pieces(spec, layout, rank)) for rank in range(layout.world_size)]
+    files = [
+        OutputFile(
+            f"rank{rank}.safetensors",
+            {name: _output(piece, code) for name, piece in pieces.items()},
+        )
+        for rank, pieces in enumerate(ranks)
+    ]
+    operands = {
+        operand for pieces in ranks for piece in pieces.values() for operand, _ in piece.rows
+    }
+    source = Derived(Cast(model.weights, code), operands)
+    return Plan(spec, layout, _config(spec, layout, dtype, windows), files, source, windows)
+
+
+def announce(plan: Plan) -> None:
+    """Tell the user what they could not guess from the output."""
+    note(f"{plan.spec.sizes.heads} ({plan.spec.head_evidence})")
+    if plan.windows:
+        note(
+            f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
+            "layers. They are a run-time setting, kept in runtime_defaults and llmconv.json; "
+            "a runtime that is not given them attends to everything"
+        )
+        if plan.config["dtype"] == "float32":
+            warn(
+                "windows need fused attention, which float32 lacks: an engine's prompts must fit them"
+            )
+    if plan.config["hidden_act"] == "gelu":
+        note(
+            "TensorRT-LLM computes GELU with tanh, which is up to 5e-4 from this model's exact form"
+        )
+
+
+def runtime_windows(config: Json, spec: ModelSpec, where: str) -> list[int] | None:
+    """The shortest list that gives each layer its window when it is repeated."""
+    longest = spec.sizes.positions
+    windows = [
+        min(size or longest, longest) for size in layer_windows(config, spec.sizes.layers, where)
+    ]
+    if min(windows) == longest:
+        return None
+    periods = (windows[:length] for length in range(1, len(windows) + 1))
+    return next(period for period in periods if period * (len(windows) // len(period)) == windows)
+
+
+def rank_pieces(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[str, Piece]]:
+    pp_rank, tp_rank = divmod(rank, layout.tp_size)
+    outside = Place(spec.sizes, layout=layout, tp_rank=tp_rank)
+    groups = [("", spec.first, outside)] if pp_rank == 0 else []
+    for index, layer in enumerate(stage_layers(spec.sizes.layers, layout.pp_size, pp_rank)):
+        place = Place(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer, layout, tp_rank)
+        groups.append((f"transformer.layers.{index}.", spec.layer, place))
+    if pp_rank == layout.pp_size - 1:
+        groups.append(("", spec.last, outside))
+    for prefix, rules, place in groups:
+        for name, rule in rules.items():
+            for kind, piece in rule.pieces(place):
+                yield f"{prefix}{name}.{kind}", piece
+
+
+def _output(piece: Piece, dtype: str) -> OutputTensor:
+    spans = tuple(Span(operand.key, rows, piece.columns) for operand, rows in piece.rows if rows)
+    return OutputTensor(TensorInfo(dtype, piece.shape), spans)
+
+
+def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | None) -> Json:
+    sizes, mapping = spec.sizes, asdict(layout)
+    config = {
+        "architecture": spec.pipeline_architecture if layout.pp_size > 1 else spec.architecture,
+        "dtype": dtype,
+        "logits_dtype": "float32",
+        "vocab_size": sizes.vocabulary,
+        "hidden_size": sizes.hidden,
+        "intermediate_size": sizes.intermediate,
+        "num_hidden_layers": sizes.layers,
+        "num_attention_heads": sizes.heads.query_heads,
+        "num_key_value_heads": sizes.heads.kv_heads,
+        "head_size": sizes.heads.head_size,
+        "max_position_embeddings": sizes.positions,
+        "norm_epsilon": 1e-5,
+        **spec.config,
+        "use_parallel_embedding": mapping.pop("use_parallel_embedding"),
+        "embedding_sharding_dim": mapping.pop("embedding_sharding_dim"),
+        "mapping": {"world_size": layout.world_size, **mapping},
+        "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
+    }
+    if windows:
+        config["runtime_defaults"] = {"max_attention_window": windows}
+    return config

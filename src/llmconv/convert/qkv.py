@@ -1,0 +1,68 @@
+"""The three ways that HF stores Q, K and V. A rank gets [its Q; its K; its V] from each."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from llmconv.convert.rules import Linear, Piece, Place, Rows, Sizes, stacked
+from llmconv.heads import HeadLayout
+
+
+@dataclass(frozen=True)
+class QKV(Linear):
+    # With QK norm and as many KV heads as query heads, TensorRT-LLM reads q0 k0 v0 q1 ...
+    qk_norm: bool = field(default=False, kw_only=True)
+    # GPT-2's scale_attn_by_inverse_layer_idx, folded into the queries.
+    divide_by_depth: bool = field(default=False, kw_only=True)
+
+    @abstractmethod
+    def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
+        """The module that holds a head of "q", "k" or "v", and its index among the heads there."""
+
+    def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
+        return [(self.module, sizes.heads.fused_rows, sizes.hidden)]
+
+    def piece(self, place: Place, kind: str) -> Piece:
+        heads, rank, ranks = place.sizes.heads, place.tp_rank, place.layout.tp_size
+
+        def rows(part: str, head: int) -> Rows:
+            module, index = self.locate(heads, part, head)
+            divisor = place.layer + 1 if self.divide_by_depth and part == "q" else 1
+            run = range(index * heads.head_size, (index + 1) * heads.head_size)
+            return self.operand(place, kind, module, divisor), run
+
+        queries = [rows("q", head) for head in heads.query_heads_of(rank, ranks)]
+        keys = [rows("k", head) for head in heads.kv_heads_of(rank, ranks)]
+        values = [rows("v", head) for head in heads.kv_heads_of(rank, ranks)]
+        if self.qk_norm and len(queries) == len(keys):
+            by_head = zip(queries, keys, values, strict=True)
+            return stacked((run for head in by_head for run in head), place, kind)
+        return stacked(queries + keys + values, place, kind)
+
+
+class SeparateQKV(QKV):
+    """q_proj, k_proj and v_proj under one module."""
+
+    def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
+        rows = {"q": sizes.heads.query_rows, "k": sizes.heads.kv_rows, "v": sizes.heads.kv_rows}
+        return [(f"{self.module}.{part}_proj", rows[part], sizes.hidden) for part in rows]
+
+    def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
+        return f"{self.module}.{part}_proj", head
+
+
+class StackedQKV(QKV):
+    """One matrix: all queries, then all keys, then all values."""
+
+    def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
+        first = {"q": 0, "k": heads.query_heads, "v": heads.query_heads + heads.kv_heads}
+        return self.module, first[part] + head
+
+
+class GroupedQKV(QKV):
+    """One matrix, in a group for each KV head: its queries, its key, its value."""
+
+    def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
+        queries = heads.query_heads // heads.kv_heads
+        group, index = divmod(head, queries) if part == "q" else (head, queries + (part == "v"))
+        return self.module, group * (queries + 2) + index

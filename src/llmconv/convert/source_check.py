@@ -1,0 +1,73 @@
+"""Holds a model's tensors against what its config implies. The tensors are believed."""
+
+from collections.abc import Iterator
+
+from llmconv.convert.qkv import QKV, SeparateQKV
+from llmconv.convert.rules import Place, Rule
+from llmconv.convert.spec import ModelSpec
+from llmconv.errors import InputError
+from llmconv.hf.model import Model
+from llmconv.text import counted, listing
+
+_RESTORE = "restore the config.json that was saved with these weights"
+
+
+def needed_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[int, ...]]]:
+    places = [(rule, Place(spec.sizes)) for rule in (*spec.first.values(), *spec.last.values())]
+    for layer in range(spec.sizes.layers):
+        place = Place(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer)
+        places += [(rule, place) for rule in spec.layer.values()]
+    for rule, place in places:
+        for name, shape in rule.needs(place):
+            yield rule, name, shape
+
+
+def check_needed(model: Model, spec: ModelSpec) -> None:
+    tensors, needed = model.weights.tensors, list(needed_tensors(spec))
+    for rule, name, shape in needed:
+        if name in tensors and tensors[name].shape != shape:
+            found = f"{name} is {tensors[name]}, expected {list(shape)}"
+            if isinstance(rule, QKV):
+                raise _head_mismatch(model, spec, rule, found, tensors[name].shape)
+            raise InputError(
+                f"{model.config_label} does not describe the weights beside it",
+                found=found,
+                fix=_RESTORE,
+            )
+    if missing := [name for _, name, _ in needed if name not in tensors]:
+        raise InputError(
+            f"{model.folder.label} is missing {counted(len(missing), 'tensor')}",
+            found=f"no {listing(missing, 3)}",
+            cause="it was saved in part or without its language-model head, or the config is another's",
+            fix=f"save or fetch the model again, or {_RESTORE}",
+        )
+
+
+def check_all_used(model: Model, spec: ModelSpec) -> None:
+    needed = {name for _, name, _ in needed_tensors(spec)}
+    if unused := sorted(model.weights.tensors.keys() - needed):
+        raise InputError(
+            f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config has no use for",
+            found=listing(unused, 3),
+            cause="dropping weights could change the model, so llmconv does not",
+            fix=f"{_RESTORE}; if they are an extra head, load and save it with AutoModelForCausalLM",
+        )
+
+
+def _head_mismatch(
+    model: Model, spec: ModelSpec, rule: QKV, found: str, shape: tuple[int, ...]
+) -> InputError:
+    heads = spec.sizes.heads
+    rows = (shape[-1] if rule.conv1d else shape[0]) if shape else 0
+    kv_rows = rows if isinstance(rule, SeparateQKV) else (rows - heads.query_rows) / 2
+    implied = kv_rows / heads.head_size
+    fix = _RESTORE
+    if implied >= 1 and implied.is_integer() and heads.query_heads % implied == 0:
+        found += f", which fits {counted(int(implied), 'KV head')}"
+        fix = f"correct the config so that it gives {counted(int(implied), 'KV head')}, or {fix}"
+    return InputError(
+        f"the head layout in {model.config_label} does not match the QKV weights",
+        found=found,
+        cause=f"the config says {heads} ({spec.head_evidence})",
+        fix=fix,
+    )

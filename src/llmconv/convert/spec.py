@@ -1,0 +1,78 @@
+"""What a family says about a model, and the checks that families share."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from llmconv.convert.rules import Rule, Sizes
+from llmconv.documents import Document, Json, parse_as
+from llmconv.errors import InputError
+from llmconv.heads import HeadLayout
+from llmconv.hf.rope import Rope, read_rope
+from llmconv.text import listing
+
+D = TypeVar("D", bound=Document)
+
+_ACTIVATIONS = {
+    "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_new", "gelu_accurate": "gelu_new",
+    "gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_pytorch_tanh", "quick_gelu": "quick_gelu",
+    "relu": "relu", "relu2": "squared-relu", "silu": "silu", "swish": "silu",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    architecture: str
+    sizes: Sizes
+    head_evidence: str  # what in the config gives the head layout
+    config: Json  # the checkpoint's keys, beyond sizes, dtype and mapping
+    first: dict[str, Rule]  # on the first pipeline stage
+    layer_prefix: str
+    layer: dict[str, Rule]
+    last: dict[str, Rule]  # on the last stage
+    # The class to use with several stages: None if there is none.
+    pipeline_architecture: str | None
+
+
+@dataclass(frozen=True)
+class HFConfig:
+    """A config.json, and the means to refuse it by name."""
+
+    values: Json
+    where: str
+
+    def read(self, keys: type[D]) -> D:
+        return parse_as(keys, self.values, self.where)
+
+    def rope(self) -> Rope:
+        return read_rope(self.values, self.where)
+
+    def unsupported(self, setting: str, cause: str) -> InputError:
+        return InputError(
+            f"{self.where} sets {setting}, which TensorRT-LLM cannot express",
+            cause=cause,
+            fix="serve this model with transformers; an engine would compute something else",
+        )
+
+    def require_epsilon(self, key: str, value: float) -> None:
+        if value != 1e-5:
+            raise self.unsupported(f"{key} = {value}", "its class fixes some norms at 1e-05")
+
+    def activation(self, name: str) -> str:
+        if name not in _ACTIVATIONS:
+            raise self.unsupported(f"the activation {name}", f"it has {listing(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def heads(self, hidden: int, query: int, kv: int | None, size: int | None = None) -> HeadLayout:
+        kv = kv or query
+        if query % kv or (size is None and hidden % query):
+            raise InputError(
+                f"{self.where} gives head counts that do not fit together",
+                found=f"{query} query heads and {kv} KV heads, for a hidden size of {hidden}",
+                fix="restore the config.json that came with the model",
+            )
+        return HeadLayout(query, kv, size or hidden // query)
+
+    def kv_evidence(self) -> str:
+        if stated := self.values.get("num_key_value_heads"):
+            return f"num_key_value_heads is {stated}"
+        return "num_key_value_heads is unset, so transformers' default applies"
