@@ -1,0 +1,85 @@
+"""Batch and length limits that suit the model, and that agree with each other."""
+
+from dataclasses import dataclass
+
+from llmconv.build.flags import Flags, take_number
+from llmconv.checkpoint.config import CheckpointConfig
+from llmconv.errors import InputError
+from llmconv.events import note, warn
+from llmconv.options import BuildOptions, require_positive
+
+DEFAULT_BATCH_SIZE = 8
+DEFAULT_LONGEST = 8192
+_ROOM_TO_ANSWER = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_input_len: int
+    max_seq_len: int
+    max_num_tokens: int
+
+
+def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags) -> Limits:
+    """Takes the limits out of `flags`, where they count as if given to llmconv itself."""
+    batch = take_number(flags, "--max_batch_size", options.max_batch_size)
+    prompt = take_number(flags, "--max_input_len", options.max_input_len)
+    total = take_number(flags, "--max_seq_len", options.max_seq_len)
+    tokens = take_number(flags, "--max_num_tokens", options.max_num_tokens)
+    answer = take_number(flags, "--max_output_len", None)
+    require_positive(
+        max_batch_size=batch, max_input_len=prompt, max_seq_len=total, max_num_tokens=tokens
+    )
+    positions = config.max_position_embeddings
+
+    if total is None and prompt and answer:
+        total = prompt + answer
+    elif total is None:
+        total = min(positions, max(DEFAULT_LONGEST, (prompt or answer or 0) + _ROOM_TO_ANSWER))
+        if total < positions:
+            note(f"sequences are limited to {total} tokens; --max-seq-len can go up to {positions}")
+    prompt = prompt or max(1, min(total - (answer or 1), tokens or total))
+    batch = batch or min(DEFAULT_BATCH_SIZE, tokens or DEFAULT_BATCH_SIZE)
+    tokens = tokens or max(prompt, batch, min(DEFAULT_LONGEST, total * batch))
+
+    if prompt + (answer or 0) > total:
+        wanted = f"--max-input-len {prompt}" + (
+            f" plus --max_output_len {answer}" if answer else ""
+        )
+        raise _inconsistent(wanted, f"--max-seq-len {total}", "a sequence holds prompt and answer")
+    if prompt > tokens:
+        raise _inconsistent(
+            f"--max-input-len {prompt}", f"--max-num-tokens {tokens}", "a prompt is one step"
+        )
+    if batch > tokens:
+        raise _inconsistent(
+            f"--max-batch-size {batch}", f"--max-num-tokens {tokens}", "each request adds a token"
+        )
+    if answer:
+        note(f"--max_output_len {answer} is an old spelling; it gives --max_seq_len {total}")
+    _check_positions(config, total)
+    return Limits(batch, prompt, total, tokens)
+
+
+def _inconsistent(larger: str, smaller: str, cause: str) -> InputError:
+    return InputError(
+        f"{larger} is more than {smaller}", cause=cause, fix="lower the first, or raise the second"
+    )
+
+
+def _check_positions(config: CheckpointConfig, total: int) -> None:
+    positions = config.max_position_embeddings
+    if total <= positions:
+        return
+    tabled = config.position_embedding_type in ("learned_absolute", "long_rope")
+    # Past its table the kernel computes the angles itself; only these classes tell it to scale them.
+    scales_alike = config.scaling_type == "linear" and not config.architecture.startswith(
+        ("Falcon", "GPTNeoX")
+    )
+    if tabled or (config.scaling_type and not scales_alike):
+        raise InputError(
+            f"--max-seq-len {total} is more than the model's {positions} positions",
+            fix=f"use --max-seq-len {positions} or less",
+        )
+    warn(f"--max-seq-len {total} is more than the model's {positions} positions")

@@ -1,0 +1,105 @@
+"""All that can be known about a build before TensorRT-LLM starts."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmconv.build.flags import PLUGINS, Flags, check_plugins, modernise, parse_flags
+from llmconv.build.limits import Limits, choose_limits
+from llmconv.checkpoint.config import CheckpointConfig
+from llmconv.checkpoint.folder import CONVERT_AGAIN, Checkpoint, check_tensors
+from llmconv.checkpoint.graph import CLASSES, MANDATORY_KEYS, graph_of, unmodelled
+from llmconv.checkpoint.memory import kv_bytes_per_token, logit_bytes
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.options import BuildOptions
+from llmconv.text import listing
+
+HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+_UNFUSED_HEAD_SIZES = (112, 144, 224)
+
+
+@dataclass(frozen=True)
+class BuildPlan:
+    config: CheckpointConfig
+    limits: Limits
+    flags: Flags  # all but the paths
+    weight_bytes: int  # of the largest rank
+
+    @property
+    def windows(self) -> list[int] | None:
+        windows = self.config.windows
+        return windows and [min(window, self.limits.max_seq_len) for window in windows]
+
+    @property
+    def gpu_bytes(self) -> int:
+        """Weights, the KV cache of one full sequence, and logit buffers."""
+        config, graph, limits = self.config, graph_of(self.config), self.limits
+        per_token = kv_bytes_per_token(
+            config.num_hidden_layers,
+            graph.kv_heads,
+            graph.head_size,
+            config.dtype,
+            config.mapping.tp_size,
+            config.mapping.pp_size,
+        )
+        gathers = self.flags.keys() & {"--gather_context_logits", "--gather_all_token_logits"}
+        context = limits.max_input_len if gathers else 0
+        logits = logit_bytes(config.vocab_size, limits.max_batch_size, context)
+        return self.weight_bytes + per_token * limits.max_seq_len + logits
+
+    def command(self, program: str, checkpoint: Path, output: Path, caches: Flags) -> list[str]:
+        paths = {"--checkpoint_dir": [str(checkpoint)], "--output_dir": [str(output)]}
+        flags = paths | self.flags | {k: v for k, v in caches.items() if k not in self.flags}
+        return [program, *(word for flag, values in flags.items() for word in (flag, *values))]
+
+
+def check_checkpoint(checkpoint: Checkpoint) -> None:
+    config, label = checkpoint.config, checkpoint.folder.label
+    if part := unmodelled(config):
+        warn(f"{label} uses {part}, so llmconv cannot check its tensors; trtllm-build will")
+        return
+    check_tensors(checkpoint)
+    needed = MANDATORY_KEYS.get(CLASSES[config.architecture], ())
+    stated = config.model_fields_set | set(config.model_extra or ())
+    if missing := [key for key in needed if key not in stated]:
+        raise InputError(
+            f"{checkpoint.folder.describe('config.json')} lacks {listing(missing)}",
+            cause="an older converter wrote it, and TensorRT-LLM 1.x requires that",
+            fix=CONVERT_AGAIN,
+        )
+    if ignored := checkpoint.ignored_tensors():
+        message = f"{label} has tensors that TensorRT-LLM would silently drop"
+        if checkpoint.manifest:
+            raise InputError(message, found=listing(ignored, 3), fix=CONVERT_AGAIN)
+        warn(f"{message}: {listing(ignored, 3)}")
+
+
+def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: int) -> BuildPlan:
+    head_size = graph_of(config).head_size
+    extra = modernise(parse_flags(options.extra_args))
+    limits = choose_limits(config, options, extra)
+    flags: Flags = {plugin: ["auto"] for plugin in PLUGINS}
+    flags |= {f"--{name}": [str(value)] for name, value in asdict(limits).items()}
+    if options.gather_context_logits:
+        flags["--gather_context_logits"] = []
+    if config.dtype == "float32":  # there is no fused kernel for it
+        flags["--context_fmha"] = ["disable"]
+    flags |= extra
+    check_plugins(flags, config.dtype, quantized=config.quantization.quant_algo is not None)
+    if head_size not in HEAD_SIZES:
+        raise InputError(
+            f"TensorRT-LLM's attention kernels do not take a head size of {head_size}",
+            cause=f"they take {listing(HEAD_SIZES)}",
+            fix="serve this model with transformers; no build flag changes the head size",
+        )
+    if min(config.windows or [limits.max_seq_len]) < limits.max_input_len:
+        if config.dtype == "float32" or flags.get("--context_fmha") == ["disable"]:
+            raise InputError(
+                "this model's attention windows need fused attention, which this build would lack",
+                cause="in float32, or with --context_fmha disable, prompts attend to everything",
+                fix="convert with --dtype float16 or bfloat16 and leave --context_fmha on, "
+                f"or use --max-input-len {min(config.windows or [])}",
+            )
+        if head_size in _UNFUSED_HEAD_SIZES:
+            warn(f"with a head size of {head_size}, windows may be ignored: validate the engine")
+    return BuildPlan(config, limits, flags, weight_bytes)

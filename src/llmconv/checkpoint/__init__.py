@@ -1,0 +1,1 @@
+"""TensorRT-LLM checkpoints as TensorRT-LLM reads them. Nothing here is shared with `convert`."""
