@@ -1,0 +1,3 @@
+from llmconv.cli.main import main
+
+main()

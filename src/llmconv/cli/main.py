@@ -1,0 +1,93 @@
+"""The `llmconv` program."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from llmconv.cli import build, convert, doctor, golden, inspect, merge, run, validate
+from llmconv.cli.shared import show_error
+from llmconv.errors import InputError
+from llmconv.version import __version__
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    name="llmconv",
+    rich_markup_mode=None,  # plain help starts faster, and keeps [brackets]
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        # NVIDIA's scripts spell their flags with underscores.
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+)
+app.command()(merge.merge)
+app.command(cls=convert.Command)(convert.convert)
+app.command(cls=build.Command, context_settings=build.PASS_THROUGH)(build.build)
+for _command in (golden.golden, validate.validate, inspect.inspect, doctor.doctor, run.run):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"llmconv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Take a fine-tuned LLM to a TensorRT-LLM engine, and prove that it is still the same model.
+
+    \b
+    Example:
+      llmconv merge --adapter-dir lora
+      llmconv convert --model-dir merged-bf16
+      llmconv validate --model-dir merged-bf16 --checkpoint-dir trt_ckpt
+      llmconv build
+    """
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit code."""
+    try:
+        return int(app(list(arguments) or ["--help"], "llmconv", standalone_mode=False) or 0)
+    except (typer.Abort, KeyboardInterrupt):
+        return _INTERRUPTED
+    except InputError as error:
+        usage = error
+    except Exception as error:
+        # Usage errors are click's, or typer's own copy of them, depending on the release.
+        if not hasattr(error, "format_message"):
+            raise
+        path = getattr(getattr(error, "ctx", None), "command_path", "llmconv")
+        usage = InputError(error.format_message(), fix=f"{path} --help")
+    show_error(usage, "--json" in arguments)
+    return usage.exit_code
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # A scheduler's or a closed terminal's signal must clear up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    code = invoke(sys.argv[1:])
+    if code == _INTERRUPTED:
+        print("interrupted", file=sys.stderr)
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""What each command does: opens its inputs, checks them, and calls on the stages."""

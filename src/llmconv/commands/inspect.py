@@ -1,0 +1,142 @@
+"""llmconv inspect."""
+
+from dataclasses import asdict
+
+from llmconv.checkpoint.config import CheckpointConfig
+from llmconv.checkpoint.folder import check_tensors, open_checkpoint
+from llmconv.checkpoint.graph import graph_of, unmodelled
+from llmconv.checkpoint.memory import kv_bytes_per_token
+from llmconv.commands.inspect_model import describe_model
+from llmconv.documents import Json
+from llmconv.engine import engine_files, open_engine
+from llmconv.errors import InputError
+from llmconv.folders import Folder, open_folder
+from llmconv.heads import HeadLayout
+from llmconv.hf.adapter import ADAPTER_WEIGHTS, open_adapter
+from llmconv.hf.kinds import kind_of
+from llmconv.hf.naming import layer_of
+from llmconv.manifest import read_manifest
+from llmconv.merge.keys import sort_keys
+from llmconv.merge.settings import read_settings
+from llmconv.options import Location, require_positive
+from llmconv.results import InspectResult
+from llmconv.text import command
+from llmconv.weights.files import find_entry
+from llmconv.weights.source import FLOAT_NAMES, main_dtype
+
+_FEATURES = (
+    "use_dora",
+    "use_rslora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "ensure_weight_tying",
+    "trainable_token_indices",
+)
+
+
+def run_inspect(path: Location, revision: str | None, gpu_memory: float | None) -> InspectResult:
+    require_positive(gpu_memory=gpu_memory)
+    folder = open_folder(path, revision)
+    kind = kind_of(folder)
+    if kind in ("checkpoint", "engine") and folder.root is None:
+        raise InputError(
+            f"{folder.label} is a TensorRT-LLM {kind} on the Hub",
+            fix=f"fetch it with `{command('hf', 'download', folder.label)}`, and inspect that folder",
+        )
+    if kind == "model":
+        facts, next_command = describe_model(folder, gpu_memory)
+    else:
+        describe = {"adapter": _adapter, "checkpoint": _checkpoint, "engine": _engine}[kind]
+        facts, next_command = describe(folder)
+        if gpu_memory and "gpu_memory" in facts:
+            facts["weights_fit"] = facts["gpu_memory"]["weight_bytes"] <= gpu_memory * 1e9
+    if folder.commit:
+        facts["commit"] = folder.commit
+    if manifest := read_manifest(folder):
+        facts["provenance"] = {
+            "created": manifest.created,
+            "inputs": [f"{origin.role} {origin.location}" for origin in manifest.inputs],
+            "versions": [f"{name} {version}" for name, version in manifest.versions.items()],
+            "gpu": manifest.gpu and manifest.gpu.get("name"),
+        }
+    return InspectResult(path=folder.label, kind=kind, facts=facts, next_command=next_command)
+
+
+def _adapter(folder: Folder) -> tuple[Json, str | None]:
+    config = folder.json("adapter_config.json")
+    facts: Json = {
+        "type": config.get("peft_type"),
+        "base_model": config.get("base_model_name_or_path"),
+        "rank": config.get("r"),
+        "alpha": config.get("lora_alpha"),
+        "features": [name for name in _FEATURES if config.get(name)],
+    }
+    if folder.root or "safetensors" in find_entry(folder, ADAPTER_WEIGHTS):
+        adapter = open_adapter(folder)
+        tensors, (modules, _) = adapter.weights.tensors, sort_keys(adapter)
+        saved = [item for item in modules if item.keys.keys() <= {"weight", "bias"}]
+        facts |= {
+            "parameters": sum(info.elements for info in tensors.values()),
+            "dtype": FLOAT_NAMES.get(main_dtype(tensors)),
+            "adapts": sorted(
+                {item.module.rpartition(".")[2] for item in modules if item not in saved}
+            ),
+            "replaces": sorted({item.module.rpartition(".")[2] for item in saved}),
+            "layers_touched": len({layer_of(key) for key in tensors} - {None}),
+        }
+    facts["has_tokenizer"] = any(name.startswith("tokenizer") for name in folder.names)
+    try:
+        read_settings(config, folder.describe("adapter_config.json"))
+    except InputError as error:
+        return facts | {"cannot_merge": str(error)}, None
+    return facts, command("llmconv", "merge", "--adapter-dir", folder.label)
+
+
+def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
+    checkpoint = open_checkpoint(folder)
+    ranks = [list(source.tensors.values()) for source in checkpoint.ranks]
+    facts = _from_config(checkpoint.config, max(sum(i.nbytes for i in rank) for rank in ranks))
+    facts["parameters"] = sum(info.elements for rank in ranks for info in rank)
+    facts["attention_windows"] = checkpoint.config.windows
+    try:
+        if unmodelled(checkpoint.config) is None:
+            check_tensors(checkpoint)
+            facts["attention"]["evidence"] += "; the QKV shapes agree"
+    except InputError as error:
+        return facts | {"cannot_build": str(error)}, None
+    return facts, command("llmconv", "build", "--checkpoint-dir", folder.label)
+
+
+def _engine(folder: Folder) -> tuple[Json, str | None]:
+    engine = open_engine(folder)
+    files = engine_files(engine.config.mapping.world_size)
+    facts = _from_config(engine.config, max(folder.path(name).stat().st_size for name in files))
+    facts |= {
+        "attention_windows": engine.windows,
+        "tensorrt_llm": engine.version,
+        "build": engine.build.model_dump(exclude={"plugin_config"}),
+    }
+    return facts, command(
+        "llmconv", "validate", "--model-dir", "HF_MODEL", "--engine-dir", folder.label
+    )
+
+
+def _from_config(config: CheckpointConfig, weight_bytes: int) -> Json:
+    graph, mapping, layers = graph_of(config), config.mapping, config.num_hidden_layers
+    heads = HeadLayout(graph.heads, graph.kv_heads, graph.head_size)
+    per_token = kv_bytes_per_token(
+        layers, heads.kv_heads, heads.head_size, config.dtype, mapping.tp_size, mapping.pp_size
+    )
+    algorithm = config.quantization.quant_algo
+    return {
+        "architecture": config.architecture,
+        "dtype": config.dtype,
+        "quantization": algorithm and {"kind": algorithm, "evidence": "quant_algo in its config"},
+        "layers": layers,
+        "vocab_size": config.vocab_size,
+        "attention": {"kind": heads.kind, **asdict(heads), "evidence": "its config"},
+        "tp_size": mapping.tp_size,
+        "pp_size": mapping.pp_size,
+        "gpu_memory": {"weight_bytes": weight_bytes, "kv_cache_bytes_per_token": per_token},
+    }

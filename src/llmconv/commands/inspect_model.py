@@ -1,0 +1,119 @@
+"""What `inspect` says about a Hugging Face model."""
+
+import math
+from dataclasses import asdict
+
+from llmconv.checkpoint.memory import kv_bytes_per_token
+from llmconv.convert.families import describe
+from llmconv.convert.layouts import most_stages, valid_tp_sizes
+from llmconv.convert.plan import rank_pieces, runtime_windows
+from llmconv.convert.source_check import check_all_used, check_needed, needed_tensors
+from llmconv.convert.spec import ModelSpec
+from llmconv.documents import Json
+from llmconv.errors import InputError
+from llmconv.folders import Folder
+from llmconv.hf.kinds import MODEL_WEIGHTS
+from llmconv.hf.model import open_model, read_config, repair_command, says_tied
+from llmconv.hf.naming import HEAD_NAMES
+from llmconv.hf.quantization import find_quantization
+from llmconv.options import Layout
+from llmconv.text import command
+from llmconv.weights.files import WeightFiles, find_entry
+from llmconv.weights.source import FLOAT_NAMES, main_dtype
+
+_CONTEXT_TOKENS = 4096
+_USABLE_MEMORY = 0.9  # the rest is for activations and CUDA itself
+_BYTES_PER_WEIGHT = 2
+
+
+def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str | None]:
+    config, entry = read_config(folder), find_entry(folder, MODEL_WEIGHTS)
+    # A pickle has no header to read, so on the Hub its config must do.
+    tensors = WeightFiles(folder, entry).tensors if folder.root or "safetensors" in entry else {}
+    quantization = find_quantization(config, tensors)
+    dtype = main_dtype(tensors) if tensors else config.get("dtype") or config.get("torch_dtype")
+    facts: Json = {
+        "family": config["model_type"],
+        "parameters": None if quantization else sum(info.elements for info in tensors.values()),
+        "dtype": FLOAT_NAMES.get(str(dtype), dtype),
+        "quantization": quantization and asdict(quantization),
+    }
+    next_words = ["convert", "--model-dir", folder.label]
+    try:
+        spec = describe(config, folder.describe("config.json"))
+        facts |= _from_spec(spec, config, folder)
+        if tensors and not quantization:
+            model = open_model(folder)
+            check_needed(model, spec)
+            check_all_used(model, spec)
+            facts["attention"]["evidence"] += "; the QKV shapes agree"
+    except InputError as error:
+        facts["cannot_convert"] = str(error)
+        return facts, repair_command(config) if quantization else None
+    if gpu_memory:
+        fitting = _smallest_layout(spec, gpu_memory * 1e9)
+        facts["smallest_layout"] = fitting or "none fits"
+        for name in ("tp_size", "pp_size"):
+            if fitting and fitting[name] > 1:
+                next_words += [f"--{name.replace('_', '-')}", str(fitting[name])]
+    return facts, repair_command(config) if quantization else command("llmconv", *next_words)
+
+
+def _from_spec(spec: ModelSpec, config: Json, folder: Folder) -> Json:
+    sizes = spec.sizes
+    shapes = {name: shape for _, name, shape in needed_tensors(spec)}
+    shared = [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config) else []
+    return {
+        "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in shared),
+        "layers": sizes.layers,
+        "vocab_size": sizes.vocabulary,
+        "max_positions": sizes.positions,
+        "attention": {
+            "kind": sizes.heads.kind,
+            **asdict(sizes.heads),
+            "evidence": spec.head_evidence,
+        },
+        "attention_windows": runtime_windows(config, spec, folder.describe("config.json")),
+        "tp_sizes": valid_tp_sizes(spec),
+        "max_pp_size": most_stages(spec),
+        "gpu_memory": {
+            "weight_bytes": _weight_bytes(spec, Layout()),
+            "kv_cache_bytes_per_token": _kv_bytes(spec, Layout()),
+        },
+    }
+
+
+def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
+    """The fewest GPUs, and among those the fewest stages."""
+    tokens, whole = min(spec.sizes.positions, _CONTEXT_TOKENS), _weight_bytes(spec, Layout())
+    stages = range(1, most_stages(spec) + 1)
+    layouts = [Layout(tp_size, pp_size) for tp_size in valid_tp_sizes(spec) for pp_size in stages]
+    usable = _USABLE_MEMORY * memory
+    embedding = spec.sizes.vocabulary * spec.sizes.hidden * _BYTES_PER_WEIGHT  # it is never split
+    for layout in sorted(layouts, key=lambda item: (item.world_size, item.pp_size)):
+        if max(embedding, whole / layout.world_size) <= usable:
+            needed = _weight_bytes(spec, layout) + tokens * _kv_bytes(spec, layout)
+            if needed <= usable:
+                sizes = {"tp_size": layout.tp_size, "pp_size": layout.pp_size}
+                return sizes | {"bytes_per_gpu": needed, "kv_cache_tokens": tokens}
+    return None
+
+
+def _weight_bytes(spec: ModelSpec, layout: Layout) -> int:
+    """Of the largest rank, which is the first or the last."""
+    return _BYTES_PER_WEIGHT * max(
+        sum(math.prod(piece.shape) for _, piece in rank_pieces(spec, layout, rank))
+        for rank in {0, layout.world_size - 1}
+    )
+
+
+def _kv_bytes(spec: ModelSpec, layout: Layout) -> int:
+    heads = spec.sizes.heads
+    return kv_bytes_per_token(
+        spec.sizes.layers,
+        heads.kv_heads,
+        heads.head_size,
+        "float16",
+        layout.tp_size,
+        layout.pp_size,
+    )

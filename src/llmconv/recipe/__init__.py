@@ -1,0 +1,1 @@
+"""Recipes: every stage, from one checked-in file."""

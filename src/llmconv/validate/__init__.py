@@ -1,0 +1,1 @@
+"""Golden outputs from transformers, the runners of each subject, and their comparison."""

@@ -1,0 +1,154 @@
+"""The two ways in which a streamed model is run: over whole sequences, and token by token."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+
+from llmconv.events import task
+from llmconv.validate.reference.streaming import StreamedModel
+from llmconv.validate.trace import Recorder, batches, site_of
+
+_ATTENTIONS = ("self_attn", "self_attention", "attn", "attention")
+_MLPS = ("mlp", "fc2")  # OPT has no MLP module; fc2 ends it
+_PRODUCTS = (
+    "linear",
+    "matmul",
+    "__matmul__",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "scaled_dot_product_attention",
+)
+
+# Given a prompt's index, the step and the logits, returns the token to go on with.
+Chooser = Callable[[int, int, torch.Tensor], int]
+
+
+class _WideProducts(TorchFunctionMode):
+    """16-bit products that sum in float32, as a GPU's do. Most CPUs are very slow at the others."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") not in _PRODUCTS:
+            return func(*args, **kwargs)
+        dtype = next(value.dtype for value in (*args, *kwargs.values()) if _is_float(value))
+        wide_args = [value.float() if _is_float(value) else value for value in args]
+        wide_kwargs = {
+            key: value.float() if _is_float(value) else value for key, value in kwargs.items()
+        }
+        return func(*wide_args, **wide_kwargs).to(dtype)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def score(model: StreamedModel, recorder: Recorder, edge: int | None, label: str) -> None:
+    """Record each prompt with its continuation, in one forward pass and without a cache."""
+    prompts = recorder.rows.prompts
+    groups = list(batches([len(prompt.fed) for prompt in prompts], edge))
+    narrow = model.module.dtype != torch.float32 and model.device.type == "cpu"
+    with task(label, len(groups) * max(1, len(model.layers))) as advance:
+        for batch in groups:
+            length = max(len(prompts[index].fed) for index in batch)
+            # Padding on the right needs no mask: no earlier position can see it.
+            ids = [
+                prompts[index].fed + (0,) * (length - len(prompts[index].fed)) for index in batch
+            ]
+            with ExitStack() as hooks, _WideProducts() if narrow else nullcontext():
+                _watch(model, recorder, batch, hooks, advance)
+                tensor = torch.tensor(ids, device=model.device)
+                output = model.module(
+                    input_ids=tensor, attention_mask=torch.ones_like(tensor), use_cache=False
+                )
+            parts = output.logits[0].float().cpu().split([len(prompts[i].scored) for i in batch])
+            for index, logits in zip(batch, parts, strict=True):
+                recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
+    model.release()
+
+
+def decode(
+    model: StreamedModel,
+    prompts: Sequence[tuple[int, ...]],
+    steps: Sequence[int],
+    choose: Chooser,
+    edge: int | None,
+    label: str,
+) -> None:
+    """Continue each prompt through transformers' KV cache."""
+    groups = [
+        [same[index] for index in batch]
+        for count in sorted(set(steps))
+        for same in [[index for index, wanted in enumerate(steps) if wanted == count]]
+        for batch in batches([len(prompts[index]) for index in same], edge)
+    ]
+    model.module.generation_config = transformers.GenerationConfig()  # no penalties, no stop token
+    with task(label, sum(steps[batch[0]] for batch in groups)) as advance:
+        for batch in groups:
+            width = max(len(prompts[index]) for index in batch)
+            ids = [(0,) * (width - len(prompts[index])) + prompts[index] for index in batch]
+            mask = [[0] * (width - len(prompts[i])) + [1] * len(prompts[i]) for i in batch]
+            model.module.generate(
+                input_ids=torch.tensor(ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                logits_processor=[_steering(batch, width, choose, advance)],
+                max_new_tokens=steps[batch[0]],
+                do_sample=False,
+                use_cache=True,
+                eos_token_id=-1,
+                pad_token_id=0,
+            )
+    model.release()
+
+
+def _steering(
+    batch: list[int], width: int, choose: Chooser, advance: Callable[[float], None]
+) -> Any:
+    def steer(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        forced = torch.zeros_like(logits)
+        for row, index in enumerate(batch):
+            forced[row, choose(index, ids.shape[1] - width, logits[row].cpu())] = 1
+        advance(1)
+        return forced
+
+    return steer
+
+
+def _watch(
+    model: StreamedModel,
+    recorder: Recorder,
+    batch: list[int],
+    hooks: ExitStack,
+    advance: Callable[[float], None],
+) -> None:
+    def sketch(site: int, states: Any) -> None:
+        states = states[0] if isinstance(states, tuple) else states
+        by_prompt = states.reshape(len(batch), -1, states.shape[-1]).float().cpu().numpy()
+        for index, rows in zip(batch, by_prompt, strict=True):
+            recorder.add_hidden(site, index, rows)
+
+    def keep_scored(_: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
+        scored = [recorder.rows.prompts[index].scored for index in batch]
+        return torch.cat(
+            [rows[s.start : s.stop] for rows, s in zip(arguments[0], scored, strict=True)]
+        )[None]
+
+    def embedded(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        sketch(0, arguments[0] if arguments else keywords["hidden_states"])
+
+    hooks.enter_context(model.module.get_output_embeddings().register_forward_pre_hook(keep_scored))
+    for number, layer in enumerate(model.layers):
+        if number == 0:
+            hooks.enter_context(layer.register_forward_pre_hook(embedded, with_kwargs=True))
+        hooks.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
+        for part, names in (("attention", _ATTENTIONS), ("mlp", _MLPS)):
+            if name := next((name for name in names if hasattr(layer, name)), None):
+                site = site_of(number, part)
+                hook = getattr(layer, name).register_forward_hook(
+                    lambda _, __, output, site=site: sketch(site, output)
+                )
+                hooks.enter_context(hook)

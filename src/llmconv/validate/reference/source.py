@@ -1,0 +1,97 @@
+"""A base model with its adapters, and the variants of it that a golden file records."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from llmconv.documents import Json
+from llmconv.hf.adapter import Adapter
+from llmconv.hf.model import Model
+from llmconv.hf.naming import match_name
+from llmconv.validate.reference import known_differences
+from llmconv.validate.reference.streaming import StreamedModel
+from llmconv.validate.reference.weights import Resized, StoredWeights, Weights
+from llmconv.weights.source import FLOAT_CODES
+
+
+class Reference:
+    """`configs` has the base's config, then that of the model after each adapter."""
+
+    def __init__(
+        self, base: Model, adapters: Sequence[Adapter], configs: Sequence[Json], device: str
+    ) -> None:
+        self.base, self.adapters, self.device = base, adapters, device
+        self._configs, self.config = configs, configs[-1]
+        self._where = base.config_label
+        self.stored = StoredWeights(base)
+        bare = StreamedModel(configs[0], self._where, self.stored, base.head_is_embedding)
+        self.stored.check(bare.shapes)
+        self.adopted = known_differences.adopt(bare.module, self.config)
+
+    @cached_property
+    def exact(self) -> StreamedModel:
+        """float32, with the last adapter unmerged. Any earlier ones are the base it was trained on."""
+        if not self.adapters:
+            return self._plain(self.config, self.stored)
+        from llmconv.validate.reference.adapters import PeftMerged, attach
+
+        weights: Weights = self.stored
+        tied, model = self.base.head_is_embedding, None
+        for adapter, config in zip(self.adapters, self._configs[1:], strict=True):
+            if model is not None:
+                weights = PeftMerged(model)
+                tied = tied and _ends_are_equal(self.base, model, weights)
+            model = StreamedModel(config, self._where, weights, tied)
+            known_differences.adopt(model.module, config)
+            attach(model, adapter, self.base.model_type)
+            model.stream(self.device)
+        assert model is not None
+        return model
+
+    @cached_property
+    def merged(self) -> Weights:
+        if not self.adapters:
+            return self.stored
+        from llmconv.validate.reference.adapters import PeftMerged
+
+        return PeftMerged(self.exact)
+
+    @property
+    def bare(self) -> Weights:
+        if self.config == self._configs[0]:
+            return self.stored
+        return Resized(
+            self.stored, self.merged, self.exact.module.config.get_text_config().vocab_size
+        )
+
+    def without_adapters(self) -> StreamedModel:
+        return self._plain(self.config, self.bare)
+
+    def rounding_changes(self, dtype: str) -> bool:
+        if dtype == "float32":
+            return False
+        dtypes = {info.dtype for info in self.base.weights.tensors.values()}
+        folded = known_differences.has_folded_weights(self.config)
+        return bool(self.adapters) or folded or dtypes != {FLOAT_CODES[dtype]}
+
+    def with_weights(self, dtype: str) -> StreamedModel:
+        if not self.rounding_changes(dtype):
+            return self.exact
+        return self._plain(*known_differences.as_stored(self.config, self.merged, dtype))
+
+    def computed_in(self, dtype: str) -> StreamedModel:
+        model = StreamedModel(self.config, self._where, self.merged, tied=False, dtype=dtype)
+        model.stream(self.device)
+        return model
+
+    def _plain(self, config: Json, weights: Weights) -> StreamedModel:
+        model = StreamedModel(config, self._where, weights, tied=False)
+        known_differences.adopt(model.module, config)
+        model.stream(self.device)
+        return model
+
+
+def _ends_are_equal(base: Model, model: StreamedModel, weights: Weights) -> bool:
+    names = [match_name(name or "", model.shapes) or "" for name in (base.embedding, base.head)]
+    return torch.equal(*(weights.load(name, model.shapes[name]) for name in names))

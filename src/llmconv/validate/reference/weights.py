@@ -1,0 +1,81 @@
+"""Where a streamed model gets its weights. Each provider fills a tensor that it is handed."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from llmconv.errors import InputError
+from llmconv.hf.model import Model
+from llmconv.hf.naming import match_name
+from llmconv.validate.torch_io import read_tensor
+
+TORCH_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_CHUNK = 1 << 20
+
+
+class Weights(ABC):
+    @abstractmethod
+    def fill(self, name: str, out: torch.Tensor) -> None:
+        """Write the parameter of this name, as a live transformers model calls it, into `out`."""
+
+    def load(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        out = torch.empty(shape)
+        self.fill(name, out)
+        return out
+
+
+class StoredWeights(Weights):
+    """A model's files. Rows for tokens that an adapter added are left as they are."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Refuse a folder that transformers would fill with random weights, or not load."""
+        tensors = self._model.weights.tensors
+        for name, shape in shapes.items():
+            stored = match_name(name, tensors)
+            if stored is None or tensors[stored].shape != shape:
+                found = f"{stored} is {tensors[stored]}" if stored else f"no {name}"
+                raise InputError(
+                    f"{self._model.folder.label} does not hold the tensors that its config describes",
+                    found=f"{found}, expected {list(shape)}",
+                    cause="a tensor is missing, the config is another model's, or this transformers "
+                    "rearranges the weights as it loads them, which llmconv cannot stream",
+                    fix="save or fetch the model again; for a mixture of experts, use transformers 4.57",
+                )
+
+    def fill(self, name: str, out: torch.Tensor) -> None:
+        source = self._model.weights
+        stored = match_name(name, source.tensors) or name
+        info = source.tensors[stored]
+        matrix = out.view(-1, info.columns)
+        for block in info.blocks(joined=4):
+            if rows := range(block.start, min(block.stop, len(matrix))):
+                matrix[rows.start : rows.stop] = read_tensor(source, stored, rows)
+
+
+class Resized(Weights):
+    """The bare base, with the merged model's rows for the tokens that the base lacks."""
+
+    def __init__(self, base: Weights, merged: Weights, vocab_size: int) -> None:
+        self._base, self._merged, self._vocab_size = base, merged, vocab_size
+
+    def fill(self, name: str, out: torch.Tensor) -> None:
+        if out.shape[:1] == (self._vocab_size,):
+            self._merged.fill(name, out)
+        self._base.fill(name, out)
+
+
+class Rounded(Weights):
+    def __init__(self, inner: Weights, dtype: str) -> None:
+        self._inner, self._dtype = inner, TORCH_DTYPES[dtype]
+
+    def fill(self, name: str, out: torch.Tensor) -> None:
+        self._inner.fill(name, out)
+        round_in_place(out, self._dtype)
+
+
+def round_in_place(values: torch.Tensor, dtype: torch.dtype) -> None:
+    for chunk in values.view(-1).split(_CHUNK):
+        chunk.copy_(chunk.to(dtype))

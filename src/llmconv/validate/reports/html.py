@@ -1,0 +1,99 @@
+"""One self-contained page, with its plots as inline SVG and no script."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from llmconv.results import ValidationResult
+from llmconv.text import figure, printable
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 790, 10, 190
+_FLOOR = 1e-9
+
+
+@dataclass(frozen=True)
+class _Point:
+    value: float | None
+    bound: float | None
+    series: str
+    title: str
+    tick: str | None
+
+
+def render(result: ValidationResult) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
+    )
+    environment.filters["figure"] = figure
+    environment.filters["token"] = lambda text: text.replace("\n", "\\n")
+    page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    plots = {
+        "by_layer": _plot(_layer_points(result)),
+        "by_position": _plot(_position_points(result)),
+    }
+    return environment.from_string(page).render(result=result, **plots)
+
+
+def _layer_points(result: ValidationResult) -> list[_Point]:
+    return [
+        _Point(
+            site.error,
+            site.bound,
+            "second" if site.part == "mlp" else "first",
+            site.part if site.layer is None else f"layer {site.layer} {site.part}",
+            str(site.layer) if site.part == "attention" else None,
+        )
+        for site in result.layers
+    ]
+
+
+def _position_points(result: ValidationResult) -> list[_Point]:
+    bound = next((check.bound for check in result.checks if check.name == "max_logit_error"), None)
+    starts = {item.prompt: item for item in reversed(result.positions)}
+    return [
+        _Point(
+            item.error,
+            bound,
+            "second" if item.phase == "decode" else "first",
+            f"prompt {item.prompt}, position {item.position}",
+            str(item.prompt) if starts[item.prompt] is item else None,
+        )
+        for item in result.positions
+    ]
+
+
+def _plot(points: Sequence[_Point]) -> dict[str, object] | None:
+    """Coordinates on a log scale. Values that are not finite go at the top."""
+    if not points:
+        return None
+    values = [max(v, _FLOOR) for p in points for v in (p.value, p.bound) if v is not None] or [1.0]
+    low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
+
+    def x(index: int) -> float:
+        return round(_LEFT + (index + 0.5) / len(points) * (_RIGHT - _LEFT), 1)
+
+    def y(value: float | None) -> float:
+        height = 1.0 if value is None else (math.log10(max(value, _FLOOR)) - low) / (high - low)
+        return round(_BOTTOM - height * (_BOTTOM - _TOP), 1)
+
+    ticks = [(x(index), point.tick) for index, point in enumerate(points) if point.tick]
+    return {
+        "radius": 3.5 if len(points) < 200 else 1.8,
+        "dots": [
+            (x(i), y(p.value), p.series, f"{p.title}: {figure(p.value)}")
+            for i, p in enumerate(points)
+        ],
+        "bound": " ".join(
+            f"{x(i)},{y(p.bound)}" for i, p in enumerate(points) if p.bound is not None
+        ),
+        "levels": [
+            (y(10.0**power), f"1e{power}") for power in range(low, high + 1, 1 + (high - low) // 8)
+        ],
+        "ticks": ticks[:: 1 + len(ticks) // 20],
+    }

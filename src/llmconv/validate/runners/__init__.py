@@ -1,0 +1,1 @@
+"""One runner for each subject. Each turns a Golden's prompts into an Outcome."""
