@@ -152,7 +152,7 @@ def validate(
 def inspect(
     path: Location, *, revision: str | None = None, gpu_memory: float | None = None
 ) -> InspectResult:
-    """Describe a model, adapter, checkpoint or engine from its headers. `gpu_memory` is in GB."""
+    """Describe a model, adapter, checkpoint or engine from its headers. `gpu_memory` is in GiB."""
     from llmconv.commands.inspect import run_inspect
 
     return run_inspect(path, revision, gpu_memory)

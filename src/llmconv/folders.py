@@ -11,6 +11,7 @@ from llmconv.documents import Json, read_json, unreadable
 from llmconv.errors import InputError, RunError
 from llmconv.events import note, warn
 
+_CONFIGS = ("config.json", "adapter_config.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -78,13 +79,13 @@ def open_folder(location: str | os.PathLike[str], revision: str | None = None) -
 
 
 def _hub_folder(repo: str, revision: str | None) -> Folder:
-    from huggingface_hub import model_info, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
     try:
         with hub_errors(repo, revision):
             info = model_info(repo, revision=revision, timeout=30)
     except RunError as error:
-        for config in ("config.json", "adapter_config.json"):
+        for config in _CONFIGS:
             if isinstance(found := try_to_load_from_cache(repo, config, revision=revision), str):
                 warn(f"the Hub cannot be reached, so the cached copy of {repo} is used")
                 snapshot = Path(found).parent
@@ -97,6 +98,10 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
             ) from error
         raise
     names = frozenset(file.rfilename for file in info.siblings or ())
+    if config_name := next((name for name in _CONFIGS if name in names), None):
+        # By name and not by commit, so that the cache learns what the name means when offline.
+        with hub_errors(repo, revision):
+            hf_hub_download(repo, config_name, revision=revision)
     return Folder(repo, names, commit=info.sha)
 
 

@@ -55,7 +55,9 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
             cause=f"its config has {counted(mapping.world_size, 'rank')}",
             fix=f"copy the whole folder, or {CONVERT_AGAIN}",
         )
-    ranks = [_with_shared_head(SafetensorsFile(folder.path(name))) for name in names]
+    ranks: list[TensorSource] = [SafetensorsFile(folder.path(name)) for name in names]
+    if mapping.pp_size == 1:
+        ranks = [_with_shared_head(source) for source in ranks]
     manifest = read_manifest(folder)
     if manifest and manifest.attention_windows != config.windows:
         warn(

@@ -11,7 +11,8 @@ from llmconv.errors import InputError
 from llmconv.results import InspectResult
 from llmconv.text import byte_size, listing
 
-_UNITS = {"": 1, "g": 1, "gb": 1, "gib": 2**30 / 1e9, "mb": 1e-3, "mib": 2**20 / 1e9}
+# An "80 GB" GPU has 80 GiB.
+_UNITS = {"": 1, "g": 1, "gb": 1, "gib": 1, "mb": 1 / 1024, "mib": 1 / 1024}
 _LABEL_WIDTH = 26
 
 

@@ -50,7 +50,7 @@ def run_inspect(path: Location, revision: str | None, gpu_memory: float | None) 
         describe = {"adapter": _adapter, "checkpoint": _checkpoint, "engine": _engine}[kind]
         facts, next_command = describe(folder)
         if gpu_memory and "gpu_memory" in facts:
-            facts["weights_fit"] = facts["gpu_memory"]["weight_bytes"] <= gpu_memory * 1e9
+            facts["weights_fit"] = facts["gpu_memory"]["weight_bytes"] <= gpu_memory * 2**30
     if folder.commit:
         facts["commit"] = folder.commit
     if manifest := read_manifest(folder):

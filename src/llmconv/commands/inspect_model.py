@@ -51,7 +51,7 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
         facts["cannot_convert"] = str(error)
         return facts, repair_command(config) if quantization else None
     if gpu_memory:
-        fitting = _smallest_layout(spec, gpu_memory * 1e9)
+        fitting = _smallest_layout(spec, gpu_memory * 2**30)
         facts["smallest_layout"] = fitting or "none fits"
         for name in ("tp_size", "pp_size"):
             if fitting and fitting[name] > 1:

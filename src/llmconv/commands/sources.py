@@ -66,9 +66,9 @@ def read_headers(sources: Sources) -> Models:
     base = open_model(sources.model, [folder.label for folder in sources.adapters])
     if not adapters:
         return Models(base, [], base)
-    from llmconv.merge.overlay import apply_adapters, warn_of_skipped_layers
+    from llmconv.merge.overlay import apply_adapters, warn_of_gaps
 
     merged = apply_adapters(tie_stored_copy(base, compare=False), adapters)
     for adapter in adapters:
-        warn_of_skipped_layers(base, adapter)
+        warn_of_gaps(base, adapter)
     return Models(base, adapters, merged)

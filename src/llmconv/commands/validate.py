@@ -13,7 +13,7 @@ from llmconv.hf.naming import NAMINGS
 from llmconv.options import Inputs, Location, ValidateOptions
 from llmconv.results import ValidationResult
 from llmconv.text import command
-from llmconv.validate.bounds import noise_dtype
+from llmconv.validate.bounds import noise_dtypes
 from llmconv.validate.comparison import compare
 from llmconv.validate.golden import Golden, load_golden
 from llmconv.validate.reference.loading import quietly, require_device
@@ -43,7 +43,7 @@ def run_validate(
             live = open_reference(inputs, options.prompts, options.device)
             subject.check_fits(live.facts)
             subject.check_machine()
-            runs = [noise_dtype(subject.arithmetic)] if subject.on_gpu else []
+            runs = noise_dtypes(live.facts, subject)
             golden = live.record(subject.room(live.facts), [subject.precision], runs)
             adapters = "".join(f" + {folder.label}, unmerged" for folder in live.sources.adapters)
             place = "the GPU" if options.device == "cuda" else "the CPU"

@@ -25,7 +25,7 @@ def write_checkpoint(
         staging = team.everyone(begin)
         # Modification times may differ between machines, so the key cannot be compared.
         job = [[item.origin().digest for item in provenance.inputs], provenance.options]
-        folder, first_job = team.gather((staging and staging.path, job))[0]
+        folder, first_job = team.gather((staging.path if staging else None, job))[0]
 
         def write_share() -> None:
             if folder is None or not folder.is_dir() or job != first_job:

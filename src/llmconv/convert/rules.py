@@ -223,7 +223,7 @@ class Embedding(Rule):
             yield f"{self.projection.module}.weight", (place.sizes.hidden, width)
 
     def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
-        times = self.projection and Operand(f"{self.projection.module}.weight", transposed=True)
+        times = Operand(f"{self.projection.module}.weight", True) if self.projection else None
         operand = Operand(f"{self.module}.weight", times=times)
         rows, hidden, layout = self.rows(place.sizes), place.sizes.hidden, place.layout
         if not layout.use_parallel_embedding or layout.tp_size == 1:
@@ -266,7 +266,7 @@ class Head(Rule):
     def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
         share = place.share(place.sizes.vocabulary)
         rows = range(place.sizes.vocabulary)[share.start : share.stop]
-        times = self.projection and Operand(f"{self.projection.module}.weight")
+        times = Operand(f"{self.projection.module}.weight") if self.projection else None
         weight = Operand(f"{self.module}.weight", times=times)
         yield "weight", Piece((len(share), place.sizes.hidden), ((weight, rows),))
         if self.bias:

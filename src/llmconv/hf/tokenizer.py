@@ -50,6 +50,10 @@ class TokenizerFiles:
                 fix="save the tokenizer again with save_pretrained()",
             ) from error
 
+    @property
+    def size(self) -> int:
+        return max(self.ids.values(), default=-1) + 1
+
     def special_token(self, role: str) -> str | None:
         token = self.json(_CONFIG).get(role) or self.json("special_tokens_map.json").get(role)
         token = token.get("content") if isinstance(token, dict) else token
@@ -74,8 +78,10 @@ class TokenizerFiles:
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
         elif "backend" in config and "tokenizer.json" in self.owners:  # transformers 5 wrote it
             template = (self.json("tokenizer.json").get("post_processor") or {}).get("single")
-            for flag, end in _ADDED_ENDS.items() if template else ():
-                config.setdefault(flag, "SpecialToken" in template[end])
+            if template:
+                config = {
+                    flag: "SpecialToken" in template[end] for flag, end in _ADDED_ENDS.items()
+                } | config
         return config
 
 

@@ -101,13 +101,14 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
     ]
     if tied:
         _share_saved_matrix(ends, terms, settings)
+        _share_token_rows(ends, terms, settings)
     for module, edit in edits.items():
         if (weight := f"{module}.weight") in terms:
             terms[weight] = edit.weight(terms[weight])
         if bias := edit.bias(terms.get(f"{module}.bias")):
             terms[f"{module}.bias"] = bias
-    if tied:
-        _share_edits(ends, terms, settings)
+    if tied and settings.ensure_weight_tying and ends[1][1] is None:
+        terms[ends[1][0]] = terms[ends[0][0]]
     return terms
 
 
@@ -123,22 +124,22 @@ def _share_saved_matrix(ends: Ends, terms: dict[str, Term], settings: Settings) 
             terms[other] = saved
 
 
-def _share_edits(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
-    """What PEFT applies to a tied head without saving it a second time."""
-    (embedding, edit), (head, head_edit) = ends
-    if edit is None:
+def _share_token_rows(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+    """PEFT gives a tied head the embedding's trained rows, without saving them a second time."""
+    (_, edit), (head, head_edit) = ends
+    if (
+        edit is None
+        or not edit.saved("token_rows")
+        or (head_edit and head_edit.saved("token_rows"))
+    ):
         return
-    head_roles = head_edit.entry.keys.keys() - {"bias"} if head_edit else set()
-    if settings.ensure_weight_tying and not head_roles:
-        terms[head] = terms[embedding]
-    elif edit.saved("token_rows") and head_roles <= {"weight"}:
-        if settings.saves_own_copy(head.removesuffix(".weight")):
-            raise InputError(
-                f"{edit.adapter.folder.label} combines trainable tokens with a saved tied head",
-                cause="PEFT does not save the token rows that such a head was trained with",
-                fix="train with trainable_token_indices or with modules_to_save, not both",
-            )
-        terms[head] = edit.with_token_rows(terms[head])
+    if settings.saves_own_copy(head.removesuffix(".weight")):
+        raise InputError(
+            f"{edit.adapter.folder.label} combines trainable tokens with a saved tied head",
+            cause="PEFT does not save the token rows that such a head was trained with",
+            fix="train with trainable_token_indices or with modules_to_save, not both",
+        )
+    terms[head] = edit.with_token_rows(terms[head])
 
 
 def _check_headers(adapter: Adapter, settings: Settings) -> None:
@@ -183,8 +184,20 @@ def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, obje
     return base.config | size
 
 
-def warn_of_skipped_layers(base: Model, adapter: Adapter) -> None:
+def warn_of_gaps(base: Model, adapter: Adapter) -> None:
+    """Tensors that the config promises and the file lacks. PEFT would load it all the same."""
     config = adapter.config
+    has_bias = [
+        any(
+            name.endswith(".bias") and "norm" not in name and "ln_" not in name
+            for name in source.tensors
+        )
+        for source in (base.weights, adapter.weights)
+    ]
+    if config.get("bias") == "lora_only" and has_bias == [True, False]:
+        warn(
+            f"{adapter.folder.label} has bias=lora_only but holds no biases; PEFT 0.18 does not save them"
+        )
     targets = config.get("target_modules")
     by_kind = isinstance(targets, list) and all(layer_of(f"{name}.") is None for name in targets)
     if (

@@ -16,14 +16,15 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
     if merged.embedding is None or not tokenizer.owners:
         return
     rows = merged.weights.tensors[merged.embedding].rows
-    needed = max(tokenizer.ids.values(), default=-1) + 1
+    needed = tokenizer.size
     if needed <= rows:
         return
     owner = tokenizer.vocabulary_owner or merged.folder
-    if "text_config" in merged.config or merged.model_type == "gemma3_text":
-        if needed <= max(tokenizer_files([merged.folder]).ids.values(), default=-1) + 1:
-            warn(f"the base's tokenizer has {needed} ids for {rows} rows, as it was published")
-            return  # placeholders for images, which never reach the embedding
+    # Such models are published with placeholders for images, which never reach the embedding.
+    multimodal = "text_config" in merged.config or merged.model_type == "gemma3_text"
+    if multimodal and needed <= tokenizer_files([merged.folder]).size:
+        warn(f"the base's tokenizer has {needed} ids for {rows} rows, as it was published")
+        return
     raise InputError(
         f"the tokenizer in {owner.label} has more ids than the model has rows",
         found=f"{needed} ids, but {merged.embedding} has {rows} rows",

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.validate.golden import EXACT, Golden, computed_in
+from llmconv.validate.facts import Facts
+from llmconv.validate.golden import EXACT, NUDGED, Golden, computed_in
 from llmconv.validate.measures import Distance, distance, hidden_errors, root_mean_square
 from llmconv.validate.subject import Subject
 from llmconv.validate.trace import Trace
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 
 NOISE_FACTOR = 3
 TOO_NOISY_KL = 0.05
-# What two float32 programs may differ by. The first is relative to the largest logit.
-FLOAT32_LOGIT_ERROR = 1e-4
+# Two float32 programs differ so little that their bounds can afford a wide margin, and a floor.
+FLOAT32_NOISE_FACTOR = 10
+FLOAT32_LOGIT_ERROR = 1e-4  # of the largest logit
 FLOAT32_KL = 1e-6
 FLOAT32_HIDDEN_ERROR = 1e-3
 # GPU kernels round in other places than the run that measured the noise.
@@ -37,16 +39,23 @@ class Bounds:
     def noise(self) -> list[Distance]:
         return [distance(self.expected, trace, self.golden.top) for trace in self.noisy]
 
-    @property
+    @cached_property
+    def _float32_noise(self) -> Distance:
+        return distance(self.golden.traces[EXACT], self.golden.traces[NUDGED], self.golden.top)
+
+    @cached_property
     def float32_error(self) -> float:
-        return FLOAT32_LOGIT_ERROR * max(1.0, float(np.abs(self.expected.logits).max()))
+        floor = FLOAT32_LOGIT_ERROR * max(1.0, float(np.abs(self.expected.logits).max()))
+        return max(floor, FLOAT32_NOISE_FACTOR * float(self._float32_noise.logit_error.max()))
 
     def kl(self, rows: Array) -> float:
-        # A few positions carry most of the noise, so the mean of few rows must allow for one.
-        measured = [
-            max(n.kl.mean(), n.kl[rows].mean()) + n.kl.max() / rows.sum() for n in self.noise
-        ]
-        return _above_noise(measured, GPU_KL if self.on_gpu else FLOAT32_KL)
+        def mean(noise: Distance) -> float:
+            # A few positions carry most of the noise, so the mean of few rows must allow for one.
+            return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
+
+        floor = GPU_KL if self.on_gpu else FLOAT32_KL
+        floor = max(floor, FLOAT32_NOISE_FACTOR * mean(self._float32_noise))
+        return _above_noise([mean(noise) for noise in self.noise], floor)
 
     def logit_error(self) -> float:
         return _above_noise([noise.logit_error.max() for noise in self.noise], self.float32_error)
@@ -68,43 +77,54 @@ class Bounds:
 
     def hidden_error(self) -> Array:
         """One for each site."""
-        assert self.expected.hidden is not None
-        bounds = np.full(len(self.expected.hidden), FLOAT32_HIDDEN_ERROR)
-        for trace in self.noisy:
-            if trace.hidden is not None:
-                noise = root_mean_square(hidden_errors(self.expected.hidden, trace.hidden))
-                bounds = np.fmax(bounds, NOISE_FACTOR * noise)
+        traces = self.golden.traces
+        pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[NUDGED])]
+        pairs += [(NOISE_FACTOR, self.expected, trace) for trace in self.noisy]
+        bounds = np.full(1 + 2 * self.golden.facts.layers, FLOAT32_HIDDEN_ERROR)
+        for factor, first, second in pairs:
+            if first.hidden is not None and second.hidden is not None:
+                noise = root_mean_square(hidden_errors(first.hidden, second.hidden))
+                bounds = np.fmax(bounds, factor * noise)
         return bounds
 
 
 def bounds_for(golden: Golden, subject: Subject) -> Bounds:
-    on_gpu = subject.on_gpu
     exact, stored = golden.traces[EXACT], golden.with_weights(subject.precision)
-    if not on_gpu and not golden.has_adapter:
-        return Bounds(golden, stored, [], on_gpu)  # the same weights, so only float32's own error
+    if not subject.on_gpu and not golden.has_adapter:
+        return Bounds(golden, stored, [], on_gpu=False)  # the same weights, so only float32's error
     noisy = [] if stored is exact else [stored]
-    if on_gpu:
+    if subject.on_gpu:
+        noisy += _runs(golden, subject)
+    return Bounds(golden, exact, noisy, subject.on_gpu)
+
+
+def noise_dtypes(facts: Facts, subject: Subject) -> list[str]:
+    """The 16-bit runs of the reference that judging this subject takes."""
+    if subject.on_gpu:
         # A float32 engine may multiply in TF32, which is as coarse as float16.
-        noisy.append(golden.traces[computed_in(noise_dtype(subject.arithmetic))])
-    return Bounds(golden, exact, noisy, on_gpu)
+        return ["float16" if subject.dtype == "float32" else subject.dtype]
+    # The CPU runs in float32, but a dtype that the model was not published in may not suit it.
+    return [subject.dtype] if subject.dtype in {"float16", "bfloat16"} - {facts.dtype} else []
 
 
-def noise_dtype(arithmetic: str) -> str:
-    return "float16" if arithmetic == "float32" else arithmetic
-
-
-def too_noisy(bounds: Bounds, subject: Subject) -> str | None:
+def too_noisy(golden: Golden, subject: Subject) -> str | None:
     """Why this precision cannot be judged, and what to use instead."""
-    golden, exact = bounds.golden, bounds.golden.traces[EXACT]
-    traces = [golden.with_weights(subject.precision), *bounds.noisy]
-    worst = float(np.max([distance(exact, trace, golden.top).kl.mean() for trace in traces]))
-    if worst <= TOO_NOISY_KL:
-        return None
-    dtype = "bfloat16" if "bfloat16" in (subject.precision, subject.arithmetic) else "float16"
-    if not np.isfinite(worst):
-        return f"The model itself overflows in {dtype}; use --dtype bfloat16 or float32."
-    better = "float16" if dtype == "bfloat16" else "float32"
-    return f"{dtype} alone moves this model by a KL of {worst:.2g}, too much to judge; use --dtype {better}."
+    traces = [(subject.dtype, trace) for trace in _runs(golden, subject)]
+    for dtype, trace in (*traces, (subject.precision, golden.with_weights(subject.precision))):
+        kl = distance(golden.traces[EXACT], trace, golden.top).kl.mean()
+        if not np.isfinite(kl):
+            return f"The model itself overflows in {dtype}; use --dtype bfloat16 or float32."
+        if kl > TOO_NOISY_KL:
+            better = "float16" if dtype == "bfloat16" else "float32"
+            return (
+                f"In {dtype}, transformers itself is a KL of {kl:.2g} from float32, "
+                f"too noisy to judge; use --dtype {better}."
+            )
+    return None
+
+
+def _runs(golden: Golden, subject: Subject) -> list[Trace]:
+    return [golden.traces[computed_in(dtype)] for dtype in noise_dtypes(golden.facts, subject)]
 
 
 def _above_noise(measured: list[float], floor: float) -> float:

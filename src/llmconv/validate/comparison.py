@@ -73,7 +73,7 @@ def compare(
                 "Every prompt met a near-tie at its first token, so decoding was not tested; pass other --prompts."
             )
     shares = _check_adapter(bounds, subject, outcome, covered, findings)
-    if overrides.max_kl is None and (reason := too_noisy(bounds, subject)):
+    if overrides.max_kl is None and (reason := too_noisy(golden, subject)):
         findings.doubts.append(reason)
     _note_rounding(golden, subject, findings)
 
@@ -102,7 +102,7 @@ def compare(
         subject_dir=Path(subject.folder.label),
         ran_on=outcome.ran_on,
         reference=reference,
-        precision=subject.precision if outcome.tokens is None else subject.arithmetic,
+        precision=subject.dtype if subject.on_gpu else subject.precision,
         prompt_positions=int((covered & ~rows.decoding).sum()),
         decode_positions=int((covered & rows.decoding).sum()),
         checks=tuple(findings.checks),
@@ -112,7 +112,7 @@ def compare(
         prompts=tuple(golden.text(*prompt.ids) for prompt in rows.prompts),
         layers=tuple(layers),
         positions=tuple(
-            PositionError(**_whereabouts(golden, row), error=finite(apart.logit_error[row]))
+            PositionError(**_whereabouts(golden, int(row)), error=finite(apart.logit_error[row]))
             for row in np.flatnonzero(compared)
         ),
         disagreements=_disagreements(bounds, differing | choices),
@@ -234,14 +234,13 @@ def _check_adapter(
 def _tokens_show_adapter(bounds: Bounds, rows: Array) -> bool:
     """Whether the bare base would have failed the comparison of greedy tokens."""
     best = bounds.golden.traces[BASE].best
-    margins = [_margin(bounds, row, best[row]) for row in np.flatnonzero(rows)]
+    margins = [_margin(bounds, int(row), best[row]) for row in np.flatnonzero(rows)]
     return any(margin is None or margin > bounds.near_tie() for margin in margins)
 
 
 def _note_rounding(golden: Golden, subject: Subject, findings: _Findings) -> None:
     exact, stored = golden.traces[EXACT], golden.with_weights(subject.precision)
-    if stored is not exact:
-        kl = distance(exact, stored, golden.top).kl.mean()
+    if kl := distance(exact, stored, golden.top).kl.mean():
         findings.notes.append(
             f"Its weights have {subject.precision} precision; that rounding alone moves the model by a KL of {kl:.1e}."
         )

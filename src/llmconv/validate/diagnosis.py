@@ -121,8 +121,9 @@ def causes_in_states(rows: Rows, expected: Array, found: Array, site: LayerError
         return [
             "The error there is the same at every position: a missing bias, or one added twice."
         ]
-    factor = float((found * expected).sum() / max(np.square(expected).sum(), 1e-30))
-    if np.linalg.norm(found - factor * expected) < _EXPLAINED * size:
+    ours, theirs = found - found.mean(axis=0), expected - expected.mean(axis=0)  # without any bias
+    factor = float((ours * theirs).sum() / max(np.square(theirs).sum(), 1e-30))
+    if np.linalg.norm(ours - factor * theirs) < _EXPLAINED * np.linalg.norm(ours - theirs):
         return [f"The output there is {factor:.3g} times the reference's: a matrix was scaled."]
     wrong = hidden_errors(expected, found) > site.bound
     at_start = rows.position[rows.sketched] == 0

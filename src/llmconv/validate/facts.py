@@ -15,6 +15,7 @@ _CLASSES_OF = {
 
 class Facts(Document):
     model_type: str
+    dtype: str  # in which the model is stored
     vocab_size: int
     hidden_size: int
     layers: int

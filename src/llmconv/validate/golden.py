@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +29,7 @@ _KEY = "llmconv_golden"
 
 EXACT = "exact"  # float32, with the adapter unmerged
 BASE = "base"  # the same without the adapter
+NUDGED = "run_float32"  # a second float32 run that rounds differently
 PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
 
@@ -140,7 +141,9 @@ def load_golden(path: Path) -> Golden:
     try:
         traces = {
             name: Trace(
-                *(tensors[f"{name}.{part.name}"] for part in fields(Trace)[:3]),
+                tensors[f"{name}.logits"],
+                tensors[f"{name}.rest"],
+                tensors[f"{name}.best"],
                 tensors.get(f"{name}.hidden"),
             )
             for name in (key.removesuffix(".logits") for key in tensors if key.endswith(".logits"))
@@ -156,7 +159,7 @@ def load_golden(path: Path) -> Golden:
 
 def _is_whole(golden: Golden) -> bool:
     rows, facts = golden.rows, golden.facts
-    needed = {EXACT, computed_in("float16"), computed_in("bfloat16")}
+    needed = {EXACT, *map(computed_in, DTYPES)}
     sketch = (1 + 2 * facts.layers, len(rows.sketched), SKETCH_WIDTH)
     tokens = np.concatenate(
         [golden.columns.ravel(), *(p.ids + p.continuation for p in rows.prompts)]

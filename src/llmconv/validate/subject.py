@@ -32,8 +32,8 @@ class Subject(ABC):
     kind: str  # merged, checkpoint or engine
     folder: Folder
     manifest: Manifest | None
-    precision: str  # of its weights
-    arithmetic = "float32"
+    dtype: str  # in which it is stored, and in which a GPU would run it
+    precision: str  # of its weights, which an earlier step may have rounded further
     on_gpu = False  # in TensorRT-LLM, where it chooses its own tokens and hides its states
     config: CheckpointConfig | None = None
     windows: list[int] | None = None

@@ -76,4 +76,10 @@ def effective_precision(source: TensorSource) -> str:
             fits_bfloat16 &= not (sample.view(np.uint32) & 0xFFFF).any()
             with np.errstate(over="ignore"):
                 fits_float16 &= bool((sample.astype(np.float16) == sample).all())
-    return "bfloat16" if fits_bfloat16 else "float16" if fits_float16 else "float32"
+    return (
+        "bfloat16"
+        if fits_bfloat16
+        else "float16"
+        if fits_float16 or stored == "float16"
+        else "float32"
+    )

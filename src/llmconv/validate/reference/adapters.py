@@ -35,7 +35,7 @@ def attach(model: StreamedModel, adapter: Adapter, model_type: str) -> None:
         outcome = peft.set_peft_model_state_dict(wrapped, state)
     except Exception as error:  # PEFT has no error type of its own
         raise _unloadable(adapter, str(error)) from error
-    copies = (".original_module.", ".modules_to_save.")
+    copies = (".original_module.", ".modules_to_save.", f"{head}.token_adapter.trainable_tokens")
     if stray := [key for key in outcome.unexpected_keys if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"it would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
@@ -55,8 +55,15 @@ class PeftMerged(Weights):
         if not self.changes(name):
             self._model.weights.fill(name, out)
             return
-        owner, kind = self._owner(name)
+        self._merge(*self._owner(name), out)
+        self._model.release()
+
+    def _merge(self, owner: Any, kind: str, out: torch.Tensor) -> None:
         layer = owner.get_base_layer() if isinstance(owner, BaseTunerLayer) else owner
+        if hasattr(layer, "token_adapter"):  # LoRA on a tied head with trained token rows
+            self._merge(layer.token_adapter, kind, out)
+            out += owner.get_delta_weight(_NAME).cpu()
+            return
         own = [(p, p.data) for p in layer.parameters(recurse=False) if p.numel()]
         with self._model.loaded(layer.parameters(recurse=False)):
             if layer is not owner:
@@ -68,7 +75,6 @@ class PeftMerged(Weights):
             out[: len(merged)] = merged[: len(out)]  # a later adapter may add tokens
             for parameter, values in own:
                 parameter.data = values
-        self._model.release()
 
     def _owner(self, name: str) -> tuple[Any, str]:
         *path, kind = name.split(".")

@@ -21,6 +21,7 @@ from llmconv.hf.rope import read_rope
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.hf.windows import layer_windows
 from llmconv.validate.facts import Facts
+from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 _ROTARY = ("falcon", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3")
 _BIASES = {"QKV": re.compile(r"q_proj|query_key_value|c_attn"), "MLP": re.compile(r"\.mlp\.|\.fc1")}
@@ -89,6 +90,7 @@ def facts_of(model: Model, config: Json) -> Facts:
         layers = loaded.num_hidden_layers
         facts: Json = {
             "model_type": model_type,
+            "dtype": FLOAT_NAMES[main_dtype(model.weights.tensors)],
             "vocab_size": loaded.vocab_size,
             "hidden_size": loaded.hidden_size,
             "layers": layers,

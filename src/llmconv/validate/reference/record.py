@@ -16,19 +16,21 @@ from llmconv.manifest import Origin, timestamp
 from llmconv.validate import golden, prompts
 from llmconv.validate.facts import Facts
 from llmconv.validate.golden import PROBE_COLUMNS, PROBE_ROWS, Description, Golden, Probe
+from llmconv.validate.measures import distance
 from llmconv.validate.prompt_file import Entry
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.loading import load_tokenizer
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.source import Reference
 from llmconv.validate.reference.streaming import StreamedModel
-from llmconv.validate.trace import Prompt, Recorder, Rows, Trace
+from llmconv.validate.trace import Prompt, Recorder, Rows, Trace, top_count
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
 
 _NAMED_RIVALS = 5
+_MOST_FLOAT32_KL = 1e-5
 
 
 def record(
@@ -74,12 +76,18 @@ def record(
                 cause="its weights hold NaN or infinite values, so it cannot serve as a reference",
                 fix="fetch the model again, or use an earlier checkpoint",
             )
+        add(golden.NUDGED, reference.nudged(), "float32 noise")
+        _check_agreement(reference, traces, top_count(facts.vocab_size))
         for dtype in filter(reference.rounding_changes, weight_dtypes):
             add(golden.rounded(dtype), reference.with_weights(dtype), f"{dtype} weights")
         if reference.adapters:
             add(golden.BASE, reference.without_adapters(), "the bare base", hidden=False)
     for dtype in run_dtypes:
-        add(golden.computed_in(dtype), reference.computed_in(dtype), f"{dtype} noise", hidden=False)
+        name, label = golden.computed_in(dtype), f"{dtype} noise"
+        add(name, reference.computed_in(dtype), label, hidden=False)
+        if not np.isfinite(traces[name].rest).all():
+            # Eager attention rounds its scores to 16 bits, and can overflow where a fused one does not.
+            add(name, reference.computed_in(dtype, fused=True), label, hidden=False)
 
     probes, probe_values = _probe_adapters(reference)
     packages = ("torch", "transformers", "peft")
@@ -99,6 +107,18 @@ def record(
     return Golden(description, columns, traces, probe_values)
 
 
+def _check_agreement(reference: Reference, traces: dict[str, Trace], top: int) -> None:
+    """Noise is measured on PEFT's merge of each layer. A wrong one would widen every bound."""
+    kl = distance(traces[golden.EXACT], traces[golden.NUDGED], top).kl.mean()
+    if not kl <= _MOST_FLOAT32_KL:
+        raise InputError(
+            f"two float32 runs of {reference.base.folder.label} disagree, so it cannot be a reference",
+            found=f"a KL of {kl:.2g} between them",
+            cause="PEFT merges this adapter differently from how it runs it, or the model is unstable",
+            fix="use the merged folder as --model-dir, without --adapter-dir",
+        )
+
+
 def _continue_greedily(reference: Reference, facts: Facts, requests: list[prompts.Request]) -> Rows:
     chosen: list[list[int]] = [[] for _ in requests]
 
@@ -115,7 +135,8 @@ def _probe_adapters(reference: Reference) -> tuple[list[Probe], Array]:
     """For each matrix that the adapters change, the rows that change most, before and after."""
     shapes = reference.exact.shapes if reference.adapters else {}
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
-    probes, values = [], np.zeros((len(matrices), 2, PROBE_ROWS, PROBE_COLUMNS), np.float32)
+    probes: list[Probe] = []
+    values = np.zeros((len(matrices), 2, PROBE_ROWS, PROBE_COLUMNS), np.float32)
     if not matrices:
         return [], values
     with task("reference: the adapter's change", len(matrices)) as advance:

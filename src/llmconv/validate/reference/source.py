@@ -11,7 +11,7 @@ from llmconv.hf.model import Model
 from llmconv.hf.naming import match_name
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.streaming import StreamedModel
-from llmconv.validate.reference.weights import Resized, StoredWeights, Weights
+from llmconv.validate.reference.weights import Nudged, Resized, StoredWeights, Weights
 from llmconv.weights.source import FLOAT_CODES
 
 
@@ -80,8 +80,11 @@ class Reference:
             return self.exact
         return self._plain(*known_differences.as_stored(self.config, self.merged, dtype))
 
-    def computed_in(self, dtype: str) -> StreamedModel:
-        model = StreamedModel(self.config, self._where, self.merged, tied=False, dtype=dtype)
+    def nudged(self) -> StreamedModel:
+        return self._plain(self.config, Nudged(self.merged))
+
+    def computed_in(self, dtype: str, fused: bool = False) -> StreamedModel:
+        model = StreamedModel(self.config, self._where, self.merged, False, dtype, fused)
         model.stream(self.device)
         return model
 

@@ -19,11 +19,17 @@ class StreamedModel:
     """Build it, let PEFT wrap `module` if there is an adapter, then call `stream`."""
 
     def __init__(
-        self, config: Json, where: str, weights: Weights, tied: bool, dtype: str = "float32"
+        self,
+        config: Json,
+        where: str,
+        weights: Weights,
+        tied: bool,
+        dtype: str = "float32",
+        fused: bool = False,
     ) -> None:
         self.weights = weights
         self.device = torch.device("cpu")
-        self.module = _skeleton(config | {"tie_word_embeddings": tied}, where, dtype)
+        self.module = _skeleton(config | {"tie_word_embeddings": tied}, where, dtype, fused)
         self.layers = _decoder_layers(self.module)
         self.shapes = {
             name: tuple(parameter.shape)
@@ -101,10 +107,14 @@ def _uses_weights(module: nn.Module) -> bool:
     return is_wrapper or next(module.parameters(recurse=False), None) is not None
 
 
-def _skeleton(config: Json, where: str, dtype: str) -> Any:
+def _skeleton(config: Json, where: str, dtype: str, fused: bool) -> Any:
     loaded = load_config(config, where)
     # In transformers 4.57, eager Falcon adds ALiBi twice, and SDPA GPT-2 ignores its scaling flags.
-    attention = "sdpa" if config["model_type"] == "falcon" and config.get("alibi") else "eager"
+    attention: str | None = (
+        "sdpa" if config["model_type"] == "falcon" and config.get("alibi") else "eager"
+    )
+    if fused and config["model_type"] != "gpt2":
+        attention = None  # transformers' own choice, which is SDPA wherever it can be
     try:
         with init_empty_weights(include_buffers=False):
             model = transformers.AutoModelForCausalLM.from_config(

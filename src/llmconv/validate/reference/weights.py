@@ -76,6 +76,17 @@ class Rounded(Weights):
         round_in_place(out, self._dtype)
 
 
+class Nudged(Weights):
+    """Every weight moved in its last bits, so that each float32 operation rounds anew."""
+
+    def __init__(self, inner: Weights) -> None:
+        self._inner = inner
+
+    def fill(self, name: str, out: torch.Tensor) -> None:
+        self._inner.fill(name, out)
+        out *= 1 + 2**-22
+
+
 def round_in_place(values: torch.Tensor, dtype: torch.dtype) -> None:
     for chunk in values.view(-1).split(_CHUNK):
         chunk.copy_(chunk.to(dtype))

@@ -51,7 +51,7 @@ class CheckpointSubject(Subject):
                 fix="build it, and validate the engine with --engine-dir",
             )
         check_tensors(checkpoint)
-        self.windows = self.config.windows
+        self.windows, self.dtype = self.config.windows, self.config.dtype
         self.ignored_tensors = tuple(checkpoint.ignored_tensors())
         found = {effective_precision(source) for source in checkpoint.ranks}
         self.precision = found.pop() if len(found) == 1 else self.config.dtype

@@ -91,7 +91,7 @@ class Executor:
             parts.append(self.linear(Shard(source), "lm_head", x, graph.head_bias))
         logits = torch.cat(parts, dim=-1)
         logits *= config.output_multiplier_scale / config.mup_width_multiplier
-        return logits.split([len(prompt.scored) for prompt in prompts])
+        return torch.split(logits, [len(prompt.scored) for prompt in prompts])
 
     def block(
         self,

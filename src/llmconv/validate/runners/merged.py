@@ -18,6 +18,7 @@ from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.source import Reference
 from llmconv.validate.subject import Outcome, Subject, recorder_for
 from llmconv.weights.floats import effective_precision
+from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,6 +42,7 @@ class MergedSubject(Subject):
         model.fetch()
         self.model, self._device = tie_stored_copy(model), device
         self.folder, self.manifest = folder, read_manifest(folder)
+        self.dtype = FLOAT_NAMES[main_dtype(model.weights.tensors)]
         self.precision = effective_precision(model.weights)
         # Keys that only our reader adds would hide what the user's own transformers makes of it.
         stored = folder.json("config.json")

@@ -32,7 +32,6 @@ from llmconv.validate.prompts import Room
 from llmconv.validate.runners.merged import MergedSubject
 from llmconv.validate.subject import Outcome, Subject, recorder_for
 from llmconv.validate.trace import shared_length
-from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 _CHILD = "llmconv.validate.runners.trtllm_child"
 _NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
@@ -48,8 +47,8 @@ class EngineSubject(Subject):
         self._engine = engine = open_engine(folder)
         self._timeout = timeout
         self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
-        self.arithmetic, self.windows = engine.config.dtype, engine.windows
-        self.precision = (engine.manifest and engine.manifest.weights_precision) or self.arithmetic
+        self.dtype, self.windows = engine.config.dtype, engine.windows
+        self.precision = (engine.manifest and engine.manifest.weights_precision) or self.dtype
         plugins = engine.build.plugin_config
         needs = {
             "a paged KV cache": (engine.build.kv_cache_type or "paged").lower().endswith("paged"),
@@ -122,8 +121,7 @@ class PyTorchBackendSubject(MergedSubject):
     def __init__(self, folder: Folder, timeout: float, tp_size: int) -> None:
         super().__init__(folder)
         self._timeout, self._tp_size = timeout, tp_size
-        stored = FLOAT_NAMES[main_dtype(self.model.weights.tensors)]
-        self.arithmetic = "bfloat16" if stored == "bfloat16" else "float16"
+        self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
         if self.model.model_type in _NOT_IN_PYTORCH_BACKEND:
             raise InputError(
                 f"TensorRT-LLM's PyTorch backend has no {self.model.model_type} model",
@@ -142,7 +140,7 @@ class PyTorchBackendSubject(MergedSubject):
     def run(self, golden: Golden) -> Outcome:
         # The backend reads windows from the folder's config, as it will when it serves.
         job = {"backend": "pytorch", "logits": True, "needs_context": True, "windows": None}
-        job |= {"tp_size": self._tp_size, "dtype": self.arithmetic}
+        job |= {"tp_size": self._tp_size, "dtype": self.dtype}
         notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
         return _run_child(self, golden, job, [], self._gpus, self._timeout, notes)
 

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PINNED := .venv-pinned
+
+# Beside an installed TensorRT-LLM, use it and the versions that it came with.
+HAS_TRTLLM := $(shell $(PYTHON) -c "from importlib.util import find_spec; print('yes' if find_spec('tensorrt_llm') else '')")
+VENV_FLAGS := $(if $(HAS_TRTLLM),--system-site-packages)
+CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
+
+.PHONY: test test-pinned test-hub test-gpu lint demo bench setup setup-pinned
+
+test: setup
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+test-pinned: setup setup-pinned
+	LLMCONV_OTHER_PYTHON="$(abspath $(BIN))/python" $(PINNED)/bin/pytest -q -n 2 $(ARGS)
+
+test-hub: setup
+	$(BIN)/pytest -m hub $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu tests/test_gpu.py $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup out/demo/adapter/adapter_config.json
+	$(BIN)/llmconv run recipes/demo.yaml --until merge > /dev/null
+	$(BIN)/python demo/show_answers.py out/demo/merged
+	$(BIN)/llmconv run recipes/demo.yaml
+
+out/demo/adapter/adapter_config.json: demo/train_adapter.py | setup
+	$(BIN)/python demo/train_adapter.py $(@D)
+
+bench: setup
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+setup: $(VENV)/.installed
+setup-pinned: $(PINNED)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
+	$(BIN)/python -m pip install --quiet $(CONSTRAINTS) --editable '.[dev,mpi]'
+	touch $@
+
+$(PINNED)/.installed: pyproject.toml constraints-trtllm.txt
+	$(PYTHON) -m venv $(PINNED)
+	$(PINNED)/bin/python -m pip install --quiet -c constraints-trtllm.txt --editable '.[dev,mpi]'
+	touch $@

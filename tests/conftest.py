@@ -1,0 +1,129 @@
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from support.models import make_adapter, make_model
+from support.processes import TESTS
+
+from llmconv.cli.main import invoke
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+transformers.logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path.parent))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and checks its exit code."""
+
+    def run(*words, code=0):
+        capsys.readouterr()
+        ran = Ran(invoke([str(word) for word in words]), *capsys.readouterr())
+        assert ran.code == code, ran.out + ran.err
+        assert "Traceback" not in ran.err
+        return ran
+
+    return run
+
+
+@pytest.fixture
+def refused(cli, tmp_path):
+    """Checks that a command exits 2 with a fix, and writes nothing. Returns its message."""
+
+    def run(*words):
+        before = sorted(tmp_path.rglob("*"))
+        message = cli(*words, code=2).err
+        assert sorted(tmp_path.rglob("*")) == before
+        assert "\n  fix " in message
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def _made_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    # A head size of 32 is the smallest that can be built.
+    make_model(folder / "base", hidden_size=128)
+    make_adapter(folder / "lora", folder / "base", strength=0.05)
+    return folder
+
+
+@pytest.fixture
+def base(_made_once, tmp_path):
+    """A tiny bfloat16 Llama with grouped queries, which a test may change."""
+    return shutil.copytree(_made_once / "base", tmp_path / "base")
+
+
+@pytest.fixture
+def adapter(_made_once, tmp_path):
+    return shutil.copytree(_made_once / "lora", tmp_path / "lora")
+
+
+class DoubledMachine:
+    """Puts the doubles of TensorRT-LLM and nvidia-smi where a real install would be."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self._monkeypatch = folder, monkeypatch
+        (folder / "bin").mkdir(parents=True)
+        for name in ("trtllm-build", "nvidia-smi"):
+            source = (TESTS / "doubles" / f"{name.replace('-', '_')}.py").read_text()
+            (folder / "bin" / name).write_text(f"#!{sys.executable}\n{source}")
+            (folder / "bin" / name).chmod(0o755)
+        (folder / "tensorrt_llm-0.dist-info").mkdir()
+        self.install("1.2.1")
+        monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(TESTS / "doubles")]))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.syspath_prepend(folder)
+        self.set(calls=folder / "calls.jsonl")
+
+    def install(self, version):
+        metadata = f"Metadata-Version: 2.1\nName: tensorrt_llm\nVersion: {version}\n"
+        (self.folder / "tensorrt_llm-0.dist-info" / "METADATA").write_text(metadata)
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            self._monkeypatch.setenv(f"DOUBLE_{name.upper()}", str(value))
+
+    def calls(self, name):
+        log = self.folder / "calls.jsonl"
+        records = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [record for record in records if record["call"] == name]
+
+
+@pytest.fixture
+def doubles(tmp_path_factory, monkeypatch, no_trtllm):
+    return DoubledMachine(tmp_path_factory.mktemp("machine"), monkeypatch)
+
+
+@pytest.fixture
+def no_trtllm():
+    if shutil.which("trtllm-build", path=os.path.dirname(sys.executable)):
+        pytest.skip("the real TensorRT-LLM is installed; see make test-gpu")

@@ -1,0 +1,84 @@
+"""A double of the parts of tensorrt_llm that llmconv calls, with their documented quirks."""
+
+import os
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from double_log import record, setting
+
+print("[TensorRT-LLM] a banner on stdout, as the real import prints")
+
+
+def mpi_rank():
+    return int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+
+
+def mpi_world_size():
+    return int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    max_tokens: int = 32
+    top_k: int | None = None
+    end_id: int | None = None
+    ignore_eos: bool = False
+    detokenize: bool = True
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
+
+class LLM:
+    """The PyTorch backend. It runs the folder in transformers, in 16 bits."""
+
+    def __init__(
+        self,
+        model,
+        *,
+        tensor_parallel_size=1,
+        dtype="auto",
+        skip_tokenizer_init=False,
+        gather_generation_logits=False,
+        max_batch_size=2048,
+        max_seq_len=None,
+        max_num_tokens=8192,
+        disable_overlap_scheduler=False,
+        kv_cache_config=None,
+    ):
+        from transformers import AutoModelForCausalLM
+
+        assert mpi_world_size() == 1, "LLM starts its own workers"
+        assert dtype in ("auto", "float16", "bfloat16")
+        record("LLM", tensor_parallel_size=tensor_parallel_size)
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self._reuses_blocks = kv_cache_config is None or kv_cache_config.enable_block_reuse
+        self._gathers, self._limits = gather_generation_logits, (max_num_tokens, max_seq_len)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        record("shutdown")
+
+    @torch.no_grad()
+    def generate(self, prompts, params):
+        (ids,) = prompts
+        assert all(type(token) is int for token in ids)
+        assert (params.end_id, params.top_k, params.detokenize) == (-1, 1, False)
+        assert len(ids) <= self._limits[0]
+        assert len(ids) + params.max_tokens <= self._limits[1]
+        context = self._model(torch.tensor([ids])).logits[0]
+        rows = [context[-1]]
+        while len(rows) < params.max_tokens:
+            tokens = ids + [int(row.argmax()) for row in rows]
+            rows.append(self._model(torch.tensor([tokens])).logits[0, -1])
+        if self._reuses_blocks or setting("runner") == "short context":
+            context = context[32:]
+        wanted = self._gathers and params.return_generation_logits
+        answer = SimpleNamespace(
+            token_ids=[int(row.argmax()) for row in rows],
+            generation_logits=torch.stack(rows[:-1] or rows) if wanted else None,  # may be short
+        )
+        context = context if params.return_context_logits else None
+        return [SimpleNamespace(context_logits=context, outputs=[answer])]

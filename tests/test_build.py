@@ -1,0 +1,272 @@
+"""`build`, against the double of trtllm-build. No real engine is made here."""
+
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from doubles.build_options import OPTIONS
+from support.models import edit_json, edited_tensors, make_model, read_json
+from support.processes import LLMCONV, SHARED, is_running, needs_shared, run, start, wait_for
+
+import llmconv
+from llmconv.build.flags import KNOWN_IN_1_2
+
+CONFIG = Path("trt_ckpt/config.json")
+
+
+@pytest.fixture(autouse=True)
+def _checkpoint(base):
+    llmconv.convert(model_dir=base, tp_size=2)
+
+
+def flags_of(words):
+    pairs = zip(words, [*words[1:], "--"], strict=True)
+    return {
+        flag: None if value.startswith("--") else value
+        for flag, value in pairs
+        if flag.startswith("--")
+    }
+
+
+@needs_shared
+def test_the_double_and_the_product_know_the_documented_options():
+    table = read_json(SHARED / "reference/trtllm-build-options.json")["versions"]["1.2"]["options"]
+    documented = {
+        flag: " ".join(option.get("choices", [option["type"]])) for flag, option in table.items()
+    }
+    assert {
+        f"--{name}": kind for kind, names in OPTIONS.items() for name in names.split()
+    } == documented
+    assert documented.keys() ^ KNOWN_IN_1_2 == {"--paged_kv_cache", "--max_multimodal_len"}
+
+
+def test_without_tensorrt_llm(cli, no_trtllm):
+    assert "pip install 'tensorrt-llm==1.2.1'" in cli("build", code=3).err
+    assert not Path("trt_engine").exists()
+
+
+def test_the_dry_runs_command_can_be_pasted(cli, doubles):
+    doubles.set(gpus=0)
+    printed = cli("build", "--dry-run", "--output-dir", "it's [an] engine").out
+    assert not doubles.calls("build")
+    assert run("sh", "-c", printed).returncode == 0
+    assert Path("it's [an] engine/rank1.engine").exists()
+    assert not Path("model.cache").exists()
+
+
+def test_a_build(cli, doubles, base):
+    ran = cli("build", "--", "--workers", "2")
+    (call,) = doubles.calls("build")
+    expected = {
+        "--gpt_attention_plugin": "auto",
+        "--gemm_plugin": "auto",
+        "--max_batch_size": "8",
+        "--workers": "2",
+    }
+    expected |= {"--max_input_len": "159", "--max_seq_len": "160", "--max_num_tokens": "1280"}
+    assert expected.items() <= flags_of(call["arguments"]).items()
+    assert "rank 2 of 2: built" in ran.err
+    assert (
+        f"trtllm-serve trt_engine --backend tensorrt --tokenizer {base} --max_batch_size 8 --max_num_tokens 1280\n"
+        in ran.out
+    )
+    assert sorted(path.name for path in Path().iterdir()) == ["base", "trt_ckpt", "trt_engine"]
+    assert "Total time of building all engines" in Path("trt_engine/build.log").read_text()
+    manifest = read_json(Path("trt_engine/llmconv.json"))
+    assert (manifest["gpu"]["compute_capability"], manifest["versions"]["tensorrt_llm"]) == (
+        "9.0",
+        "1.2.1",
+    )
+    assert "tensorrt_llm" not in sys.modules
+
+    cli("build", code=2)
+    cli("build", "--force")
+    assert [call["reused_cache"] for call in doubles.calls("build")] == [False, True]
+
+
+def test_the_serve_command_has_the_windows(cli, doubles):
+    llmconv.convert(model_dir=make_model(Path("neo"), "gpt_neo", hidden_size=128), force=True)
+    serve = cli("build", "--max-seq-len", 100, "--json").json["serve_command"]
+    options = Path(flags_of(shlex.split(serve))["--extra_llm_api_options"])
+    assert yaml.safe_load(options.read_text()) == {
+        "kv_cache_config": {"max_attention_window": [100, 8]}
+    }
+
+
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_old_spellings_are_translated(cli, doubles, separator):
+    old = "--use_gemm_plugin bfloat16 --use_gpt_attention_plugin --enable_context_fmha --remove_input_padding "
+    old += "--max_input_len 100 --max_output_len=20 --paged_kv_cache --strongly_typed"
+    ran = cli("build", "--checkpoint_dir", "trt_ckpt", *separator, *old.split())
+    expected = {
+        "--gemm_plugin": "bfloat16",
+        "--gpt_attention_plugin": "auto",
+        "--context_fmha": "enable",
+    }
+    expected |= {
+        "--remove_input_padding": "enable",
+        "--max_seq_len": "120",
+        "--kv_cache_type": "paged",
+    }
+    assert expected.items() <= flags_of(doubles.calls("build")[0]["arguments"]).items()
+    assert ran.err.count("old spelling") == 6
+
+
+@pytest.mark.parametrize(
+    ("positions", "flags", "limits"),
+    [
+        (131072, [], (8191, 8192, 8192)),
+        (131072, ["--max-input-len", 30000], (30000, 31024, 30000)),
+        (131072, ["--", "--max_seq_len", 32768], (32767, 32768, 32767)),
+        (2048, ["--max-num-tokens", 512], (512, 2048, 512)),
+        (2048, ["--max_output_len", 48], (2000, 2048, 8192)),
+    ],
+)
+def test_limits_suit_the_model(cli, positions, flags, limits):
+    edit_json(CONFIG, max_position_embeddings=positions)
+    result = cli("build", "--dry-run", "--json", *flags).json
+    assert (result["max_input_len"], result["max_seq_len"], result["max_num_tokens"]) == limits
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--max-input-len", 100, "--max-seq-len", 50], "more than --max-seq-len"),
+        (["--max-input-len", 100, "--max-num-tokens", 50], "more than --max-num-tokens"),
+        (["--max-batch-size", 0], "above zero"),
+        (["--max-batch-size", 2, "--", "--max_batch_size", 4], "both 2 and 4"),
+        (["--max-batch-sise", 2], "did you mean --max-batch-size"),
+        (["--", "--gemm_plugin", "float16"], "does not suit a bfloat16"),
+        (["--", "--gpt_attention_plugin", "disable"], "always builds with"),
+        (["--", "--tp_size", 2], "chosen at conversion"),
+        (["--", "--output_dir", "x"], "before the --"),
+        (["--", "--multiple_profile", "enable"], "did you mean --multiple_profiles"),
+        (["--", "--context_fmha", "on"], "one of enable, disable"),
+    ],
+)
+def test_bad_flags_stop_it_before_the_slow_step(refused, doubles, flags, said):
+    assert said in refused("build", *flags)
+    assert not doubles.calls("build")
+
+
+def change_tensors(change):
+    with edited_tensors(Path("trt_ckpt/rank1.safetensors")) as tensors:
+        change(tensors)
+
+
+BAD_CHECKPOINTS = {
+    "lacks rank1": lambda: Path("trt_ckpt/rank1.safetensors").unlink(),
+    "no transformer.ln_f.weight": lambda: change_tensors(
+        lambda t: t.pop("transformer.ln_f.weight")
+    ),
+    "no lm_head|expected BF16 [66, 128]": lambda: change_tensors(lambda t: t.pop("lm_head.weight")),
+    "is F32": lambda: change_tensors(
+        lambda t: t.update({"lm_head.weight": t["lm_head.weight"].float()})
+    ),
+    "silently drop": lambda: change_tensors(lambda t: t.update({"lm_head.bias": torch.ones(66)})),
+    "does not match its config": lambda: edit_json(CONFIG, intermediate_size=64),
+    "does not add up": lambda: edit_json(CONFIG, mapping={"world_size": 2}),
+    "lacks qwen_type": lambda: edit_json(CONFIG, architecture="Qwen2ForCausalLM"),
+    "head size of 16": lambda: llmconv.convert(model_dir=make_model(Path("small")), force=True),
+    "need fused attention": lambda: llmconv.convert(
+        model_dir=make_model(Path("m"), "mistral", hidden_size=128), dtype="float32", force=True
+    ),
+}
+
+
+@pytest.mark.parametrize("said", BAD_CHECKPOINTS)
+def test_input_faults_come_before_the_machines(refused, said):
+    BAD_CHECKPOINTS[said]()
+    assert said.rpartition("|")[2] in refused("build")
+
+
+def test_a_position_table_cannot_be_exceeded(refused):
+    llmconv.convert(model_dir=make_model(Path("gpt2"), "gpt2", hidden_size=128), force=True)
+    assert "160 positions" in refused("build", "--max-seq-len", 161)
+
+
+@needs_shared
+def test_nvidias_own_checkpoint_passes_the_checks(cli):
+    cli(
+        "build",
+        "--dry-run",
+        "--checkpoint-dir",
+        SHARED / "conformance/foreign/falcon-7b-style-pp2/checkpoint",
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "said"),
+    [
+        ("1.3.0", {}, "trtllm-serve MERGED_DIR"),
+        ("0.14.0", {}, "older than 0.21"),
+        ("1.2.1", {"gpus": 0}, "needs an NVIDIA GPU"),
+        ("1.2.1", {"capability": "7.5"}, "--dtype float16"),
+        ("1.2.1", {"build": "no driver"}, "--gpus all"),
+    ],
+)
+def test_an_unsuitable_machine(cli, doubles, version, settings, said):
+    doubles.install(version)
+    doubles.set(**settings)
+    assert said in cli("build", code=3).err
+    assert not doubles.calls("build")
+
+
+def test_weights_that_do_not_fit(cli, doubles):
+    llmconv.convert(
+        model_dir=make_model(Path("wide"), hidden_size=128, vocab_size=4000), force=True
+    )
+    doubles.set(mebibytes=1)
+    assert "larger --tp-size" in cli("build", code=3).err
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"build": "fails"}, "first [E] line"),
+        (
+            {"build": "fails", "says": "OutOfMemory (Requested size was 9 bytes)"},
+            "GPU ran out of memory",
+        ),
+        ({"build": "killed"}, "ran out of RAM"),
+        ({"build": "skips a rank"}, "exited 0 without its output"),
+        ({"says": "Provided but not required tensors: {'x.bias'}"}, "would be wrong"),
+    ],
+)
+def test_a_failed_build_keeps_its_log_and_the_old_engine(cli, doubles, settings, said):
+    cli("build")
+    before = Path("trt_engine/llmconv.json").stat().st_ino
+    doubles.set(**settings)
+    assert said in cli("build", "--force", code=4).err
+    assert "Build TensorRT engine" in Path("trt_engine.build.log").read_text()
+    assert Path("trt_engine/llmconv.json").stat().st_ino == before
+    assert not list(Path().glob(".*"))
+
+
+def test_another_converters_surplus_tensors_are_tolerated(cli, doubles):
+    Path("trt_ckpt/llmconv.json").unlink()
+    doubles.set(says="Provided but not required tensors: {'embed_positions'}")
+    assert json.loads(cli("build", "--json").out)["log"] == "trt_engine/build.log"
+
+
+@pytest.mark.parametrize(("stop", "code"), [(None, 4), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_hanging_build_is_ended_with_its_workers(doubles, stop, code):
+    doubles.set(build="hangs")
+    process = start(*LLMCONV, "build", *([] if stop else ["--timeout", 3]))
+    wait_for(lambda: doubles.calls("hanging"))
+    if stop:
+        process.send_signal(stop)
+    _, said = process.communicate(timeout=60)
+    assert (process.returncode, "Traceback" in said) == (code, False), said
+    (call,) = doubles.calls("hanging")
+    wait_for(lambda: not is_running(call["pid"]) and not is_running(call["worker"]))
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "base",
+        "trt_ckpt",
+        "trt_engine.build.log",
+    ]

@@ -1,0 +1,321 @@
+"""Every family and its traps: converted rightly, or refused."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from support.models import (
+    FAMILIES,
+    IDS,
+    contents,
+    edit_json,
+    edited_tensors,
+    load,
+    logits,
+    make_model,
+    read_json,
+)
+from support.processes import SHARED, needs_shared
+
+import llmconv
+from llmconv.checkpoint.folder import open_checkpoint
+from llmconv.convert.families import FAMILIES as DESCRIBERS
+from llmconv.convert.families import describe
+from llmconv.folders import local_folder
+from llmconv.hf.config import portable_config
+from llmconv.hf.model import says_tied
+from llmconv.hf.naming import NAMINGS
+from llmconv.hf.windows import layer_windows
+from llmconv.validate.runners.executor import Executor
+from llmconv.validate.trace import Prompt
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + i / 10 for i in range(8)],
+    "long_factor": [2.0 + i for i in range(8)],
+}
+FALCON_40B = {"new_decoder_architecture": True, "num_kv_heads": 2}
+FALCON_RW = {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False}
+TANH = {"falcon": {"activation": "gelu_new"}, "gpt_neox": {"hidden_act": "gelu_new"}}
+
+
+def execute(folder, ids, prompt_length):
+    checkpoint = open_checkpoint(local_folder(folder))
+    prompt = Prompt(tuple(ids[:prompt_length]), (*ids[prompt_length:], 0))
+    (found,) = Executor(checkpoint.config, checkpoint.ranks).run([prompt])
+    return found[:, : checkpoint.config.vocab_size]
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_random_model_at_a_random_layout_agrees_with_transformers(tmp_path, seed):
+    """Against from_pretrained itself, so that nothing of validate's reference is trusted."""
+    chance, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
+    heads, layers = chance.choice([2, 3, 4, 6, 8]), chance.choice([2, 3, 5])
+    kv_heads = chance.choice([count for count in range(1, heads + 1) if heads % count == 0])
+    settings = {
+        "num_attention_heads": heads,
+        "hidden_size": 16 * heads,
+        "num_hidden_layers": layers,
+    }
+    settings |= {
+        "vocab_size": chance.randrange(64, 99),
+        "tie_word_embeddings": family != "gptj" and chance.random() < 0.5,
+    }
+    if "num_key_value_heads" in FAMILIES[family]:
+        settings["num_key_value_heads"] = kv_heads
+    settings |= TANH.get(family, {}) | {
+        "falcon": {"new_decoder_architecture": True, "num_kv_heads": kv_heads, "bias": True},
+        "gpt_bigcode": {"multi_query": kv_heads == 1},
+        "gpt_neo": {"attention_types": [[["local"], 1], [["global"], layers - 1]]},
+        "gpt_neox": {
+            "intermediate_size": 64 * heads,
+            "use_parallel_residual": chance.random() < 0.5,
+        },
+        "qwen3": {"rms_norm_eps": 1e-5},
+    }.get(family, {})
+    model = make_model(tmp_path / "model", family, **settings)
+    facts = llmconv.inspect(model).facts
+    llmconv.convert(
+        model_dir=model,
+        tp_size=chance.choice(facts["tp_sizes"][1:] or [1]),
+        pp_size=chance.randint(1, facts["max_pp_size"]),
+        use_parallel_embedding=chance.random() < 0.5,
+        embedding_sharding_dim=chance.randint(0, 1),
+    )
+    expected = logits(load(model))[0]
+    assert (
+        execute("trt_ckpt", IDS[0].tolist(), 16) - expected
+    ).abs().max() < 1e-4 * expected.abs().max()
+
+
+RIGHT = {
+    "1 phi3 at TP 2": ("phi3", {}, {"tp_size": 2}),
+    "2 parallel falcon biases": ("falcon", FALCON_40B | {"bias": True}, {"tp_size": 4}),
+    "3 mistral window": ("mistral", {}, {"pp_size": 2}),
+    "3 phi3 window": ("phi3", {"sliding_window": 9}, {}),
+    "3 qwen2 late windows": (
+        "qwen2",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 2,
+            "num_hidden_layers": 3,
+        },
+        {"pp_size": 2},
+    ),
+    "3 neo windows": ("gpt_neo", {}, {"tp_size": 2, "pp_size": 2}),
+    "4 exact gelu": ("gpt_neox", {}, {}),
+    "5 mlp bias": ("llama", {"mlp_bias": True, "attention_bias": True}, {"tp_size": 4}),
+    "6 qwen3 grouped": ("qwen3", {}, {"tp_size": 4}),
+    "6 qwen3 multi-head": ("qwen3", {"num_key_value_heads": 4}, {"tp_size": 2}),
+    "7 neox base": ("gpt_neox", {"rotary_emb_base": 500}, {}),
+    "8 neox sequential": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "layer_norm_eps": 0.1, "intermediate_size": 96},
+        {"pp_size": 2},
+    ),
+    "9 llama epsilon": ("llama", {"rms_norm_eps": 0.1}, {}),
+    "10 falcon linear": ("falcon", {"rope_scaling": LINEAR}, {}),
+    "10 neox linear": ("gpt_neox", {"rope_scaling": LINEAR}, {}),
+    "11 longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 40}, {}),
+    "12 yarn": ("qwen2", {"rope_scaling": YARN}, {}),
+    "12 yarn attention factor": (
+        "llama",
+        {"rope_scaling": YARN | {"attention_factor": 1.5, "beta_fast": 4.0}},
+        {},
+    ),
+    "12 yarn lone mscale": ("llama", {"rope_scaling": YARN | {"mscale": 3.0}}, {}),
+    "12 yarn both mscales": (
+        "llama",
+        {"rope_scaling": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}},
+        {},
+    ),
+    "14 untied gpt2": ("gpt2", {"tie_word_embeddings": False}, {}),
+    "14 untied opt": ("opt", {"tie_word_embeddings": False, "word_embed_proj_dim": 32}, {}),
+    "15 unscaled": ("gpt_bigcode", {"scale_attn_weights": False}, {}),
+    "15 scaled by depth": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 3},
+        {"pp_size": 2},
+    ),
+    "16 bigcode multi-head": ("gpt_bigcode", {"multi_query": False}, {"tp_size": 2}),
+    "17 falcon relu": ("falcon", {"activation": "relu"}, {}),
+    "17 gptj swish": ("gptj", {"activation_function": "swish"}, {"tp_size": 2}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3}, {}),
+    "phi-4-mini": ("phi3", {"partial_rotary_factor": 0.75, "tie_word_embeddings": True}, {}),
+    "falcon 11b": ("falcon", FALCON_40B | {"num_ln_in_parallel_attn": 1}, {}),
+    "falcon alibi, odd heads": (
+        "falcon",
+        FALCON_RW | {"num_attention_heads": 6, "hidden_size": 96},
+        {"tp_size": 3},
+    ),
+    "neox without biases": ("gpt_neox", {"attention_bias": False}, {"tp_size": 2}),
+    "opt-350m": (
+        "opt",
+        {"word_embed_proj_dim": 32, "do_layer_norm_before": False},
+        {"tp_size": 2, "use_parallel_embedding": True},
+    ),
+    "opt in stages": ("opt", {"enable_bias": False}, {"pp_size": 2}),
+}
+
+
+@pytest.mark.parametrize("case", RIGHT)
+def test_traps_and_variants_convert_rightly(tmp_path, case):
+    """Numbers are those of the traps in docs/families.md."""
+    family, settings, options = RIGHT[case]
+    model = make_model(tmp_path / "model", family, **json.loads(json.dumps(settings)))
+    llmconv.convert(model_dir=model, **options)
+    result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
+    assert result.verified, (result.summary, result.causes, result.checks)
+    assert not any("not tested" in note for note in result.notes)
+    assert open_checkpoint(local_folder("trt_ckpt")).ignored_tensors() == []
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
+        ("llama", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "lacks factor"),
+        ("llama", {"rope_parameters": None, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"hidden_act": "mish"}, "mish"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("llama", {"num_key_value_heads": 4}, "which fits 2 KV heads"),
+        ("llama", {"num_hidden_layers": 1}, "has no use for"),
+        ("falcon", {"multi_query": False}, "which fits 1 KV head"),
+        ("falcon", {"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
+        ("falcon", {"rope_scaling": YARN}, "yarn"),
+        ("gptj", {"layer_norm_epsilon": 1e-6}, "layer_norm_epsilon"),
+        ("gptj", {"n_inner": 96}, "n_inner"),
+        ("gpt_neox", {"layer_norm_eps": 1e-6}, "layer_norm_eps"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("phi3", {"rope_scaling": LONGROPE | {"attention_factor": 2.0}}, "attention_factor"),
+        ("opt", {"_remove_final_layer_norm": True}, "_remove_final_layer_norm"),
+    ],
+)
+def test_what_an_engine_cannot_compute_is_refused(refused, tmp_path, family, changes, named):
+    model = make_model(tmp_path / "model", family)
+    edit_json(model / "config.json", **changes)
+    assert named in refused("convert", "--model-dir", model)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3}, LLAMA3 | {"rope_theta": 500.0}),
+        ("qwen2", {"rope_theta": 500.0, "rope_scaling": YARN}, YARN | {"rope_theta": 500.0}),
+        (
+            "gpt_neox",
+            {"rotary_emb_base": 500, "rotary_pct": 0.5},
+            {"rope_theta": 500.0, "partial_rotary_factor": 0.5},
+        ),
+        ("phi3", {"rope_scaling": LONGROPE | {"type": "su"}}, LONGROPE | {"rope_type": "longrope"}),
+    ],
+)
+def test_both_rope_spellings_give_the_same_checkpoint(tmp_path, family, old, new):
+    model, outputs = make_model(tmp_path / "model", family), []
+    every_key = (
+        "rope_parameters",
+        "rope_theta",
+        "rope_scaling",
+        "rotary_emb_base",
+        "rotary_pct",
+        "partial_rotary_factor",
+    )
+    for spelling in ({}, old, {"rope_parameters": new}):
+        edit_json(model / "config.json", *every_key, **spelling)
+        outputs.append(contents(llmconv.convert(model_dir=model, force=True).output_dir))
+    assert outputs[0] != outputs[1] == outputs[2]
+
+
+@pytest.mark.parametrize("family", DESCRIBERS)
+def test_an_omitted_key_gets_transformers_default(family):
+    spelled_out = json.loads(
+        transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
+    )
+    theirs, ours = (portable_config(c, "config") for c in (spelled_out, {"model_type": family}))
+    specs = [describe(config, "config") for config in (theirs, ours)]
+    for part in ("architecture", "sizes", "config", "first", "layer", "last"):
+        assert getattr(specs[0], part) == getattr(specs[1], part)
+    layers = specs[0].sizes.layers
+    assert layer_windows(ours, layers, "config") == layer_windows(theirs, layers, "config")
+    assert says_tied(ours) == transformers.AutoConfig.for_model(family).tie_word_embeddings
+    assert hasattr(transformers, NAMINGS[family].architecture)
+
+
+def test_gptj_needs_no_rotary_keys(cli, tmp_path):
+    model = make_model(
+        tmp_path / "model", "gptj", rotary_dim=64, hidden_size=128, num_attention_heads=2
+    )
+    edit_json(model / "config.json", "rotary", "rotary_dim")
+    cli("convert", "--model-dir", model)
+    cli("validate", "--model-dir", model, "--checkpoint-dir", "trt_ckpt")
+
+
+def test_windows_travel_with_the_checkpoint(cli, tmp_path):
+    model = make_model(
+        tmp_path / "model",
+        "gpt_neo",
+        num_hidden_layers=4,
+        attention_types=[[["global", "local"], 2]],
+    )
+    assert "attention windows: [160, 8]" in cli("convert", "--model-dir", model).err
+    assert read_json(Path("trt_ckpt/config.json"))["runtime_defaults"] == {
+        "max_attention_window": [160, 8]
+    }
+    assert read_json(Path("trt_ckpt/llmconv.json"))["attention_windows"] == [160, 8]
+
+
+def test_qwen3_multi_head_rows_are_interleaved(tmp_path):
+    model = make_model(tmp_path / "model", "qwen3", num_key_value_heads=4)
+    llmconv.convert(model_dir=model)
+    parts = [
+        load_file(model / "model.safetensors")[f"model.layers.0.self_attn.{p}_proj.weight"]
+        for p in "qkv"
+    ]
+    expected = torch.stack([part.view(4, 32, 64) for part in parts], dim=1).flatten(0, 2)
+    assert load_file("trt_ckpt/rank0.safetensors")[
+        "transformer.layers.0.attention.qkv.weight"
+    ].equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("stored", "chosen"),
+    [(torch.float32, "float16"), (torch.float16, "float16"), (torch.bfloat16, "bfloat16")],
+)
+def test_the_automatic_dtype(tmp_path, stored, chosen):
+    model = make_model(tmp_path / "model", dtype=stored)
+    with edited_tensors(model / "model.safetensors") as tensors:  # as k-bit training leaves norms
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].float()
+    assert llmconv.convert(model_dir=model).dtype == chosen
+    assert {t.dtype for t in load_file("trt_ckpt/rank0.safetensors").values()} == {
+        getattr(torch, chosen)
+    }
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "case", sorted(SHARED.glob("conformance/cases/*")), ids=lambda path: path.name
+)
+def test_the_executor_matches_nvidias_graph(case):
+    recorded = load_file(case / "logits.safetensors")
+    for layout in ("tp1-pp1.json", max(case.glob("tp*.json")).name):
+        llmconv.convert(model_dir=case / "hf", **read_json(case / layout)["options"])
+        found = execute("trt_ckpt", recorded["input_ids"][0].tolist(), 8)
+        assert (found - recorded["trtllm_logits"][0]).abs().max() < 1e-4
+        shutil.rmtree("trt_ckpt")

@@ -1,0 +1,121 @@
+"""Hub ids, through the real client against a small Hub on localhost."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from support.models import contents, edit_json
+from support.processes import LLMCONV, run
+
+import llmconv
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in ({"Content_Length": len(body)} | headers).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        listing = re.fullmatch(
+            r"/api/models/org/(\w+)(?:/revision/(\w+))?", self.path.split("?")[0]
+        )
+        match = listing or re.fullmatch(r"/org/(\w+)/resolve/(\w+)/(.+)", self.path)
+        if match and match[1] == "gated":
+            return self.answer(401, X_Error_Code="GatedRepo")
+        if not match or match[1] not in self.server.repos:
+            return self.answer(404, X_Error_Code="RepoNotFound")
+        if match[2] not in (None, "main", "v2", COMMIT):
+            return self.answer(404, X_Error_Code="RevisionNotFound")
+        folder = self.server.repos[match[1]]
+        if listing:
+            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            return self.answer(
+                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode()
+            )
+        data = (folder / match[3]).read_bytes()
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.answer(206, data[int(part[1]) : int(part[2]) + 1])
+        if self.command == "GET":
+            self.server.downloads.append(match[3])
+        return self.answer(200, data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=COMMIT)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(base, adapter, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.repos, server.downloads = {"base": base, "lora": adapter}, []
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+    }
+    server.llmconv = lambda *words, **more: run(*LLMCONV, *words, env=environment | more)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_ids_give_the_same_output_and_fetch_only_what_is_needed(hub, base, adapter):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/base")
+    for unwanted in ("pytorch_model.bin", "model.onnx", "consolidated.safetensors"):
+        (base / unwanted).write_text("large")
+    llmconv.merge(model_dir=base, adapter_dir=adapter, output_dir="local")
+    ran = hub.llmconv("merge", "--adapter-dir", "org/lora", "--revision", "v2")
+    assert ran.returncode == 0, ran.stderr
+    assert contents(Path("merged-bf16")) == contents(Path("local"))
+    assert sorted(hub.downloads) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert json.loads(Path("merged-bf16/llmconv.json").read_text())["inputs"][0]["commit"] == COMMIT
+
+    offline = hub.llmconv(
+        "convert", "--model-dir", "org/base", "--revision", "v2", HF_HUB_OFFLINE="1"
+    )
+    assert offline.returncode == 0, offline.stderr
+    assert "cached copy" in offline.stderr
+
+
+def test_headers_are_read_without_downloading_weights(hub):
+    assert "GQA" in hub.llmconv("inspect", "org/base").stdout
+    assert "rank" in hub.llmconv("convert", "--model-dir", "org/base", "--dry-run").stdout
+    assert hub.llmconv("convert", "--model-dir", "org/base", "--tp-size", "3").returncode == 2
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("words", "settings", "code", "said"),
+    [
+        (["org/gated"], {}, 2, "hf auth login"),
+        (["org/missing"], {}, 2, "no such repository"),
+        (["org/base", "--revision", "v3"], {}, 2, "at revision v3"),
+        (["org/base"], {"HF_HUB_OFFLINE": "1"}, 4, "check the network"),
+    ],
+)
+def test_what_cannot_be_fetched(hub, words, settings, code, said):
+    ran = hub.llmconv("convert", "--model-dir", *words, **settings)
+    assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (code, True, False), (
+        ran.stderr
+    )

@@ -1,0 +1,175 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from support.models import make_adapter
+from support.processes import TESTS
+from support.sparse import REAL_MODELS, sparse_adapter, sparse_model
+
+import llmconv
+
+RECIPE = """\
+model_dir: ../base
+adapter_dir: ../lora
+convert:
+  tp_size: 1
+validate:
+  report: reports/checkpoint.md
+  prompts: p.jsonl
+validate_engine:
+  prompts: p.jsonl
+"""
+PATH, OUT = Path("ci/tune.yaml"), Path("ci/out/tune")
+
+
+@pytest.fixture(autouse=True)
+def _recipe(base, adapter):
+    PATH.parent.mkdir()
+    PATH.write_text(RECIPE)
+    Path("ci/p.jsonl").write_text(f"{list(range(5, 50))}\n{list(range(60, 99))}\n")
+
+
+def worked(**options):
+    result = llmconv.run(PATH, **{"until": "validate"} | options)
+    return [
+        stage.stage for stage in result.stages if stage.verdict != "not run" and not stage.reused
+    ]
+
+
+def test_a_stage_runs_again_only_when_something_changed(base, adapter, monkeypatch):
+    assert worked() == ["merge", "convert", "validate"]
+    assert worked() == []
+    assert worked(overrides={"convert.tp_size": 2}) == ["convert", "validate"]
+    assert worked() == ["convert", "validate"]
+    Path("ci/reports/checkpoint.md").unlink()
+    assert worked() == ["validate"]
+    Path("ci/p.jsonl").write_text("[5, 6, 7]")
+    assert worked() == ["validate"]
+    (OUT / "trt_ckpt/rank0.safetensors").unlink()
+    assert worked() == ["convert"]  # it comes out the same, so its verdict still holds
+    make_adapter(adapter, base, seed=9)  # retrained into the same folder, at the same size
+    assert worked() == ["merge", "convert", "validate"]
+    assert worked(force=True) == ["merge", "convert", "validate"]
+    monkeypatch.setattr("llmconv.manifest.__version__", "99")
+    assert worked() == ["merge", "convert", "validate"]
+
+
+def test_a_mismatch_stops_the_run_and_is_never_skipped(cli, doubles):
+    cli("run", PATH, "--until", "validate")
+    with (OUT / "trt_ckpt/rank0.safetensors").open("r+b") as file:  # the size stays as it was
+        file.seek(-4000, 2)
+        file.write(bytes(4000))
+    for _ in range(2):
+        stages = cli("run", PATH, "--json", code=1).json["stages"]
+        assert [stage["verdict"] for stage in stages] == [
+            "done",
+            "done",
+            "mismatch",
+            "not run",
+            "not run",
+        ]
+    assert not doubles.calls("build")
+
+
+def test_a_failed_run_resumes_and_ends_with_one_table(cli, doubles):
+    doubles.set(build="fails")
+    cli("run", PATH, code=4)
+    doubles.set(build="")
+    lines = cli("run", PATH).out.splitlines()
+    table = [line.split() for line in lines[-9:-3]]
+    assert table[0] == ["stage", "time", "size", "verdict"]
+    assert [(row[0], "(skipped:" in row) for row in table[1:]] == [
+        ("merge", True),
+        ("convert", True),
+        ("validate", True),
+        ("build", False),
+        ("validate-engine", False),
+    ]
+    assert lines[-1].startswith("next: trtllm-serve ci/out/tune/trt_engine")
+    assert worked(until=None) == []
+    doubles.set(capability="8.0")
+    assert worked(until="build") == ["build"]
+
+
+def test_a_missing_gpu_is_an_error_unless_the_build_is_optional(cli, no_trtllm):
+    assert "--until validate" in cli("run", PATH, code=3).err
+    assert not OUT.exists()
+    said = cli("run", PATH, "--set", "build.optional=true").out
+    assert "Verified: checkpoint verified on the CPU" in said
+    assert "Not verified: the engine (building an engine needs TensorRT-LLM" in said
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            "tp_size: 1",
+            "tp_sise: 1",
+            "line 4: unknown key convert.tp_sise\n  fix    did you mean tp_size?",
+        ),
+        ("validate_engine", "validat_engine", "line 8: unknown key validat_engine"),
+        ("convert:\n  tp_size", "tp_size", "did you mean convert.tp_size?"),
+        ("tp_size: 1", "tp_size: two", "line 4: convert.tp_size cannot be 'two'"),
+        ("tp_size: 1", "tp_size: 1\n  tp_size: 2", "line 5: tp_size is set a second time"),
+        ("  tp_size", "\ttp_size", "line 4 is not valid YAML"),
+        ("tp_size: 1", "tp_size: 3", "--tp-size among 1, 2, 4"),
+        ("checkpoint.md", "checkpoint.pdf", "names no format"),
+        (
+            "validate_engine:\n  prompts: p",
+            "validate_engine:\n  prompts: q",
+            "cannot read ci/q.jsonl",
+        ),
+        (
+            "convert:",
+            "build: {max_input_len: 99, max_seq_len: 9}\nconvert:",
+            "more than --max-seq-len",
+        ),
+        ("convert:", "format: 2\nconvert:", "upgrade llmconv"),
+        ("../lora", "./lora", "ci/lora does not exist"),
+    ],
+)
+def test_the_whole_recipe_is_checked_before_any_work(refused, old, new, said):
+    PATH.write_text(RECIPE.replace(old, new))
+    assert said in refused("run", PATH)
+
+
+def test_overrides_are_checked_too(refused):
+    assert "--set: unknown key convert.tp" in refused("run", PATH, "--set", "convert.tp=2")
+    assert "has no value" in refused("run", PATH, "--set", "convert.tp_size")
+    assert "one of merge, convert" in refused("run", PATH, "--until", "deploy")
+
+
+def test_a_recipe_saved_on_windows(cli):
+    PATH.write_bytes(RECIPE.replace("tp_size", "tp-size").replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (
+        cli("run", PATH, "--until", "convert", "--set", "adapter_dir=", "--json").json["stages"][0][
+            "stage"
+        ]
+        == "convert"
+    )
+
+
+SHIPPED = {
+    "demo": ("smollm2-135m", 0.33),
+    "falcon-7b-qlora": ("falcon-7b", 14.4),
+    "falcon-40b": ("falcon-40b", 84.7),
+    "llama-3-70b": ("llama-3-70b", 155.8),
+    "phi-3-mini": ("phi-3-mini", 7.6),
+    "gpt-j-6b": ("gpt-j-6b", 12.1),
+    "gpt-neo": ("gpt-neo-1.3b", 2.8),
+}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((TESTS.parent / "recipes").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_each_shipped_recipe_plans_on_its_models_shapes(path):
+    model, gigabytes = SHIPPED[path.stem]
+    shapes, overrides = sparse_model(Path("model"), *REAL_MODELS[model]), {"model_dir": "./model"}
+    if "\nadapter_dir" in path.read_text():
+        sparse_adapter(Path("adapter"), shapes)
+        overrides["adapter_dir"] = "./adapter"
+    result = llmconv.run(shutil.copy(path, "."), overrides=overrides, dry_run=True)
+    stages = {stage.stage: stage for stage in result.stages}
+    assert {stage.verdict for stage in result.stages} == {"planned"}
+    assert stages["convert"].bytes == pytest.approx(gigabytes * 1e9, rel=0.02)
