@@ -72,8 +72,8 @@ def test_a_build(cli, doubles, base):
     assert expected.items() <= flags_of(call["arguments"]).items()
     assert "rank 2 of 2: built" in ran.err
     assert (
-        f"trtllm-serve trt_engine --backend tensorrt --tokenizer {base} --max_batch_size 8 --max_num_tokens 1280\n"
-        in ran.out
+        f"trtllm-serve trt_engine --backend tensorrt --tokenizer {base} --max_batch_size 8 "
+        "--max_num_tokens 1280\n" in ran.out
     )
     assert sorted(path.name for path in Path().iterdir()) == ["base", "trt_ckpt", "trt_engine"]
     assert "Total time of building all engines" in Path("trt_engine/build.log").read_text()
@@ -100,7 +100,8 @@ def test_the_serve_command_has_the_windows(cli, doubles):
 
 @pytest.mark.parametrize("separator", [[], ["--"]])
 def test_old_spellings_are_translated(cli, doubles, separator):
-    old = "--use_gemm_plugin bfloat16 --use_gpt_attention_plugin --enable_context_fmha --remove_input_padding "
+    old = "--use_gemm_plugin bfloat16 --use_gpt_attention_plugin "
+    old += "--enable_context_fmha --remove_input_padding "
     old += "--max_input_len 100 --max_output_len=20 --paged_kv_cache --strongly_typed"
     ran = cli("build", "--checkpoint_dir", "trt_ckpt", *separator, *old.split())
     expected = {

@@ -183,6 +183,8 @@ def test_the_pytorch_backend_on_1_3(cli, refused, doubles, tuned):
     assert "no engine was involved" in cli(*words, "merged-bf16").out
     assert doubles.calls("shutdown")
     cli(*words, tuned / "base", code=1)
+    doubles.set(runner="short context")
+    assert "too few" in cli(*words, "merged-bf16", code=4).err
     assert "no falcon model" in refused(*words, make_model(Path("falcon"), "falcon"))
 
 

@@ -247,7 +247,8 @@ def test_prompt_files_as_people_save_them(name, data):
 def test_text_chat_and_ids(base):
     make_tokenizer(
         base,
-        chat_template="{% for m in messages %}<s> {{ m.content }} {% endfor %}{% if add_generation_prompt %}a{% endif %}",
+        chat_template="{% for m in messages %}<s> {{ m.content }} "
+        "{% endfor %}{% if add_generation_prompt %}a{% endif %}",
     )
     lines = [
         {"text": "the w0"},

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import resource
 import shutil
@@ -120,11 +121,19 @@ def test_what_is_never_replaced(refused, old, adapter):
         )
 
 
-def test_without_kernel_copies_the_bytes_are_the_same(old, monkeypatch):
-    def across_file_systems(*_):
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
+@pytest.mark.parametrize("refusing", ["open", "write"])
+def test_without_direct_writes_the_bytes_are_the_same(old, monkeypatch, refusing):
+    real_write = os.pwrite
 
-    monkeypatch.setattr(os, "copy_file_range", across_file_systems, raising=False)
+    def write(descriptor, data, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_write(descriptor, data[:5000], offset)  # a write may also be short
+
+    if refusing == "open":
+        monkeypatch.delattr(os, "O_DIRECT")
+    else:
+        monkeypatch.setattr(os, "pwrite", write)
     assert contents(llmconv.convert(model_dir="base", tp_size=2).output_dir) == old
 
 

@@ -46,7 +46,7 @@ class Engine:
 
     @property
     def windows(self) -> list[int] | None:
-        # Whether runtime_defaults survives trtllm-build is unconfirmed, so the manifest comes first.
+        # Whether runtime_defaults survives trtllm-build is unconfirmed; the manifest is sure.
         return (self.manifest and self.manifest.attention_windows) or self.config.windows
 
     def serve_command(self, tokenizer: str) -> str:

@@ -37,7 +37,8 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
     (
         ("OutOfMemory", "Device memory is insufficient", "CUDA out of memory"),
         "the GPU ran out of memory",
-        "free the GPU, lower --max-batch-size and --max-num-tokens, or convert with a larger --tp-size",
+        "free the GPU, lower --max-batch-size and --max-num-tokens, "
+        "or convert with a larger --tp-size",
     ),
     (
         ("libcuda.so.1",),
@@ -66,14 +67,15 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
 
 
 def explain(tool: str, status: int | None, log: Path) -> RunError:
-    """The error for a tool that failed, ran out of time (None), or exited 0 with nothing to show."""
+    """The error for a tool that failed, ran out of time (None), or exited 0 empty-handed."""
     lines = log.read_text(errors="replace").splitlines()[1:]
     where = f"; the full log is {log}"
     if status is None:
         return RunError(
             f"{tool} did not finish in time, and was stopped{where}",
             found=last_lines(log),
-            fix="raise --timeout; if it hangs at the start, check MPI and the GPUs with `llmconv doctor`",
+            fix="raise --timeout; if it hangs at the start, "
+            "check MPI and the GPUs with `llmconv doctor`",
         )
     message = (
         f"{tool} failed with status {status}" if status else f"{tool} exited 0 without its output"

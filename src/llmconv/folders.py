@@ -128,5 +128,6 @@ def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
         raise RunError(
             f"cannot download {repo} from the Hugging Face Hub",
             found=f"{type(error).__name__}: {error}"[:300],
-            fix="check the network and HF_HUB_OFFLINE, or download it elsewhere and pass the folder",
+            fix="check the network and HF_HUB_OFFLINE, "
+            "or download it elsewhere and pass the folder",
         ) from error

@@ -107,7 +107,8 @@ def require_engine_backend(purpose: str) -> tuple[str, str]:
     if release(version) >= (1, 3) and not (program and re.match(r"1\.3\.0(rc|\.dev)", version)):
         raise MachineError(
             f"TensorRT-LLM {version} has no engines: 1.3 removed trtllm-build",
-            cause="it serves Hugging Face folders directly, but not Falcon, GPT-J, GPT-2, OPT or NeoX",
+            cause="it serves Hugging Face folders directly, but not Falcon, GPT-J, "
+            "GPT-2, OPT or NeoX",
             fix="serve the merged folder with `trtllm-serve MERGED_DIR`, and check it with\n"
             "`llmconv validate --merged-dir MERGED_DIR --runtime trtllm ...`; or, for an engine,\n"
             f"pip install 'tensorrt-llm=={TARGET_VERSION}'",

@@ -64,7 +64,8 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
         elif values is None:
             raise InputError(
                 f"unexpected argument {argument!r}",
-                fix="name the checkpoint with --checkpoint-dir, and put trtllm-build's flags after --",
+                fix="name the checkpoint with --checkpoint-dir, "
+                "and put trtllm-build's flags after --",
             )
         else:
             values.append(argument)
@@ -114,7 +115,8 @@ def check_plugins(flags: Flags, dtype: str, quantized: bool) -> None:
         if len(flags[flag]) != 1 or flags[flag][0] not in allowed:
             raise InputError(
                 f"{command(flag, *flags[flag])} does not suit a {dtype} checkpoint",
-                cause="llmconv always builds with this plugin, and trtllm-build does not check its dtype",
+                cause="llmconv always builds with this plugin, "
+                "and trtllm-build does not check its dtype",
                 fix="leave the flag out, or convert the model again with the --dtype that you want",
             )
 

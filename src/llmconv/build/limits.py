@@ -73,7 +73,7 @@ def _check_positions(config: CheckpointConfig, total: int) -> None:
     if total <= positions:
         return
     tabled = config.position_embedding_type in ("learned_absolute", "long_rope")
-    # Past its table the kernel computes the angles itself; only these classes tell it to scale them.
+    # Past its table the kernel computes the angles itself; not every class has it scale them.
     scales_alike = config.scaling_type == "linear" and not config.architecture.startswith(
         ("Falcon", "GPTNeoX")
     )

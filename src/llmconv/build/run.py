@@ -111,7 +111,8 @@ def _refuse_dropped_weights(log: Path) -> None:
             raise RunError(
                 f"trtllm-build did not use the weights as they were written; the full log is {log}",
                 found=line[:300],
-                cause="this TensorRT-LLM reads the checkpoint differently, so the engine would be wrong",
+                cause="this TensorRT-LLM reads the checkpoint differently, "
+                "so the engine would be wrong",
                 fix=f"use TensorRT-LLM {TARGET_VERSION}; if you do, report this with the log",
             )
 

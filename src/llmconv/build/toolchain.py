@@ -37,7 +37,8 @@ def check_machine(plan: BuildPlan) -> Toolchain:
     if gpu.total_bytes and plan.weight_bytes > gpu.total_bytes:
         raise MachineError(
             f"one rank's weights do not fit in the {gpu.name}",
-            found=f"{byte_size(plan.weight_bytes)} of weights, {byte_size(gpu.total_bytes)} of memory",
+            found=f"{byte_size(plan.weight_bytes)} of weights, "
+            f"{byte_size(gpu.total_bytes)} of memory",
             fix="convert again with a larger --tp-size or --pp-size; `llmconv inspect MODEL "
             "--gpu-memory GB` finds the smallest",
         )

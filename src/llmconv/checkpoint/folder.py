@@ -78,7 +78,8 @@ def check_tensors(checkpoint: Checkpoint) -> None:
             raise InputError(
                 f"{where} lacks {counted(len(missing), 'tensor')} that its config requires",
                 found=f"no {listing(missing, 3)}",
-                cause="the config was edited, rank files were mixed up, or the converter dropped them",
+                cause="the config was edited, rank files were mixed up, "
+                "or the converter dropped them",
                 fix=CONVERT_AGAIN,
             )
         for name, shape in required.items():
@@ -87,7 +88,8 @@ def check_tensors(checkpoint: Checkpoint) -> None:
                 raise InputError(
                     f"{where} does not match its config",
                     found=f"{name} is {info}, expected {FLOAT_CODES[config.dtype]} {list(shape)}",
-                    cause=f"the config has {graph.heads} query heads, {graph.kv_heads} KV heads, head "
+                    cause=f"the config has {graph.heads} query heads, "
+                    f"{graph.kv_heads} KV heads, head "
                     f"size {graph.head_size}, TP {config.mapping.tp_size} and {config.dtype}; "
                     "patching TensorRT-LLM's own check would give an engine that prints junk",
                     fix=CONVERT_AGAIN,

@@ -1,4 +1,4 @@
-"""Estimates of GPU memory for one rank. TensorRT's activations have no formula, and are left out."""
+"""Estimates of GPU memory for one rank. TensorRT's activations have no formula."""
 
 from math import ceil
 

@@ -26,7 +26,8 @@ class Command(TyperCommand):
             if _QUANTIZATION_FLAGS.fullmatch(flag.replace("_", "-")):
                 raise InputError(
                     f"{flag} asks for quantization, which is not supported yet",
-                    fix="leave it out, or run NVIDIA's quantization on the output of `llmconv merge`",
+                    fix="leave it out, or run NVIDIA's quantization on the output of "
+                    "`llmconv merge`",
                 )
         return super().parse_args(ctx, args)
 
@@ -40,7 +41,8 @@ def convert(
         option(
             "--dtype",
             "DTYPE",
-            "bfloat16, float16 or float32. auto keeps a 16-bit model's dtype, and makes float16 of float32.",
+            "bfloat16, float16 or float32. auto keeps a 16-bit model's dtype, "
+            "and makes float16 of float32.",
         ),
     ] = "auto",
     tp_size: Annotated[int, option("--tp-size", "N", "GPUs that share each layer.")] = 1,

@@ -37,7 +37,7 @@ AdapterRevision = Annotated[
     str | None, option("--adapter-revision", "REV", "The adapter's Hub branch, tag or commit.")
 ]
 Output = Annotated[str, option("--output-dir", "DIR", "The folder to write.")]
-Threads = Annotated[int | None, option("--threads", "N", "By default one for each core, up to 4.")]
+Threads = Annotated[int | None, option("--threads", "N", "By default 4, or 2 on one core.")]
 Prompts = Annotated[
     str | None,
     option(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from llmconv.artifact import Destination
 from llmconv.commands.sources import Sources, locate, read_headers
-from llmconv.convert.output import write_checkpoint
 from llmconv.convert.plan import Plan, announce, automatic_dtype, plan_checkpoint
 from llmconv.convert.team import MPITeam, Team
 from llmconv.events import Silent, listening
@@ -46,11 +45,8 @@ def run_convert(
             stack.enter_context(listening(Silent()))
         job = team.everyone(lambda: _prepare(inputs, output, dtype, layout, force, dry_run))
         if not dry_run:
-            if any(job.plan.source.extent(name) is None for name in job.plan.source.tensors):
-                import numpy  # noqa: F401  (the limit reaches only libraries that are loaded)
-                from threadpoolctl import threadpool_limits
+            from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
 
-                stack.enter_context(threadpool_limits(1))
             destination = Destination(output, force, job.sources.inputs)
             origin = provenance(job.sources, dtype, layout)
             write_checkpoint(job.plan, destination, origin, team, threads)
@@ -69,15 +65,12 @@ def _prepare(
         Destination(output, force, sources.inputs).check()
         models = models.fetched()
     if models.adapters and not dry_run:
-        from threadpoolctl import threadpool_limits
-
         from llmconv.hf.tokenizer import tokenizer_files
         from llmconv.merge.retention import measure_retention
         from llmconv.merge.tokens import check_vocabulary
 
         check_vocabulary(models.merged, tokenizer_files([sources.model, *sources.adapters]))
-        with threadpool_limits(1):
-            measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
+        measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
         plan = plan_checkpoint(models.merged, layout, dtype)
     announce(plan)
     return _Prepared(sources, models.base.model_type, plan)

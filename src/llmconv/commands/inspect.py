@@ -42,7 +42,8 @@ def run_inspect(path: Location, revision: str | None, gpu_memory: float | None) 
     if kind in ("checkpoint", "engine") and folder.root is None:
         raise InputError(
             f"{folder.label} is a TensorRT-LLM {kind} on the Hub",
-            fix=f"fetch it with `{command('hf', 'download', folder.label)}`, and inspect that folder",
+            fix=f"fetch it with `{command('hf', 'download', folder.label)}`, "
+            "and inspect that folder",
         )
     if kind == "model":
         facts, next_command = describe_model(folder, gpu_memory)

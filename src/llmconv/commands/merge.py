@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from threadpoolctl import threadpool_limits
-
 from llmconv.artifact import Destination, staged
 from llmconv.commands.sources import Sources, locate, read_headers
 from llmconv.convert.families import describe
@@ -39,13 +37,11 @@ def run_merge(
     destination.check()
     models = models.fetched()
 
-    # Our own threads fill the cores; BLAS must not start more inside each of them.
-    with threadpool_limits(1):
-        folder = plan_folder(models.base, models.merged, sources.adapters, dtype)
-        retention = measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
-        with staged(destination, folder.nbytes) as staging:
-            folder.write(staging, threads)
-            staging.publish(provenance(sources, dtype).manifest(staging.path))
+    folder = plan_folder(models.base, models.merged, sources.adapters, dtype)
+    retention = measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
+    with staged(destination, folder.nbytes) as staging:
+        folder.write(staging, threads)
+        staging.publish(provenance(sources, dtype).manifest(staging.path))
 
     next_words = ["convert", "--model-dir", str(output)]
     if models.base.model_type not in NAMINGS:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from llmconv.convert.rules import Operand
-from llmconv.weights.source import Extent, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
@@ -24,8 +24,8 @@ class Derived(TensorSource):
         self.tensors = {key: self._info(operand) for key, operand in self._operands.items()}
         self._band = lru_cache(maxsize=3)(self._read_band)
 
-    def extent(self, name: str) -> Extent | None:
-        return self._source.extent(name) if name in self._source.tensors else None
+    def is_stored(self, name: str) -> bool:
+        return name in self._source.tensors and self._source.is_stored(name)
 
     def read(self, name: str, rows: range) -> Array:
         from llmconv.weights.floats import narrow, widen

@@ -85,7 +85,8 @@ def announce(plan: Plan) -> None:
         )
         if plan.config["dtype"] == "float32":
             warn(
-                "windows need fused attention, which float32 lacks: an engine's prompts must fit them"
+                "windows need fused attention, which float32 lacks: "
+                "an engine's prompts must fit them"
             )
     if plan.config["hidden_act"] == "gelu":
         note(

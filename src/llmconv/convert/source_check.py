@@ -38,7 +38,8 @@ def check_needed(model: Model, spec: ModelSpec) -> None:
         raise InputError(
             f"{model.folder.label} is missing {counted(len(missing), 'tensor')}",
             found=f"no {listing(missing, 3)}",
-            cause="it was saved in part or without its language-model head, or the config is another's",
+            cause="it was saved in part or without its language-model head, "
+            "or the config is another's",
             fix=f"save or fetch the model again, or {_RESTORE}",
         )
 
@@ -47,10 +48,12 @@ def check_all_used(model: Model, spec: ModelSpec) -> None:
     needed = {name for _, name, _ in needed_tensors(spec)}
     if unused := sorted(model.weights.tensors.keys() - needed):
         raise InputError(
-            f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config has no use for",
+            f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config "
+            "has no use for",
             found=listing(unused, 3),
             cause="dropping weights could change the model, so llmconv does not",
-            fix=f"{_RESTORE}; if they are an extra head, load and save it with AutoModelForCausalLM",
+            fix=f"{_RESTORE}; if they are an extra head, "
+            "load and save it with AutoModelForCausalLM",
         )
 
 

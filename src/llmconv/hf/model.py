@@ -86,7 +86,7 @@ def open_model(folder: Folder, adapters: Sequence[str] = ()) -> Model:
 
 
 def tie_stored_copy(model: Model, compare: bool = True) -> Model:
-    """`.bin` files store a tied head a second time. One that really differs is a head of its own."""
+    """`.bin` files store a tied head a second time. One that differs is a head of its own."""
     embedding, head = model.embedding, model.head
     if not (embedding and head and says_tied(model.config)) or model.head_is_embedding:
         return model
@@ -125,7 +125,8 @@ def _refuse_quantized(
         return  # the tensors are at hand, and make better evidence
     if found := find_quantization(config, files.tensors if files else {}):
         raise InputError(
-            f"{folder.label} holds {found.kind} weights, and llmconv does not take a quantized model",
+            f"{folder.label} holds {found.kind} weights, "
+            "and llmconv does not take a quantized model",
             found=found.evidence,
             cause=found.cause,
             fix="merge the adapter into the original 16-bit model:\n"

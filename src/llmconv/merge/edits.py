@@ -82,7 +82,8 @@ class ModuleEdit:
             if term is None:
                 raise InputError(
                     f"{self.adapter.folder.label} adds a bias (lora_bias) to {self.entry.module}",
-                    cause="that layer has no bias in the base model, so there is none to merge into",
+                    cause="that layer has no bias in the base model, "
+                    "so there is none to merge into",
                     fix="train without lora_bias, or only on layers that have a bias",
                 )
             vector = self.tensor("up_bias", term.info.shape)
@@ -113,7 +114,8 @@ class ModuleEdit:
             raise InputError(
                 f"{self.adapter.config_label} gives another rank than the tensors have",
                 found=f"r is {stated}, but {self.entry.keys[down_role]} has rank {rank}",
-                cause="the config and the weights come from different runs, so the scale is unknown",
+                cause="the config and the weights come from different runs, "
+                "so the scale is unknown",
                 fix="restore the adapter_config.json that was saved with these weights",
             )
         down = self.tensor(down_role, (rank, inputs))

@@ -11,6 +11,7 @@ from llmconv.folders import Folder
 from llmconv.hf.model import Model, says_tied
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.tokens import check_vocabulary, configs_with_tokens
+from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
 from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
@@ -52,9 +53,9 @@ def plan_folder(base: Model, merged: Model, adapters: Sequence[Folder], dtype: s
     tensors = dict(source.tensors)
     tied = False
     if merged.embedding and merged.head:
-        tied = says_tied(config) and (
-            merged.head_is_embedding or source.equal(merged.embedding, merged.head)
-        )
+        with tuned_for_blocks():  # so that this sees the very bytes that will be written
+            same = merged.head_is_embedding or source.equal(merged.embedding, merged.head)
+        tied = says_tied(config) and same
         if tied:
             del tensors[merged.head]
         elif says_tied(config):
@@ -108,7 +109,7 @@ def _shards(tensors: dict[str, TensorInfo]) -> list[OutputFile]:
 
 
 def _carried_files(base: Folder, config: Json) -> dict[str, bytes]:
-    """Processor settings, and the code of a model that only its own code can load. It is not run."""
+    """Processor settings, and an unfamiliar model's own code. It is copied, and never run."""
     code = [n for n in base.names if n.endswith(".py") and "/" not in n and "auto_map" in config]
     names = [name for name in _PROCESSOR_FILES if name in base.names] + sorted(code)
     return {name: base.path(name).read_bytes() for name in names}

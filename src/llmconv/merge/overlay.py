@@ -196,7 +196,8 @@ def warn_of_gaps(base: Model, adapter: Adapter) -> None:
     ]
     if config.get("bias") == "lora_only" and has_bias == [True, False]:
         warn(
-            f"{adapter.folder.label} has bias=lora_only but holds no biases; PEFT 0.18 does not save them"
+            f"{adapter.folder.label} has bias=lora_only but holds no biases; "
+            "PEFT 0.18 does not save them"
         )
     targets = config.get("target_modules")
     by_kind = isinstance(targets, list) and all(layer_of(f"{name}.") is None for name in targets)
@@ -212,6 +213,7 @@ def warn_of_gaps(base: Model, adapter: Adapter) -> None:
     } - adapted
     if adapted and skipped:
         warn(
-            f"{adapter.folder.label} has no tensors for layer {listing(sorted(skipped), 4)}, though "
+            f"{adapter.folder.label} has no tensors for layer "
+            f"{listing(sorted(skipped), 4)}, though "
             "its config covers every layer; check that it was trained on this model"
         )

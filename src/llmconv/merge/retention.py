@@ -12,13 +12,13 @@ import numpy as np
 from llmconv.events import warn
 from llmconv.hf.model import Model
 from llmconv.merge.terms import Overlay, Stored
-from llmconv.weights.floats import narrow, widen
+from llmconv.weights.floats import narrow, tuned_for_blocks, widen
 from llmconv.weights.source import FLOAT_NAMES, TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
 
-_SAMPLED_BLOCKS = 3
+_SAMPLED_BLOCKS = 2
 _ENOUGH_KEPT = 0.8
 
 
@@ -39,13 +39,14 @@ class _Sums:
 
 def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
     assert isinstance(merged.weights, Overlay)
-    sums = [
-        _measure(base.weights, merged.weights, name, dtype)
-        for name, term in merged.weights.terms.items()
-        if not (isinstance(term, Stored) and term.source is base.weights)
-        and not (name == merged.head and merged.head_is_embedding)
-        and term.info.dtype in FLOAT_NAMES
-    ]
+    with tuned_for_blocks():
+        sums = [
+            _measure(base.weights, merged.weights, name, dtype)
+            for name, term in merged.weights.terms.items()
+            if not (isinstance(term, Stored) and term.source is base.weights)
+            and not (name == merged.head and merged.head_is_embedding)
+            and term.info.dtype in FLOAT_NAMES
+        ]
     changed = sum(item.changed for item in sums)
     total = sum(item.true_squared for item in sums)
     if not total:

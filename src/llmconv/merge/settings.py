@@ -103,7 +103,8 @@ def read_settings(config: Json, where: str) -> Settings:
                 f"{where} sets {key}, an option that llmconv does not know",
                 found=f"{key} = {value!r:.80}",
                 cause="it may change the arithmetic, and a guess could give a wrong model",
-                fix=f"if it only affects training, remove it from the file; else {_MERGE_WITH_PEFT}",
+                fix="if it only affects training, remove it from the file; "
+                f"else {_MERGE_WITH_PEFT}",
             )
     for pattern in (*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())):
         try:
@@ -148,7 +149,8 @@ def _check_initialisation(init: str, where: str) -> None:
             "and set init_lora_weights to true"
         )
     raise InputError(
-        f"{where} describes an adapter initialised with {_INIT_NAMES.get(init.split('_')[0], init)}",
+        f"{where} describes an adapter initialised with "
+        f"{_INIT_NAMES.get(init.split('_')[0], init)}",
         found=f"init_lora_weights = {init}",
         cause="that alters the base before training, so the adapter does not fit the original",
         fix=fix,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.weights.source import Extent, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
@@ -69,8 +70,13 @@ class LowRank(Edit):
         left = _small(first, self.transposed)[rows.start : rows.stop]
         if self.singular_values:
             left = left * _small(self.singular_values).T
-        delta: Array = left @ _small(second, self.transposed)
-        delta *= np.float32(self.scale)
+        # Scaling the small factor saves a pass, but rounds as PEFT does only for a power of two.
+        early = math.frexp(self.scale)[0] == 0.5
+        delta: Array = (left * np.float32(self.scale if early else 1)) @ _small(
+            second, self.transposed
+        )
+        if not early:
+            delta *= np.float32(self.scale)
         delta += self.inner.block(rows)
         return delta
 
@@ -150,6 +156,5 @@ class Overlay(TensorSource):
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def extent(self, name: str) -> Extent | None:
-        term = self.terms[name]
-        return term.source.extent(term.name) if isinstance(term, Stored) else None
+    def is_stored(self, name: str) -> bool:
+        return isinstance(self.terms[name], Stored)

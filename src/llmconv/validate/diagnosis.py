@@ -1,4 +1,4 @@
-"""After a mismatch: where the subject first leaves the reference, and what the evidence suggests."""
+"""After a mismatch: where the subject first goes wrong, and what the evidence suggests."""
 
 from __future__ import annotations
 
@@ -86,18 +86,21 @@ def causes_in_config(facts: Facts, subject: Subject) -> list[str]:
         and facts.edges
     ):
         causes.append(
-            f"A lost or wrong attention window: the model's is {facts.edges.get('attention window')} "
+            "A lost or wrong attention window: "
+            f"the model's is {facts.edges.get('attention window')} "
             f"tokens, and the {subject.kind} runs with {subject.windows or 'none'}."
         )
     graph = graph_of(config)
     used = {graph.attention_epsilon, graph.mlp_epsilon, graph.final_epsilon}
     if facts.norm_epsilon and not all(math.isclose(value, facts.norm_epsilon) for value in used):
         causes.append(
-            f"Wrong norm epsilon: TensorRT-LLM uses {listing(sorted(used))}, and the model has {facts.norm_epsilon}."
+            f"Wrong norm epsilon: TensorRT-LLM uses {listing(sorted(used))}, "
+            f"and the model has {facts.norm_epsilon}."
         )
     if subject.ignored_tensors:
         causes.append(
-            f"TensorRT-LLM ignores tensors that the config does not call for: {listing(subject.ignored_tensors, 3)}."
+            "TensorRT-LLM ignores tensors that the config does not call for: "
+            f"{listing(subject.ignored_tensors, 3)}."
         )
     missing = [
         name
@@ -137,7 +140,8 @@ def causes_in_states(rows: Rows, expected: Array, found: Array, site: LayerError
 def causes_in_positions(rows: Rows, compared: Array, wrong: Array) -> list[str]:
     if (compared & ~rows.decoding).any() and wrong.any() and not (wrong & ~rows.decoding).any():
         return [
-            "The prompt is right and only decoding is wrong: suspect the decode position or the KV cache."
+            "The prompt is right and only decoding is wrong: "
+            "suspect the decode position or the KV cache."
         ]
     return []
 

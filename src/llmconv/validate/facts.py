@@ -67,5 +67,6 @@ def _check(facts: Facts, architecture: str, sizes: tuple[int, ...], subject: str
             raise InputError(
                 f"{subject} cannot be the reference's model: its {name} differs",
                 found=f"{theirs}, where the reference has {ours}",
-                fix="compare it with the model and adapter that it was made from, or their golden file",
+                fix="compare it with the model and adapter that it was made from, "
+                "or their golden file",
             )

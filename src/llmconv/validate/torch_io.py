@@ -6,7 +6,7 @@ from llmconv.weights.source import TensorSource
 
 
 def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> torch.Tensor:
-    """[rows, columns] in the stored dtype; with no rows given, the whole tensor in its own shape."""
+    """[rows, columns] in the stored dtype; without rows, the whole tensor in its own shape."""
     info = source.tensors[name]
     stored = source.read(name, range(info.rows) if rows is None else rows)
     if info.dtype == "BF16":

@@ -103,7 +103,7 @@ def site_of(layer: int, part: str) -> int:
 
 
 def batches(lengths: Sequence[int], edge: int | None = None) -> Iterator[list[int]]:
-    """Indices of sequences that can share a pass: not too many, and on one side of longrope's edge."""
+    """Indices of sequences that share a pass: not too many, all on one side of longrope's edge."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         crosses = edge is not None and bool(batch) and lengths[batch[0]] <= edge < lengths[index]

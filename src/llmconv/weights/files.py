@@ -11,7 +11,7 @@ from llmconv.errors import InputError
 from llmconv.folders import Folder, hub_errors
 from llmconv.text import listing
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
-from llmconv.weights.source import Extent, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
@@ -61,9 +61,6 @@ class WeightFiles(TensorSource):
 
     def read(self, name: str, rows: range) -> Array:
         return self._open[self._file_of[name]].read(name, rows)
-
-    def extent(self, name: str) -> Extent | None:
-        return self._open[self._file_of[name]].extent(name)
 
     def _header(self, file: str) -> Mapping[str, TensorInfo]:
         if self._folder.cached(file) or not file.endswith(".safetensors"):

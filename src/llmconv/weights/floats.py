@@ -6,9 +6,11 @@ makes it faster than a cast through ml_dtypes, and there is nothing more to impo
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from llmconv.errors import InputError
 from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, TensorSource, main_dtype
@@ -18,6 +20,16 @@ if TYPE_CHECKING:
 
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
+
+
+def tuned_for_blocks() -> AbstractContextManager[object]:
+    """Sets the process up for arithmetic on many small blocks."""
+    # glibc returns freed memory to the kernel, to fault it in again for the next block, until it
+    # has seen a large allocation freed. This one is never touched, so it costs nothing.
+    np.empty(1 << 24, np.uint8)
+    # Blocks are too small for BLAS to share, and our own threads already fill the cores.
+    limit: AbstractContextManager[object] = threadpool_limits(1, user_api="blas")
+    return limit
 
 
 def storage_type(dtype: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from llmconv.documents import unreadable
 from llmconv.errors import RunError
 from llmconv.weights.header import read_header
-from llmconv.weights.source import Extent, TensorSource
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
@@ -42,9 +42,6 @@ class SafetensorsFile(TensorSource):
                 raise changed_midway(self._path)
             unread, offset = unread[count:], offset + count
         return block
-
-    def extent(self, name: str) -> Extent:
-        return Extent(self._descriptor, self._header.offsets[name])
 
 
 def changed_midway(path: object) -> RunError:

@@ -21,8 +21,8 @@ ITEM_SIZES = {
 FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 FLOAT_CODES = {name: code for code, name in FLOAT_NAMES.items()}
 
-# A block in float32, and one temporary, stay in a core's own cache.
-BLOCK_ELEMENTS = 1 << 17
+# Small enough to stay in the processor's caches, and large enough that threads seldom meet.
+BLOCK_ELEMENTS = 1 << 18
 _FEWEST_BLOCK_ROWS = 16
 
 
@@ -68,14 +68,6 @@ class TensorInfo:
         return f"{self.dtype} {list(self.shape)}"
 
 
-@dataclass(frozen=True)
-class Extent:
-    """Where a tensor's bytes lie, ready for the kernel to copy."""
-
-    descriptor: int
-    offset: int
-
-
 class TensorSource(ABC):
     """Named tensors that are read a few rows at a time. Reads may come from several threads."""
 
@@ -85,8 +77,9 @@ class TensorSource(ABC):
     def read(self, name: str, rows: range) -> Array:
         """A [rows, columns] array in the tensor's own dtype, with bfloat16 held as uint16."""
 
-    def extent(self, name: str) -> Extent | None:
-        return None
+    def is_stored(self, name: str) -> bool:
+        """Whether reading it involves no arithmetic, and so gains nothing from small blocks."""
+        return True
 
     def read_float32(self, name: str, rows: range | None = None) -> Array:
         from llmconv.weights.floats import widen
@@ -113,8 +106,8 @@ class Renamed(TensorSource):
     def read(self, name: str, rows: range) -> Array:
         return self._source.read(self._stored_names[name], rows)
 
-    def extent(self, name: str) -> Extent | None:
-        return self._source.extent(self._stored_names[name])
+    def is_stored(self, name: str) -> bool:
+        return self._source.is_stored(self._stored_names[name])
 
 
 class Cast(TensorSource):
@@ -134,8 +127,8 @@ class Cast(TensorSource):
             return self._source.read(name, rows)
         return narrow(self._source.read_float32(name, rows), self.tensors[name].dtype, name)
 
-    def extent(self, name: str) -> Extent | None:
-        return self._source.extent(name) if self._unchanged(name) else None
+    def is_stored(self, name: str) -> bool:
+        return self._unchanged(name) and self._source.is_stored(name)
 
     def _unchanged(self, name: str) -> bool:
         return self.tensors[name] == self._source.tensors[name]

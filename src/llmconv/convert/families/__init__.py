@@ -38,7 +38,8 @@ FAMILIES: dict[str, Callable[[HFConfig], ModelSpec]] = {
 def describe(config: Json, where: str) -> ModelSpec:
     if config["model_type"] not in FAMILIES:
         raise InputError(
-            f"{where} describes a {config['model_type']} model, a family that llmconv cannot convert",
+            f"{where} describes a {config['model_type']} model, "
+            "a family that llmconv cannot convert",
             cause=f"the known families are {listing(FAMILIES)}",
             fix="`llmconv merge` still works on it; convert its output with NVIDIA's script",
         )

@@ -86,7 +86,7 @@ def record(
         name, label = golden.computed_in(dtype), f"{dtype} noise"
         add(name, reference.computed_in(dtype), label, hidden=False)
         if not np.isfinite(traces[name].rest).all():
-            # Eager attention rounds its scores to 16 bits, and can overflow where a fused one does not.
+            # Eager attention has 16-bit scores, which can overflow where fused ones do not.
             add(name, reference.computed_in(dtype, fused=True), label, hidden=False)
 
     probes, probe_values = _probe_adapters(reference)
@@ -112,9 +112,11 @@ def _check_agreement(reference: Reference, traces: dict[str, Trace], top: int) -
     kl = distance(traces[golden.EXACT], traces[golden.NUDGED], top).kl.mean()
     if not kl <= _MOST_FLOAT32_KL:
         raise InputError(
-            f"two float32 runs of {reference.base.folder.label} disagree, so it cannot be a reference",
+            f"two float32 runs of {reference.base.folder.label} disagree, "
+            "so it cannot be a reference",
             found=f"a KL of {kl:.2g} between them",
-            cause="PEFT merges this adapter differently from how it runs it, or the model is unstable",
+            cause="PEFT merges this adapter differently from how it runs it, "
+            "or the model is unstable",
             fix="use the merged folder as --model-dir, without --adapter-dir",
         )
 

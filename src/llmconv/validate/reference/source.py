@@ -31,7 +31,7 @@ class Reference:
 
     @cached_property
     def exact(self) -> StreamedModel:
-        """float32, with the last adapter unmerged. Any earlier ones are the base it was trained on."""
+        """float32, with the last adapter unmerged. Any earlier ones make up its base."""
         if not self.adapters:
             return self._plain(self.config, self.stored)
         from llmconv.validate.reference.adapters import PeftMerged, attach

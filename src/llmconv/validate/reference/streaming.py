@@ -127,7 +127,7 @@ def _skeleton(config: Json, where: str, dtype: str, fused: bool) -> Any:
         raise unusable(where, error) from error
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
-            # Zeros that take no memory until written. Unlike meta tensors, PEFT treats them as real.
+            # Zeros that take no memory until written. Unlike meta tensors, they are real to PEFT.
             zeros = torch.from_numpy(np.zeros(meta.numel() * meta.element_size(), np.uint8))
             setattr(module, name, nn.Parameter(zeros.view(meta.dtype).view(meta.shape), False))
     if config["tie_word_embeddings"]:

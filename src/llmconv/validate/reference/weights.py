@@ -38,11 +38,14 @@ class StoredWeights(Weights):
             if stored is None or tensors[stored].shape != shape:
                 found = f"{stored} is {tensors[stored]}" if stored else f"no {name}"
                 raise InputError(
-                    f"{self._model.folder.label} does not hold the tensors that its config describes",
+                    f"{self._model.folder.label} does not hold the tensors that its "
+                    "config describes",
                     found=f"{found}, expected {list(shape)}",
-                    cause="a tensor is missing, the config is another model's, or this transformers "
+                    cause="a tensor is missing, the config is another model's, "
+                    "or this transformers "
                     "rearranges the weights as it loads them, which llmconv cannot stream",
-                    fix="save or fetch the model again; for a mixture of experts, use transformers 4.57",
+                    fix="save or fetch the model again; for a mixture of experts, "
+                    "use transformers 4.57",
                 )
 
     def fill(self, name: str, out: torch.Tensor) -> None:

@@ -17,7 +17,7 @@ def render(result: ValidationResult) -> str:
         "",
         f"- Subject: {_text(str(result.subject_dir))}, {result.precision}",
         f"- Reference: {_text(result.reference)}",
-        f"- Compared: {result.prompt_positions} prompt and {result.decode_positions} decode positions",
+        f"- Positions: {result.prompt_positions} in prompts, {result.decode_positions} decoded",
         *(f"- **{_text(cause)}**" for cause in result.causes),
         "",
         "| Check | Value | Bound | Result | Would pass with |",
@@ -26,9 +26,8 @@ def render(result: ValidationResult) -> str:
     for check in result.checks:
         bound = f"{'at most' if check.comparison == '<=' else 'at least'} {figure(check.bound)}"
         outcome = "pass" if check.passed else "**FAIL**"
-        lines.append(
-            f"| {check.name} | {figure(check.value)} | {bound} | {outcome} | {check.would_pass or ''} |"
-        )
+        cells = (check.name, figure(check.value), bound, outcome, check.would_pass or "")
+        lines.append(f"| {' | '.join(cells)} |")
     if result.disagreements:
         lines += [
             "",

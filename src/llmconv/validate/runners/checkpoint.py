@@ -96,7 +96,7 @@ class CheckpointSubject(Subject):
         )
 
     def _find_probed_rows(self, golden: Golden) -> list[Array]:
-        """Conversion only moves rows within a layer, so each is found by its values, not its name."""
+        """Conversion only moves rows within a layer, so each is found by its values."""
         matrices = lru_cache(maxsize=1)(lambda part: list(self._matrices(part)))
         found = []
         for probe, values in zip(golden.description.probes, golden.probe_values, strict=True):

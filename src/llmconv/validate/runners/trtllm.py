@@ -1,39 +1,24 @@
 """The subjects that TensorRT-LLM runs: an engine, and a merged folder in its PyTorch backend."""
 
-import os
-import shutil
-import sys
-import tempfile
-from pathlib import Path
-
-import numpy as np
-
 from llmconv.checkpoint.config import CheckpointConfig
-from llmconv.documents import Json, json_bytes
 from llmconv.engine import open_engine
-from llmconv.errors import InputError, MachineError, RunError
-from llmconv.events import note, warn
-from llmconv.failures import explain
+from llmconv.errors import InputError, MachineError
+from llmconv.events import warn
 from llmconv.folders import Folder
 from llmconv.machine import (
-    GET_MPI,
-    GPU,
-    find_program,
     package_version,
     release,
     require_engine_backend,
     require_gpus,
     require_trtllm,
 )
-from llmconv.process import run_logged
 from llmconv.validate.facts import Facts, check_config_fits
 from llmconv.validate.golden import Golden
 from llmconv.validate.prompts import Room
+from llmconv.validate.runners.launch import Launch, mpirun, run_in_child
 from llmconv.validate.runners.merged import MergedSubject
-from llmconv.validate.subject import Outcome, Subject, recorder_for
-from llmconv.validate.trace import shared_length
+from llmconv.validate.subject import Outcome, Subject
 
-_CHILD = "llmconv.validate.runners.trtllm_child"
 _NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
 _REBUILD = "build it again on this machine with `llmconv build --force`"
 
@@ -71,7 +56,7 @@ class EngineSubject(Subject):
     def check_machine(self) -> None:
         version, _ = require_engine_backend("validating an engine")
         ranks = self.config.mapping.world_size
-        self._gpus = require_gpus(ranks, "this engine")[:ranks]
+        gpus = require_gpus(ranks, "this engine")[:ranks]
         built_with = self.manifest.versions.get("tensorrt") if self.manifest else None
         versions = [
             ("TensorRT-LLM", self._engine.version, version),
@@ -80,21 +65,23 @@ class EngineSubject(Subject):
         for name, built, installed in versions:
             if built and installed and built != installed:
                 raise MachineError(
-                    f"{self.folder.label} was built with {name} {built}, but {installed} is installed",
+                    f"{self.folder.label} was built with {name} {built}, "
+                    f"but {installed} is installed",
                     cause="an engine runs only with the versions that built it",
                     fix=f"install {built}, or {_REBUILD}",
                 )
         built_on = (self.manifest and self.manifest.gpu) or {}
-        for gpu in self._gpus:
+        for gpu in gpus:
             if built_on.get("compute_capability", gpu.compute_capability) != gpu.compute_capability:
                 raise MachineError(
                     f"{self.folder.label} was built for another GPU",
-                    found=f"built on the {built_on.get('name')} ({built_on['compute_capability']}); "
+                    found=f"built on the {built_on.get('name')} "
+                    f"({built_on['compute_capability']}); "
                     f"this is the {gpu.name} ({gpu.compute_capability})",
                     cause="an engine runs only on the compute capability that built it",
                     fix=_REBUILD,
                 )
-        self._launcher = _mpirun(ranks) if ranks > 1 else []
+        self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
 
     def run(self, golden: Golden) -> Outcome:
         build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
@@ -105,14 +92,16 @@ class EngineSubject(Subject):
         notes = []
         if pipelined:
             notes.append(
-                "With pipeline parallelism, asking for logits may hang, so only greedy tokens were compared."
+                "With pipeline parallelism, asking for logits may hang, "
+                "so only greedy tokens were compared."
             )
         elif not build.gather_context_logits:
             notes.append(
-                "The engine was built without --gather-context-logits, so of each prompt only the last position was compared."
+                "The engine was built without --gather-context-logits, "
+                "so of each prompt only the last position was compared."
             )
         job["needs_context"] = build.gather_context_logits
-        return _run_child(self, golden, job, self._launcher, self._gpus, self._timeout, notes)
+        return run_in_child(self, golden, job, self._launch, notes)
 
 
 class PyTorchBackendSubject(MergedSubject):
@@ -135,90 +124,12 @@ class PyTorchBackendSubject(MergedSubject):
                 f"--runtime trtllm needs TensorRT-LLM 1.0 or later, and this is {version}",
                 fix="upgrade it, or build an engine and validate that",
             )
-        self._gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
+        gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
+        self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
 
     def run(self, golden: Golden) -> Outcome:
         # The backend reads windows from the folder's config, as it will when it serves.
-        job = {"backend": "pytorch", "logits": True, "needs_context": True, "windows": None}
+        job = {"backend": "pytorch", "logits": True, "needs_context": True}
         job |= {"tp_size": self._tp_size, "dtype": self.dtype}
         notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
-        return _run_child(self, golden, job, [], self._gpus, self._timeout, notes)
-
-
-def _mpirun(ranks: int) -> list[str]:
-    program = find_program("mpirun")
-    if program is None:
-        raise MachineError(f"an engine of {ranks} ranks needs mpirun", fix=GET_MPI)
-    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    return [program, *as_root, "--oversubscribe", "-n", str(ranks)]
-
-
-def _run_child(
-    subject: Subject,
-    golden: Golden,
-    job: Json,
-    launcher: list[str],
-    gpus: list[GPU],
-    timeout: float,
-    notes: list[str],
-) -> Outcome:
-    prompts, room = golden.rows.prompts, subject.room(golden.facts)
-    requests = [
-        {
-            "index": index,
-            "ids": prompt.ids,
-            "new_tokens": min(len(prompt.continuation), room.total - len(prompt.ids)),
-            "first_scored": prompt.scored.start,
-        }
-        for index, prompt in enumerate(prompts)
-        if len(prompt.ids) <= min(room.prompt, room.total - 1)
-    ]
-    if not requests:
-        raise InputError(
-            f"no prompt of the golden file fits {subject.folder.label}, which takes {room.prompt} tokens",
-            fix="record it with shorter --prompts, or validate with --model-dir",
-        )
-    if skipped := len(prompts) - len(requests):
-        notes.append(f"{skipped} of {len(prompts)} prompts are too long for it, and were left out.")
-
-    scratch = Path(tempfile.mkdtemp(prefix="llmconv-"))
-    log, recorder, tokens = scratch / "runner.log", recorder_for(golden), {}
-    path = str(subject.folder.path("config.json").parent.resolve())
-    (scratch / "job.json").write_bytes(json_bytes(job | {"path": path, "requests": requests}))
-    note(f"running {len(requests)} prompts in TensorRT-LLM; the log is {log}")
-    status = run_logged(
-        [*launcher, sys.executable, "-m", _CHILD, str(scratch / "job.json")], log, timeout
-    )
-    for request in requests:
-        index = int(str(request["index"]))
-        prompt, file = prompts[index], scratch / f"{index}.npz"
-        if status != 0 or not file.exists():
-            raise explain("TensorRT-LLM's runtime", status, log)
-        with np.load(file) as saved:
-            tokens[index] = chosen = saved["tokens"].tolist()
-            context, generation = saved.get("context"), saved.get("generation")
-        wanted_rows = len(prompt.ids) - prompt.scored.start
-        faults = {
-            f"{len(chosen)} tokens for {request['new_tokens']}": len(chosen)
-            != request["new_tokens"],
-            "no generation logits": job["logits"] and (generation is None or not len(generation)),
-            "no context logits, or too few": job["needs_context"]
-            and (context is None or len(context) != wanted_rows),
-        }
-        if fault := next((name for name, applies in faults.items() if applies), None):
-            raise RunError(
-                f"TensorRT-LLM did not return what was asked for; the full log is {log}",
-                found=fault,
-                fix="use TensorRT-LLM 1.2.1, or build with `-- --gather_all_token_logits`",
-            )
-        if generation is not None:
-            # Row k gave token k, and row 0 repeats the prompt's last. Past a differing token the
-            # two models continue different texts.
-            agreed = shared_length(chosen, prompt.continuation)
-            recorder.add_logits(index, len(prompt.ids) - 1, generation[: agreed + 1])
-        if context is not None:
-            recorder.add_logits(index, prompt.scored.start, context)
-    shutil.rmtree(scratch)
-    ran_on = f"the {gpus[0].name}" if len(gpus) == 1 else f"{len(gpus)} x {gpus[0].name}"
-    lengths = [len(prompts[index].ids) for index in tokens]
-    return Outcome(recorder.trace(), ran_on, lengths, tokens, notes=tuple(notes))
+        return run_in_child(self, golden, job, self._launch, notes)

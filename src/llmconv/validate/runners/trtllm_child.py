@@ -67,7 +67,6 @@ def run_pytorch_backend(job: Job, folder: Path) -> None:
     cache = KvCacheConfig(
         enable_block_reuse=False,
         free_gpu_memory_fraction=_KV_CACHE_SHARE,
-        max_attention_window=job["windows"] and [min(size, longest) for size in job["windows"]],
     )
     with LLM(
         model=job["path"],
