@@ -1,6 +1,7 @@
 """`build`, against the double of trtllm-build. No real engine is made here."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -271,3 +272,14 @@ def test_a_hanging_build_is_ended_with_its_workers(doubles, stop, code):
         "trt_ckpt",
         "trt_engine.build.log",
     ]
+
+
+def test_a_killed_llmconv_takes_trtllm_build_with_it(doubles):
+    doubles.set(build="hangs")
+    process = start(*LLMCONV, "build")
+    wait_for(lambda: doubles.calls("hanging"))
+    process.kill()
+    process.communicate()
+    (call,) = doubles.calls("hanging")
+    wait_for(lambda: not is_running(call["pid"]))
+    os.kill(call["worker"], signal.SIGKILL)

@@ -204,3 +204,21 @@ def test_doctor(cli, doubles):
         True,
         False,
     )
+
+
+def test_rounding_a_float32_base_is_not_taken_for_its_adapter(cli, doubles, tuned, tmp_path):
+    base = make_model(tmp_path / "base", dtype=torch.float32, num_attention_heads=2)
+    make_adapter(tmp_path / "faint", base, strength=2e-4)
+    cli("convert", "--model-dir", base, "--dtype", "bfloat16")
+    cli("build", "--gather-context-logits")
+    Path("tensorrt_llm.py").write_text("raise SystemExit('imported from the working directory')")
+    cli(
+        "validate",
+        "--model-dir",
+        base,
+        "--adapter-dir",
+        "faint",
+        "--engine-dir",
+        "trt_engine",
+        code=1,
+    )

@@ -216,3 +216,16 @@ def test_a_float16_checkpoint_of_a_bfloat16_merge_is_no_fault(tuned):
     llmconv.convert(model_dir="merged-bf16", dtype="float16")
     result = llmconv.validate(golden=tuned / "golden", checkpoint_dir="trt_ckpt")
     assert (result.verdict, result.precision) == ("verified", "bfloat16")
+
+
+def test_a_lost_window_that_no_prompt_reaches(tmp_path):
+    model = make_model(
+        tmp_path / "model", "mistral", sliding_window=50000, max_position_embeddings=99999
+    )
+    llmconv.convert(model_dir=model)
+    edit_json(Path("trt_ckpt/config.json"), "runtime_defaults")
+    result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
+    assert [check.name for check in result.checks if not check.passed] == [
+        "layers_with_wrong_window"
+    ]
+    assert result.first_divergence is None

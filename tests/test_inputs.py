@@ -253,3 +253,13 @@ def test_mixed_up_folders(cli, refused, base, adapter):
 def test_an_unknown_family_lists_the_known_ones(refused, base):
     edit_json(base / "config.json", model_type="mamba")
     assert "falcon, gpt2, gpt_bigcode" in refused("convert", "--model-dir", base)
+
+
+def test_a_model_with_an_adapter_in_its_folder(cli, refused, base, adapter):
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    assert "both a model and an adapter" in refused("convert", "--model-dir", base)
+    cli("convert", "--model-dir", base, "--adapter-dir", "base")
+
+
+def test_a_mistyped_home_folder(refused):
+    assert "does not exist" in refused("convert", "--model-dir", "~models/llama")

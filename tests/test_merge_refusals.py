@@ -113,3 +113,12 @@ def test_biases_that_were_never_saved_warn(cli, tmp_path):
     make_adapter(tmp_path / "lora", make_model(tmp_path / "base", attention_bias=True))
     edit_json(tmp_path / "lora/adapter_config.json", bias="lora_only")
     assert "holds no biases" in cli("merge", "--adapter-dir", "lora").err
+
+
+def test_a_saved_module_cannot_go_missing(refused, base, adapter):
+    words = ["merge", "--model-dir", base, "--adapter-dir", adapter]
+    edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head"])
+    assert "lacks lm_head.weight" in refused(*words)
+    with edited_tensors(adapter / "adapter_model.safetensors") as tensors:
+        tensors["base_model.model.lm_head.modules_to_save.weight"] = torch.ones(131, 128)
+    assert "matches nothing" in refused(*words)

@@ -111,7 +111,9 @@ def test_what_is_never_replaced(refused, old, adapter):
     assert "--force" in refused(*CONVERT)
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("precious")
-    assert "did not write it" in refused(*CONVERT[:-1], "mine", "--force")
+    assert "did not write" in refused(*CONVERT[:-1], "mine", "--force")
+    shutil.copy("mine/notes.txt", OUTPUT)
+    assert "notes.txt" in refused(*CONVERT, "--force")
     assert "is a file" in refused(*CONVERT[:-1], "mine/notes.txt/ckpt")
     llmconv.merge(model_dir="base", adapter_dir=adapter, output_dir="merged")
     Path("link").symlink_to("merged")
@@ -219,3 +221,10 @@ def test_if_one_mpi_process_fails_nothing_is_published(old, fault):
     if fault == "second fails":
         assert (ran.returncode, ran.stderr.count("No space left")) == (4, 1)
         assert os.listdir("out") == ["ckpt"]
+
+
+def test_a_log_that_grows_beside_the_weights_is_no_change(base):
+    (base / "log.txt").touch()
+    process = stalled(*CONVERT)
+    (base / "log.txt").write_text("converting")
+    assert finish(process)[0] == 0

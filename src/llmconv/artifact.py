@@ -7,7 +7,6 @@ runs apart; the kernel drops it when its holder dies, and the next run clears up
 
 import errno
 import fcntl
-import json
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmconv.documents import json_bytes
+from llmconv.documents import json_bytes, parse_as, read_json
 from llmconv.errors import InputError, MachineError, RunError
 from llmconv.manifest import MANIFEST, Input, Manifest
 from llmconv.text import byte_size, listing
@@ -35,7 +34,7 @@ class Destination:
 
     @property
     def path(self) -> Path:
-        return Path(os.path.realpath(self.label.expanduser()))
+        return Path(os.path.realpath(os.path.expanduser(self.label)))
 
     def check(self) -> None:
         """Refuse a destination that must not be written or replaced."""
@@ -54,11 +53,12 @@ class Destination:
         contents = _contents(path)
         if not contents or (path / f"{_HIDDEN}whole").is_dir():
             return
-        if MANIFEST not in contents:
+        ours = _written_by_us(path)
+        if foreign := [name for name in contents if name not in ours and not name.startswith("._")]:
             raise InputError(
-                f"{self.label} is not empty and llmconv did not write it, so it is never replaced",
-                found=listing(contents, 3),
-                fix="choose another --output-dir, or remove it yourself",
+                f"{self.label} holds files that llmconv did not write, so it is never replaced",
+                found=listing(foreign, 3),
+                fix="choose another --output-dir, or move them away",
             )
         if not self.force:
             raise InputError(
@@ -119,9 +119,8 @@ class Staging:
         """Replace the destination's files one by one. Repeating this after a crash is safe."""
         whole, final = self.hidden("whole"), self.destination.path
         if (whole / MANIFEST).exists():
-            files = json.loads((whole / MANIFEST).read_bytes())["files"]
             waiting = set(os.listdir(whole))
-            arrived = {name.split("/")[0] for name in files} - waiting
+            arrived = _written_by_us(whole) - waiting
             for name in sorted(set(_contents(final)) - arrived, key=_arrival_order, reverse=True):
                 if (final / name).is_dir() and not (final / name).is_symlink():
                     shutil.rmtree(final / name)
@@ -263,6 +262,15 @@ def _holds(path: Path, item: Input) -> bool:
     root = item.folder.root
     places = [] if root is None else [root, *(root / name for name in item.stamps)]
     return any(place.resolve().is_relative_to(path) for place in places)
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    """The top-level names that the folder's manifest lists, and the manifest itself."""
+    try:
+        files = parse_as(Manifest, read_json(folder / MANIFEST), MANIFEST).files
+    except InputError:
+        return set()
+    return {MANIFEST, *(name.split("/")[0] for name in files)}
 
 
 def _contents(path: Path) -> list[str]:

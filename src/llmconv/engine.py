@@ -12,6 +12,7 @@ from llmconv.hf.kinds import require_kind
 from llmconv.manifest import Manifest, read_manifest
 from llmconv.text import command, listing
 
+OWN_TOKENIZER = "if the adapter brought its own tokenizer, give --tokenizer a merged folder instead"
 SERVE_OPTIONS = "serve.yaml"  # the attention windows, as trtllm-serve takes them
 
 
@@ -46,7 +47,7 @@ class Engine:
 
     @property
     def windows(self) -> list[int] | None:
-        # Whether runtime_defaults survives trtllm-build is unconfirmed; the manifest is sure.
+        # `build` keeps runtime_defaults from trtllm-build, so only other engines may have them.
         return (self.manifest and self.manifest.attention_windows) or self.config.windows
 
     def serve_command(self, tokenizer: str) -> str:

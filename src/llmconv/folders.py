@@ -54,7 +54,7 @@ class Folder:
 
 
 def local_folder(location: str | os.PathLike[str]) -> Folder:
-    root = Path(location).expanduser()
+    root = Path(os.path.expanduser(location))
     if root.is_file():
         raise InputError(f"{location} is a file, not a folder", fix=f"pass {root.parent}")
     try:
@@ -87,7 +87,10 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
     except RunError as error:
         for config in _CONFIGS:
             if isinstance(found := try_to_load_from_cache(repo, config, revision=revision), str):
-                warn(f"the Hub cannot be reached, so the cached copy of {repo} is used")
+                warn(
+                    f"the Hub cannot be reached, so the cached copy of {repo} is used; "
+                    "it may lack files, such as the tokenizer"
+                )
                 snapshot = Path(found).parent
                 return Folder(repo, local_folder(snapshot).names, snapshot, snapshot.name)
         if "/" not in repo or os.path.isdir(repo.split("/")[0]):

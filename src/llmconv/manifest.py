@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -20,9 +21,11 @@ from llmconv.weights.safetensors_file import changed_midway
 MANIFEST = "llmconv.json"
 FORMAT = 1
 
-_INPUT_SUFFIXES = (
-    ".safetensors", ".bin", ".engine", ".json", ".jinja", ".model", ".txt", ".tiktoken", ".py",
-)  # fmt: skip
+# What a stage may read. Logs and notes beside these change freely.
+_INPUT_NAME = re.compile(
+    r".*\.(safetensors|bin|engine|jinja|model)|"
+    r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
+)
 _HASHED_WHOLE = 1 << 22
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
 
@@ -167,7 +170,7 @@ def file_digest(path: Path) -> list[object]:
 def _stamps(folder: Folder) -> dict[str, tuple[int, int]]:
     if folder.root is None:
         return {}  # a commit cannot change
-    names = (name for name in folder.names if name.endswith(_INPUT_SUFFIXES) and name != MANIFEST)
+    names = (name for name in folder.names if _INPUT_NAME.fullmatch(name))
     return {
         name: _stamp(folder.root / name) for name in sorted(names) if (folder.root / name).is_file()
     }

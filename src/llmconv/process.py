@@ -1,5 +1,6 @@
 """Runs an outside tool with its output in a log file, and leaves none of its processes behind."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from llmconv.errors import RunError
 from llmconv.text import command
 
 _GRACE_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
 
 
 def run_logged(
@@ -20,6 +22,7 @@ def run_logged(
     timeout: float | None,
     on_line: Callable[[str], None] = lambda line: None,
     environment: Mapping[str, str] | None = None,
+    folder: Path | None = None,
 ) -> int | None:
     """The exit status, or None if time ran out."""
     log.write_text(f"$ {command(*arguments)}\n", errors="replace")
@@ -33,7 +36,9 @@ def run_logged(
                 stdout=sink,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+                cwd=folder,
                 start_new_session=True,
+                preexec_fn=_ending_with_us(),
             )
         except OSError as error:
             raise RunError(
@@ -56,6 +61,12 @@ def run_logged(
 def last_lines(log: Path, count: int = 6) -> str:
     lines = [line for line in log.read_text(errors="replace").splitlines()[1:] if line.strip()]
     return "\n".join(line[:300] for line in lines[-count:])
+
+
+def _ending_with_us() -> Callable[[], object] | None:
+    """If we are killed outright, an orphan would go on writing into the next run's folder."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return None if prctl is None else lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -38,7 +38,8 @@ cached = bool(args.input_timing_cache and Path(args.input_timing_cache).exists()
 record("build", arguments=sys.argv[1:], reused_cache=cached)
 checkpoint, output = Path(args.checkpoint_dir), Path(args.output_dir or "engine_outputs")
 config = json.loads((checkpoint / "config.json").read_text())
-config.pop("runtime_defaults", None)  # whether it survives is unconfirmed, so assume the worst
+if config.get("runtime_defaults"):  # as users report of the real one
+    raise TypeError("cannot pickle 'RuntimeDefaults' object")
 total = args.max_seq_len or config["max_position_embeddings"]
 build = {
     "max_batch_size": args.max_batch_size or 2048,

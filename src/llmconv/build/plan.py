@@ -86,6 +86,8 @@ def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: in
         flags["--context_fmha"] = ["disable"]
     flags |= extra
     check_plugins(flags, config.dtype, quantized=config.quantization.quant_algo is not None)
+    if config.mapping.pp_size > 1 and any(flag.startswith("--gather_") for flag in flags):
+        warn("an engine with pipeline stages may hang when it gathers logits; leave that flag out")
     if head_size not in HEAD_SIZES:
         raise InputError(
             f"TensorRT-LLM's attention kernels do not take a head size of {head_size}",

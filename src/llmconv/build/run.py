@@ -2,13 +2,16 @@
 
 import os
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmconv.artifact import Destination, Staging, staged, write_whole_file
 from llmconv.build.plan import BuildPlan
 from llmconv.build.toolchain import Toolchain
 from llmconv.checkpoint.folder import Checkpoint
+from llmconv.documents import json_bytes
 from llmconv.engine import SERVE_OPTIONS, engine_files
 from llmconv.errors import LlmconvError, RunError
 from llmconv.events import note, task
@@ -34,17 +37,19 @@ def build_engine(
     timeout: float | None,
 ) -> list[str]:
     """Returns the command that ran."""
-    assert checkpoint.folder.root is not None
     ranks = plan.config.mapping.world_size
     gpu = tools.gpu
     shared_cache = cache_dir() / f"timing-{tools.version}-sm{gpu.compute_capability}.cache"
-    with staged(destination, plan.weight_bytes * ranks) as staging:
+    with (
+        staged(destination, plan.weight_bytes * ranks) as staging,
+        _buildable(checkpoint) as source,
+    ):
         new_cache, log = staging.path / TIMING_CACHE, _log_path(staging)
         caches = {
             "--input_timing_cache": [str(shared_cache)],
             "--output_timing_cache": [str(new_cache)],
         }
-        arguments = plan.command(tools.program, checkpoint.folder.root, staging.path, caches)
+        arguments = plan.command(tools.program, source, staging.path, caches)
         note(f"running trtllm-build {tools.version} on the {gpu.name}; the log is {log}")
         status = _run(arguments, log, ranks, timeout)
         expected = [staging.path / name for name in ("config.json", *engine_files(ranks))]
@@ -74,6 +79,27 @@ def build_engine(
         staging.publish(manifest)
         log.unlink()
     return arguments
+
+
+@contextmanager
+def _buildable(checkpoint: Checkpoint) -> Iterator[Path]:
+    """The checkpoint, or a view of it without runtime_defaults.
+
+    TensorRT-LLM turns that key into a C++ object, and then fails to copy its own config
+    (NVIDIA/TensorRT-LLM issue 2912). The engine's manifest and serve.yaml keep the windows.
+    """
+    root, config = (
+        checkpoint.folder.path("config.json").parent,
+        checkpoint.folder.json("config.json"),
+    )
+    if not config.pop("runtime_defaults", None):
+        yield root
+        return
+    with tempfile.TemporaryDirectory(prefix="llmconv-") as view:
+        for name in checkpoint.folder.names - {"config.json"}:
+            (Path(view) / name).symlink_to((root / name).resolve())
+        (Path(view) / "config.json").write_bytes(json_bytes(config))
+        yield Path(view)
 
 
 def _run(arguments: list[str], log: Path, ranks: int, timeout: float | None) -> int | None:

@@ -1,5 +1,6 @@
 """The `llmconv` program."""
 
+import gc
 import io
 import os
 import signal
@@ -78,6 +79,7 @@ def invoke(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make little garbage, and collecting it slows every start
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -85,6 +87,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # torch then asks for huge pages, which makes streaming a large reference much faster.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     code = invoke(sys.argv[1:])

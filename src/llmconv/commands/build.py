@@ -9,8 +9,8 @@ from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine
 from llmconv.build.toolchain import check_machine
 from llmconv.checkpoint.folder import open_checkpoint
-from llmconv.engine import open_engine
-from llmconv.events import note
+from llmconv.engine import OWN_TOKENIZER, open_engine
+from llmconv.events import note, warn
 from llmconv.folders import Folder, local_folder
 from llmconv.manifest import Input, Manifest, Provenance
 from llmconv.options import BuildOptions, require_positive
@@ -43,6 +43,11 @@ def run_build(
     serve = None
     if dry_run:
         warn_of_unknown_flags(plan.flags)
+        if plan.windows:
+            warn(
+                "trtllm-build may fail on the runtime_defaults in this config.json; "
+                "`llmconv build` hides that key from it"
+            )
         cache = {"--output_timing_cache": [str(output / TIMING_CACHE)]}
         arguments = plan.command("trtllm-build", checkpoint_dir, output, cache)
     else:
@@ -51,9 +56,7 @@ def run_build(
         arguments = build_engine(checkpoint, plan, tools, destination, origin, timeout)
         serve = open_engine(local_folder(output)).serve_command(tokenizer)
         if "--adapter-dir" in flags:
-            note(
-                "if the adapter brought its own tokenizer, give --tokenizer a merged folder instead"
-            )
+            note(OWN_TOKENIZER)
     return BuildResult(
         output_dir=output,
         dry_run=dry_run,

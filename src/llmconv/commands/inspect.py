@@ -12,8 +12,8 @@ from llmconv.engine import engine_files, open_engine
 from llmconv.errors import InputError
 from llmconv.folders import Folder, open_folder
 from llmconv.heads import HeadLayout
-from llmconv.hf.adapter import ADAPTER_WEIGHTS, open_adapter
-from llmconv.hf.kinds import kind_of
+from llmconv.hf.adapter import open_adapter
+from llmconv.hf.kinds import ADAPTER_WEIGHTS, kind_of
 from llmconv.hf.naming import layer_of
 from llmconv.manifest import read_manifest
 from llmconv.merge.keys import sort_keys

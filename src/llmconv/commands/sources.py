@@ -40,7 +40,8 @@ class Models:
         self.merged.fetch()
         if not self.adapters:
             return self
-        from llmconv.merge.overlay import apply_adapters, check_values
+        from llmconv.merge.overlay import apply_adapters
+        from llmconv.merge.vetting import check_values
 
         for adapter in self.adapters:
             check_values(adapter)
@@ -66,7 +67,8 @@ def read_headers(sources: Sources) -> Models:
     base = open_model(sources.model, [folder.label for folder in sources.adapters])
     if not adapters:
         return Models(base, [], base)
-    from llmconv.merge.overlay import apply_adapters, warn_of_gaps
+    from llmconv.merge.overlay import apply_adapters
+    from llmconv.merge.vetting import warn_of_gaps
 
     merged = apply_adapters(tie_stored_copy(base, compare=False), adapters)
     for adapter in adapters:

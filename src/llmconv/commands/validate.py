@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmconv.commands.reference import open_reference
-from llmconv.engine import open_engine
+from llmconv.engine import OWN_TOKENIZER, open_engine
 from llmconv.errors import InputError
-from llmconv.events import warn
+from llmconv.events import note, warn
 from llmconv.folders import local_folder, open_folder
 from llmconv.hf.naming import NAMINGS
 from llmconv.options import Inputs, Location, ValidateOptions
@@ -113,6 +113,8 @@ def _next_command(subject: Subject, golden: Golden) -> str:
     if subject.kind == "checkpoint":
         return command("llmconv", "build", "--checkpoint-dir", label)
     if subject.kind == "engine":
+        if golden.has_adapter:
+            note(OWN_TOKENIZER)
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
     if subject.on_gpu or golden.facts.model_type not in NAMINGS:
         return command("trtllm-serve", label)

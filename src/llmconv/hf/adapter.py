@@ -7,11 +7,10 @@ from llmconv.documents import Json
 from llmconv.errors import InputError
 from llmconv.events import note
 from llmconv.folders import Folder, open_folder
-from llmconv.hf.kinds import require_kind
+from llmconv.hf.kinds import ADAPTER_WEIGHTS, require_kind
 from llmconv.text import command
 from llmconv.weights.files import WeightFiles, find_entry
 
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 KEY_PREFIX = "base_model.model."
 
 
@@ -40,10 +39,11 @@ def base_folder(adapter: Folder, revision: str | None) -> Folder:
     fix = command("llmconv", "merge", "--adapter-dir", adapter.label, "--model-dir", "BASE")
     if not name or not isinstance(name, str):
         raise InputError(f"{adapter.label} does not name its base model", fix=fix)
-    note(f"the base model is {name}, as the adapter's config says")
     # A relative path was relative to where training ran, which is often the adapter's parent.
-    if adapter.root and not os.path.exists(name) and os.path.isdir(adapter.root.parent / name):
-        return open_folder(adapter.root.parent / name)
+    # Only one that cannot be a Hub id is looked for there.
+    if adapter.root and name.startswith(".") and not os.path.exists(name):
+        name = str(adapter.root.absolute().parent / name)
+    note(f"the base model is {name}, from the adapter's config")
     stated = config.get("revision")
     try:
         return open_folder(name, revision or (stated if isinstance(stated, str) else None))

@@ -10,6 +10,7 @@ _DESCRIPTIONS = {
     "checkpoint": "a TensorRT-LLM checkpoint",
     "engine": "a TensorRT-LLM engine",
 }
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",

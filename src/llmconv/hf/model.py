@@ -1,5 +1,6 @@
 """A Hugging Face model folder: its config, and its tensors under their usual names."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from llmconv.documents import Json
 from llmconv.errors import InputError
 from llmconv.folders import Folder
 from llmconv.hf.config import portable_config
-from llmconv.hf.kinds import MODEL_WEIGHTS, require_kind
+from llmconv.hf.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, require_kind
 from llmconv.hf.naming import HEAD_NAMES, NAMINGS, is_old_buffer
 from llmconv.hf.quantization import find_quantization
 from llmconv.text import command, natural_order
@@ -54,8 +55,9 @@ class Model:
 
 
 def open_model(folder: Folder, adapters: Sequence[str] = ()) -> Model:
-    """Read a float model's config and headers. `adapters` only serve to word the fix."""
+    """Read a float model's config and headers. `adapters` are those to be laid over it."""
     config = read_config(folder)
+    _refuse_stowaway_adapter(folder, adapters)
     _refuse_quantized(folder, config, None, adapters)
     files = WeightFiles(folder, find_entry(folder, MODEL_WEIGHTS))
     _refuse_quantized(folder, config, files, adapters)
@@ -116,6 +118,19 @@ def repair_command(config: Json, adapters: Sequence[str] = ()) -> str:
     for adapter in adapters or ["ADAPTER"]:
         words += ["--adapter-dir", adapter]
     return command("llmconv", "merge", *words, "--output-dir", "merged-bf16")
+
+
+def _refuse_stowaway_adapter(folder: Folder, adapters: Sequence[str]) -> None:
+    has_adapter = "adapter_config.json" in folder.names and not folder.names.isdisjoint(
+        ADAPTER_WEIGHTS
+    )
+    if has_adapter and os.path.realpath(folder.label) not in map(os.path.realpath, adapters):
+        raise InputError(
+            f"{folder.label} holds both a model and an adapter",
+            cause="transformers would apply the adapter, but the weights may already include it",
+            fix=f"to apply it, add {command('--adapter-dir', folder.label)}; "
+            "otherwise move its files away",
+        )
 
 
 def _refuse_quantized(

@@ -21,11 +21,8 @@ _ROLES = {
     r"((token_adapter\.)?base_layer\.)?bias": "bias",
 }
 _ENDINGS = [(re.compile(rf"(.+?)\.{ending}"), role) for ending, role in _ROLES.items()]
-# Copies that PEFT also saves under the plain name, and state that only training uses.
-_IGNORED = re.compile(
-    r"\.(original_module\.|modules_to_save\.(weight|bias)$|lora_velora_embed|"
-    r"lora_monteclora_sampler\.|ranknum$)"
-)
+# The untrained twin of a saved module, and state that only training uses.
+_IGNORED = re.compile(r"\.(original_module\.|lora_velora_embed|lora_monteclora_sampler\.|ranknum$)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,8 @@ def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
     modules: dict[str, ModuleKeys] = {}
     others = {}
     for key in adapter.weights.tensors:
-        if _IGNORED.search(key):
+        plain = key.replace(".modules_to_save.", ".")
+        if _IGNORED.search(key) or (plain != key and plain in adapter.weights.tensors):
             continue
         name = key.removeprefix(KEY_PREFIX)
         matches = ((match[1], role) for end, role in _ENDINGS if (match := end.fullmatch(name)))

@@ -3,19 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
-from llmconv.hf.naming import is_conv1d, is_old_buffer, layer_of, match_name
+from llmconv.hf.naming import is_conv1d, is_old_buffer, match_name
 from llmconv.merge.edits import ModuleEdit, misfit, trained_on
 from llmconv.merge.keys import sort_keys
 from llmconv.merge.settings import Settings, read_settings
 from llmconv.merge.terms import Overlay, Stored, Term
-from llmconv.text import listing
-from llmconv.weights.source import FLOAT_NAMES
+from llmconv.merge.vetting import check_headers
 
 
 def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
@@ -36,22 +32,9 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     )
 
 
-def check_values(adapter: Adapter) -> None:
-    """Read the whole adapter once, so that a diverged run is refused before any writing."""
-    for name, info in adapter.weights.tensors.items():
-        for rows in info.blocks(joined=8):
-            if not np.isfinite(adapter.weights.read_float32(name, rows)).all():
-                raise InputError(
-                    f"{adapter.folder.label} holds non-finite values (NaN or infinity)",
-                    found=f"in {name}",
-                    cause="the training run diverged, often from float16 overflow",
-                    fix="use an earlier checkpoint, or train again in bfloat16",
-                )
-
-
 def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
     settings = read_settings(adapter.config, adapter.config_label)
-    _check_headers(adapter, settings)
+    check_headers(adapter, settings)
     modules, others = sort_keys(adapter)
     terms = dict(before)
     edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
@@ -92,6 +75,14 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
         for role in ("weight", "bias"):
             if saved := edit.saved(role):
                 put(find(f"{module}.{role}", saved.name), saved)
+
+    unsaved = (name for name in before if name.endswith(".weight") and terms[name] is before[name])
+    if lost := next((n for n in unsaved if settings.saves_own_copy(n.rpartition(".")[0])), None):
+        raise InputError(
+            f"{adapter.folder.label} lacks {lost}, which its modules_to_save lists",
+            cause="the module was trained but not saved, so the merge would not be that model",
+            fix="save the adapter again with save_pretrained(), or use a trainer checkpoint",
+        )
 
     tied = _ends_are_one(base, before)
     ends = [
@@ -142,24 +133,6 @@ def _share_token_rows(ends: Ends, terms: dict[str, Term], settings: Settings) ->
     terms[head] = edit.with_token_rows(terms[head])
 
 
-def _check_headers(adapter: Adapter, settings: Settings) -> None:
-    for name, info in adapter.weights.tensors.items():
-        pruned = settings.peft_type == "ADALORA" and len(info.shape) == 2 and any(info.shape)
-        if info.elements == 0 and not pruned:
-            raise InputError(
-                f"{adapter.folder.label} holds empty tensors",
-                found=f"{name} is {info}",
-                cause="it was saved while its weights were sharded (DeepSpeed ZeRO-3 or FSDP)",
-                fix="gather the weights and save again, or recover them from a trainer checkpoint",
-            )
-        if info.dtype not in FLOAT_NAMES and name.endswith("weight"):
-            raise InputError(
-                f"{adapter.folder.label} holds quantized tensors",
-                found=f"{name} is {info}",
-                fix="keep the modules in modules_to_save unquantized, and save again",
-            )
-
-
 def _ends_are_one(base: Model, terms: dict[str, Term]) -> bool:
     return bool(base.embedding and base.head and terms[base.embedding] == terms[base.head])
 
@@ -182,38 +155,3 @@ def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, obje
     if isinstance(text := base.config.get("text_config"), dict):
         return base.config | {"text_config": text | size}
     return base.config | size
-
-
-def warn_of_gaps(base: Model, adapter: Adapter) -> None:
-    """Tensors that the config promises and the file lacks. PEFT would load it all the same."""
-    config = adapter.config
-    has_bias = [
-        any(
-            name.endswith(".bias") and "norm" not in name and "ln_" not in name
-            for name in source.tensors
-        )
-        for source in (base.weights, adapter.weights)
-    ]
-    if config.get("bias") == "lora_only" and has_bias == [True, False]:
-        warn(
-            f"{adapter.folder.label} has bias=lora_only but holds no biases; "
-            "PEFT 0.18 does not save them"
-        )
-    targets = config.get("target_modules")
-    by_kind = isinstance(targets, list) and all(layer_of(f"{name}.") is None for name in targets)
-    if (
-        not by_kind
-        or config.get("layers_to_transform") is not None
-        or config.get("exclude_modules")
-    ):
-        return
-    adapted = {layer_of(key) for key in adapter.weights.tensors} - {None}
-    skipped = {
-        layer for name in base.weights.tensors if (layer := layer_of(name)) is not None
-    } - adapted
-    if adapted and skipped:
-        warn(
-            f"{adapter.folder.label} has no tensors for layer "
-            f"{listing(sorted(skipped), 4)}, though "
-            "its config covers every layer; check that it was trained on this model"
-        )

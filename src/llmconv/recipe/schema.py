@@ -99,7 +99,7 @@ class Recipe(Section):
 
 
 def beside(folder: Path, name: str) -> Path:
-    path = folder / Path(name).expanduser()
+    path = folder / os.path.expanduser(name)
     tidy = Path(os.path.normpath(path))
     return tidy if tidy.resolve() == path.resolve() else path  # they differ behind a symlink
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmconv.hf.naming import layer_of
 from llmconv.validate.bounds import NOISE_FACTOR, Bounds
-from llmconv.validate.golden import BASE, Golden
+from llmconv.validate.golden import BASE, EXACT, Golden
 from llmconv.validate.trace import Trace
 from llmconv.weights.floats import narrow, widen
 from llmconv.weights.source import FLOAT_CODES
@@ -61,7 +61,7 @@ def share_in_weights(golden: Golden, probed: list[Array], precision: str) -> lis
 
 
 def adapter_has_effect(bounds: Bounds) -> bool:
-    change = np.abs(bounds.expected.logits - bounds.golden.traces[BASE].logits)
+    change = np.abs(bounds.golden.traces[EXACT].logits - bounds.golden.traces[BASE].logits)
     return bool(change.max() > bounds.float32_error)
 
 
@@ -72,7 +72,10 @@ def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> Share | Non
         return None
 
     def from_base(trace: Trace) -> Array:
-        moved = (trace.logits - golden.traces[BASE].logits)[rows, : golden.top].astype(np.float64)
+        # From the base as rounded, or the rounding that both share would count as the adapter.
+        moved = (trace.logits - golden.bare(precision).logits)[rows, : golden.top].astype(
+            np.float64
+        )
         return np.asarray(moved - moved.mean(axis=1, keepdims=True)).ravel()
 
     effect = from_base(golden.with_weights(precision))

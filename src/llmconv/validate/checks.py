@@ -12,6 +12,7 @@ from llmconv.options import Overrides
 from llmconv.results import Check, LayerError
 from llmconv.validate import arrival
 from llmconv.validate.bounds import Bounds
+from llmconv.validate.facts import Facts
 from llmconv.validate.golden import BASE, EXACT, Golden
 from llmconv.validate.measures import Distance, distance, finite
 from llmconv.validate.subject import Outcome, Subject
@@ -77,6 +78,14 @@ def hidden_check(layers: list[LayerError]) -> Check:
         int(np.argmax([e / max(s.bound, 1e-30) for e, s in zip(errors, layers, strict=True)]))
     ]
     return _at_most("hidden_error", worst.error, worst.bound, "--max-hidden-error", max(errors))
+
+
+def window_checks(facts: Facts, subject: Subject) -> list[Check]:
+    """A prompt that passes the window may cost too much, but settings can always be compared."""
+    if subject.config is None or not (subject.windows or any(facts.windows)):
+        return []
+    wrong = facts.wrong_windows(subject.windows, subject.room(facts).total)
+    return [_at_most("layers_with_wrong_window", wrong, 0)]
 
 
 def check_tokens(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from llmconv.validate.measures import distance, finite
 from llmconv.validate.prompts import untested
 from llmconv.validate.subject import Outcome, Subject
 from llmconv.validate.trace import site_of
-
-if TYPE_CHECKING:
-    pass
 
 _MOST_DISAGREEMENTS = 50
 _CONTEXT_TOKENS = 8
@@ -40,6 +37,7 @@ def compare(
         findings.checks.extend(checks.logit_checks(bounds, apart, compared, overrides))
     if layers:
         findings.checks.append(checks.hidden_check(layers))
+    findings.checks.extend(checks.window_checks(golden.facts, subject))
     if subject.on_gpu:
         checks.check_tokens(bounds, choices, covered, overrides, findings)
     shares = checks.check_adapter(bounds, subject, outcome, covered, findings)
@@ -52,9 +50,8 @@ def compare(
     first, causes = None, findings.doubts
     if failed:
         limit = bounds.logit_error()
-        first = diagnosis.first_divergence(
-            layers, lost, apart.logit_error[compared].max(initial=0), limit
-        )
+        largest = apart.logit_error[compared].max(initial=0)
+        first = diagnosis.first_divergence(layers, lost, largest, limit)
         causes = diagnosis.causes_in_adapter(lost, len(shares))
         causes += diagnosis.causes_in_config(golden.facts, subject)
         causes += diagnosis.causes_in_positions(
@@ -101,7 +98,7 @@ def _summary(verdict: str, subject: Subject, outcome: Outcome, first: LayerError
     name = "merged folder" if subject.kind == "merged" else subject.kind
     if verdict == "verified":
         how = "" if outcome.trace.present.any() else ", by its greedy tokens only"
-        tail = "; no engine was run" if outcome.tokens is None else how
+        tail = how if subject.on_gpu else "; no engine was run"
         return f"{name} verified on {outcome.ran_on}{tail}"
     if verdict == "inconclusive":
         return f"inconclusive: on {outcome.ran_on}, the {name} passed checks that prove too little"

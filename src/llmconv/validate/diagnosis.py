@@ -51,7 +51,7 @@ def first_divergence(
     for site in layers:
         if exceeds(site) or (site.layer, site.part) in unmerged:
             return site
-    if layers:
+    if layers and not logit_error <= logit_bound:
         return LayerError(layer=None, part="head", error=finite(logit_error), bound=logit_bound)
     return None
 
@@ -79,12 +79,7 @@ def causes_in_config(facts: Facts, subject: Subject) -> list[str]:
             for name, (ours, theirs) in settings.items()
             if ours != theirs
         ]
-    longest = facts.positions
-    cycled = [min(size, longest) for size in subject.windows or [longest]] * facts.layers
-    if (
-        cycled[: facts.layers] != [min(size or longest, longest) for size in facts.windows]
-        and facts.edges
-    ):
+    if facts.wrong_windows(subject.windows, subject.room(facts).total):
         causes.append(
             "A lost or wrong attention window: "
             f"the model's is {facts.edges.get('attention window')} "

@@ -1,5 +1,7 @@
 """What a golden file says about its model, and whether a subject can be that model."""
 
+from itertools import cycle
+
 from llmconv.checkpoint.config import CheckpointConfig
 from llmconv.checkpoint.graph import CLASSES
 from llmconv.documents import Document
@@ -36,6 +38,11 @@ class Facts(Document):
         window = min((size for size in self.windows if size), default=None)
         edges = {"attention window": window, "original longrope length": self.longrope_length}
         return {name: edge for name, edge in edges.items() if edge and edge < self.positions}
+
+    def wrong_windows(self, windows: list[int] | None, longest: int) -> int:
+        """How many layers these windows get wrong, for sequences of up to `longest` tokens."""
+        pairs = zip(self.windows, cycle(windows or [longest]))
+        return sum(min(size or longest, longest) != min(given, longest) for size, given in pairs)
 
 
 def check_config_fits(facts: Facts, config: CheckpointConfig, subject: str) -> None:

@@ -33,9 +33,9 @@ NUDGED = "run_float32"  # a second float32 run that rounds differently
 PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
 
-def rounded(dtype: str) -> str:
-    """The trace in float32 arithmetic, with weights merged and rounded to this dtype."""
-    return f"weights_{dtype}"
+def rounded(dtype: str, of: str = "weights") -> str:
+    """The trace in float32 arithmetic, with the merged weights or BASE's rounded to this dtype."""
+    return f"{of}_{dtype}"
 
 
 def computed_in(dtype: str) -> str:
@@ -92,6 +92,9 @@ class Golden:
     def with_weights(self, dtype: str) -> Trace:
         """Where rounding to the dtype changes no weight, no separate trace is kept."""
         return self.traces.get(rounded(dtype), self.traces[EXACT])
+
+    def bare(self, dtype: str) -> Trace:
+        return self.traces.get(rounded(dtype, BASE), self.traces[BASE])
 
     def noise(self) -> dict[str, Json]:
         return {

@@ -13,6 +13,7 @@ from llmconv.validate.prompt_file import Entry
 
 PROMPT_TOKENS = 512  # in all; fewer hide faults in the positions
 NEW_TOKENS = 16
+_LARGE_MODEL = 2e9  # parameters; each new token reads them all, so such a model gets half as many
 _PROMPT_LENGTH = 128
 _PAST_THE_EDGE = 64
 # What one long prompt may cost in a pass: about two minutes on two cores, and 1 GB of scores.
@@ -77,6 +78,8 @@ def untested(facts: Facts, lengths: list[int]) -> list[str]:
 def _new_tokens(facts: Facts, length: int, room: Room, wanted: int) -> int:
     # HF switches its longrope table as a sequence grows; TensorRT-LLM keeps the prompt's.
     edge = facts.longrope_length
+    if facts.parameters > _LARGE_MODEL:
+        wanted = min(wanted, NEW_TOKENS // 2)
     limit = min(edge, room.total) if edge and length <= edge else room.total
     return max(1, min(wanted, limit - length))
 

@@ -16,6 +16,7 @@ import numpy as np
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
 
+# These belong to the golden format: a file recorded with other values could not be read.
 TOP_TOKENS = 128
 SWEPT_TOKENS = 256
 SCORED_PROMPT_POSITIONS = 256  # the last of each prompt

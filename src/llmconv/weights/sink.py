@@ -76,7 +76,7 @@ def scratch(purpose: str, size: int, offset: int) -> NDArray[np.uint8]:
     """Bytes that this thread reuses, placed so that they can go to `offset` without a copy."""
     buffer: NDArray[np.uint8] | None = getattr(_own, purpose, None)
     if buffer is None or len(buffer) < size + _PAGE:
-        buffer = np.empty(size + _PAGE, np.uint8)
+        buffer = np.frombuffer(mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE), np.uint8)
         setattr(_own, purpose, buffer)
     start = (offset - buffer.ctypes.data) % _PAGE
     return buffer[start : start + size]

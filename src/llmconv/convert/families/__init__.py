@@ -1,37 +1,26 @@
 """One file for each family: its config keys, with transformers' defaults, and a rule per tensor."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from llmconv.convert.families import (
-    falcon,
-    gpt2,
-    gpt_bigcode,
-    gpt_neo,
-    gpt_neox,
-    gptj,
-    llama,
-    opt,
-    phi3,
-    qwen,
-)
 from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.documents import Json
 from llmconv.errors import InputError
 from llmconv.text import listing
 
-FAMILIES: dict[str, Callable[[HFConfig], ModelSpec]] = {
-    "falcon": falcon.describe,
-    "gpt2": gpt2.describe,
-    "gpt_bigcode": gpt_bigcode.describe,
-    "gpt_neo": gpt_neo.describe,
-    "gpt_neox": gpt_neox.describe,
-    "gptj": gptj.describe,
-    "llama": llama.describe,
-    "mistral": llama.describe_mistral,
-    "opt": opt.describe,
-    "phi3": phi3.describe,
-    "qwen2": qwen.describe_qwen2,
-    "qwen3": qwen.describe_qwen3,
+# By model_type, the file and its function. Only the one that is needed is imported.
+FAMILIES = {
+    "falcon": "falcon.describe",
+    "gpt2": "gpt2.describe",
+    "gpt_bigcode": "gpt_bigcode.describe",
+    "gpt_neo": "gpt_neo.describe",
+    "gpt_neox": "gpt_neox.describe",
+    "gptj": "gptj.describe",
+    "llama": "llama.describe",
+    "mistral": "llama.describe_mistral",
+    "opt": "opt.describe",
+    "phi3": "phi3.describe",
+    "qwen2": "qwen.describe_qwen2",
+    "qwen3": "qwen.describe_qwen3",
 }
 
 
@@ -46,4 +35,6 @@ def describe(config: Json, where: str) -> ModelSpec:
     hf = HFConfig(config, where)
     if config.get("is_causal") is False:
         raise hf.unsupported("is_causal = false", "its decoders mask later tokens")
-    return FAMILIES[config["model_type"]](hf)
+    file, function = FAMILIES[config["model_type"]].split(".")
+    spec: ModelSpec = getattr(import_module(f"{__name__}.{file}"), function)(hf)
+    return spec

@@ -1,5 +1,6 @@
 """Configs and tokenizers as transformers reads them. No remote code is ever run."""
 
+import logging
 import re
 import tempfile
 import warnings
@@ -33,6 +34,9 @@ def quietly() -> Iterator[None]:
     """transformers and PEFT talk a lot about things that we check ourselves."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    logging.getLogger("bitsandbytes").setLevel(
+        logging.ERROR
+    )  # PEFT imports it, and we never use it
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")

@@ -82,6 +82,9 @@ def record(
             add(golden.rounded(dtype), reference.with_weights(dtype), f"{dtype} weights")
         if reference.adapters:
             add(golden.BASE, reference.without_adapters(), "the bare base", hidden=False)
+            for dtype in filter(reference.rounding_changes_base, weight_dtypes):
+                name, label = golden.rounded(dtype, golden.BASE), f"the bare base in {dtype}"
+                add(name, reference.without_adapters(dtype), label, hidden=False)
     for dtype in run_dtypes:
         name, label = golden.computed_in(dtype), f"{dtype} noise"
         add(name, reference.computed_in(dtype), label, hidden=False)

@@ -65,15 +65,18 @@ class Reference:
             self.stored, self.merged, self.exact.module.config.get_text_config().vocab_size
         )
 
-    def without_adapters(self) -> StreamedModel:
-        return self._plain(self.config, self.bare)
+    def without_adapters(self, dtype: str = "float32") -> StreamedModel:
+        if not self.rounding_changes_base(dtype):
+            return self._plain(self.config, self.bare)
+        return self._plain(*known_differences.as_stored(self.config, self.bare, dtype))
 
     def rounding_changes(self, dtype: str) -> bool:
-        if dtype == "float32":
-            return False
+        return dtype != "float32" and (bool(self.adapters) or self.rounding_changes_base(dtype))
+
+    def rounding_changes_base(self, dtype: str) -> bool:
         dtypes = {info.dtype for info in self.base.weights.tensors.values()}
         folded = known_differences.has_folded_weights(self.config)
-        return bool(self.adapters) or folded or dtypes != {FLOAT_CODES[dtype]}
+        return dtype != "float32" and (folded or dtypes != {FLOAT_CODES[dtype]})
 
     def with_weights(self, dtype: str) -> StreamedModel:
         if not self.rounding_changes(dtype):

@@ -55,9 +55,9 @@ def run_in_child(
     path = str(subject.folder.path("config.json").parent.resolve())
     job_file.write_bytes(json_bytes(job | {"path": path, "requests": requests}))
     note(f"running {len(requests)} prompts in TensorRT-LLM; the log is {log}")
-    status = run_logged(
-        [*launch.launcher, sys.executable, "-m", _CHILD, str(job_file)], log, launch.timeout
-    )
+    arguments = [*launch.launcher, sys.executable, "-m", _CHILD, str(job_file)]
+    # `python -m` imports from its working directory, which must not be the user's.
+    status = run_logged(arguments, log, launch.timeout, folder=scratch)
 
     recorder, tokens = recorder_for(golden), {}
     for request in requests:

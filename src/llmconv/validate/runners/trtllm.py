@@ -100,7 +100,7 @@ class EngineSubject(Subject):
                 "The engine was built without --gather-context-logits, "
                 "so of each prompt only the last position was compared."
             )
-        job["needs_context"] = build.gather_context_logits
+        job["needs_context"] = build.gather_context_logits and not pipelined
         return run_in_child(self, golden, job, self._launch, notes)
 
 
