@@ -29,7 +29,7 @@ from llmconv.version import __version__
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
 
-_NAMED_RIVALS = 5
+_NAMED_RIVALS = 64
 _MOST_FLOAT32_KL = 1e-5
 
 

@@ -69,17 +69,17 @@ def _position_points(result: ValidationResult) -> list[_Point]:
 
 
 def _plot(points: Sequence[_Point]) -> dict[str, object] | None:
-    """Coordinates on a log scale. Values that are not finite go at the top."""
+    """Coordinates on a log scale. Zero goes at the bottom, and what is not finite at the top."""
     if not points:
         return None
-    values = [max(v, _FLOOR) for p in points for v in (p.value, p.bound) if v is not None] or [1.0]
+    values = [max(v, _FLOOR) for p in points for v in (p.value, p.bound) if v] or [1.0]
     low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
 
     def x(index: int) -> float:
         return round(_LEFT + (index + 0.5) / len(points) * (_RIGHT - _LEFT), 1)
 
     def y(value: float | None) -> float:
-        height = 1.0 if value is None else (math.log10(max(value, _FLOOR)) - low) / (high - low)
+        height = 1.0 if value is None else (math.log10(max(value, 10.0**low)) - low) / (high - low)
         return round(_BOTTOM - height * (_BOTTOM - _TOP), 1)
 
     ticks = [(x(index), point.tick) for index, point in enumerate(points) if point.tick]
