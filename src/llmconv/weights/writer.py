@@ -19,7 +19,7 @@ from llmconv.weights.source import TensorSource
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
 
-_JOB_BYTES = 5 << 20
+_JOB_BYTES = 7 << 20
 _MOST_THREADS = 4  # each holds a job in memory, and more would only wait for the disk
 
 
