@@ -1,12 +1,12 @@
-"""What earlier releases wrote, and the names that they exported. The samples are never edited."""
+"""What earlier releases wrote, and the surface that they had. The samples are never edited."""
 
-import inspect
-import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from support import surface
 from support.models import edited_tensors, make_adapter, make_model, read_json
 from support.processes import TESTS
 
@@ -49,13 +49,23 @@ def test_a_recipe_of_format_1(base, adapter):
     assert [stage.verdict for stage in result.stages] == ["planned"] * 5
 
 
-def public_names():
-    """By exported name: a function's arguments, or a result's fields."""
-    exported = {name: getattr(llmconv, name) for name in llmconv.__all__ if name != "__version__"}
-    return {name: list(inspect.signature(value).parameters) for name, value in exported.items()}
+RELEASED = read_json(SAMPLES / "surface-1.json")
 
 
-def test_no_public_name_has_gone():
-    now = public_names()
-    for name, parts in json.loads((SAMPLES / "interface-1.json").read_text()).items():
-        assert set(parts) <= set(now[name]), name
+@pytest.mark.parametrize(
+    ("part", "describe"), [("python", surface.python_surface), ("flags", surface.flag_surface)]
+)
+def test_the_released_functions_and_flags_still_work(part, describe):
+    assert surface.broken_promises(RELEASED[part], describe()) == {}
+    assert surface.newly_required(RELEASED[part], describe()) == []
+
+
+def test_the_released_json_keys_and_exit_codes_still_hold(cli, doubles):
+    assert surface.broken_promises(RELEASED["json"], surface.json_surface(cli)) == {}
+
+
+def test_a_change_of_the_surface_is_noticed():
+    released = {"f(a) default": "1", "f(b) default": "2", "f(c) default": surface.REQUIRED}
+    now = {"f(a) default": "3", "f(c) default": "None", "f(d) default": surface.REQUIRED}
+    assert surface.broken_promises(released, now).keys() == {"f(a) default", "f(b) default"}
+    assert surface.newly_required(released, now) == ["f(d) default"]
