@@ -4,17 +4,20 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.models import contents, edit_json
+from support.models import contents, edit_json, make_adapter
 from support.processes import LLMCONV, run
 
 import llmconv
 
 COMMIT = "c0ffee" + "0" * 34
+SECOND_COMMIT = "decaf" + "0" * 35
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -38,20 +41,21 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(401, X_Error_Code="GatedRepo")
         if not match or match[1] not in self.server.repos:
             return self.answer(404, X_Error_Code="RepoNotFound")
-        if match[2] not in (None, "main", "v2", COMMIT):
+        commit = SECOND_COMMIT if match[1] == "second" else COMMIT
+        if match[2] not in (None, "main", "v2", commit):
             return self.answer(404, X_Error_Code="RevisionNotFound")
         folder = self.server.repos[match[1]]
         if listing:
             files = [{"rfilename": path.name} for path in folder.iterdir()]
             return self.answer(
-                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode()
+                200, json.dumps({"id": match[1], "sha": commit, "siblings": files}).encode()
             )
         data = (folder / match[3]).read_bytes()
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self.answer(206, data[int(part[1]) : int(part[2]) + 1])
         if self.command == "GET":
             self.server.downloads.append(match[3])
-        return self.answer(200, data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=COMMIT)
+        return self.answer(200, data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -96,6 +100,21 @@ def test_ids_give_the_same_output_and_fetch_only_what_is_needed(hub, base, adapt
     )
     assert offline.returncode == 0, offline.stderr
     assert "cached copy" in offline.stderr
+
+
+def test_each_hub_adapter_keeps_its_own_revision(hub, base, adapter):
+    make_adapter(Path("second"), base, seed=5)
+    hub.repos["second"] = Path("second").absolute()
+    words = ["convert", "--model-dir", "org/base"]
+    for location in ("org/lora", adapter, "org/second"):
+        words += ["--adapter-dir", location]
+    assert hub.llmconv(*words).returncode == 0
+    printed = shlex.split(llmconv.build(dry_run=True).next_command)
+    revisions = [value for flag, value in pairwise(printed) if flag == "--adapter-revision"]
+    assert revisions == [COMMIT, "", SECOND_COMMIT]
+    assert hub.llmconv("convert", *printed[2:-2], "--dry-run").returncode == 0
+    two = ["--adapter-revision", "v2"] * 2
+    assert "3 adapters cannot take 2 revisions" in hub.llmconv(*words, *two).stderr
 
 
 def test_headers_are_read_without_downloading_weights(hub):

@@ -1,8 +1,9 @@
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
-from support.models import make_adapter
+from support.models import make_adapter, read_json
 from support.processes import TESTS
 from support.sparse import REAL_MODELS, sparse_adapter, sparse_model
 
@@ -114,6 +115,8 @@ def test_a_missing_gpu_is_an_error_unless_the_build_is_optional(cli, no_trtllm):
         ("  tp_size", "\ttp_size", "line 4 is not valid YAML"),
         ("tp_size: 1", "tp_size: 3", "--tp-size among 1, 2, 4"),
         ("checkpoint.md", "checkpoint.pdf", "names no format"),
+        ("convert:", "merge: bf16\nconvert:", "give it keys of its own, such as dtype"),
+        ("tp_size: 1", "tp_size: [[1]]", "line 4: convert.tp_size cannot be"),
         (
             "validate_engine:\n  prompts: p",
             "validate_engine:\n  prompts: q",
@@ -173,3 +176,44 @@ def test_each_shipped_recipe_plans_on_its_models_shapes(path):
     stages = {stage.stage: stage for stage in result.stages}
     assert {stage.verdict for stage in result.stages} == {"planned"}
     assert stages["convert"].bytes == pytest.approx(gigabytes * 1e9, rel=0.02)
+
+
+def test_a_recipe_takes_the_spellings_that_a_flag_takes():
+    PATH.write_text("adapter_dir: ../lora\nmerge: {dtype: fp32}\nconvert: {dtype: bf16}\n")
+    llmconv.run(PATH, until="convert", overrides={"convert.use_parallel_embedding": "yes"})
+    assert read_json(OUT / "merged/config.json")["dtype"] == "float32"
+    recorded = read_json(OUT / "trt_ckpt/llmconv.json")["options"]
+    assert (recorded["dtype"], recorded["use_parallel_embedding"]) == ("bfloat16", True)
+
+
+def test_a_recipe_can_name_a_golden_file(base, adapter):
+    llmconv.golden(adapter_dir=adapter, prompts="ci/p.jsonl", output="ci/g")
+    PATH.write_text("adapter_dir: ../lora\nvalidate: {golden: g}\n")
+    checked = llmconv.run(PATH, until="validate").stages[2].validation
+    assert (checked.verdict, checked.reference) == ("verified", "the golden file ci/g")
+    assert worked() == []
+    llmconv.golden(model_dir=base, prompts="ci/p.jsonl", output="ci/g", force=True)
+    assert llmconv.run(PATH, until="validate").failed
+
+
+def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles):
+    calls = []
+
+    def count(name):
+        module, _, attribute = name.rpartition(".")
+        function = getattr(import_module(module), attribute)
+        monkeypatch.setattr(
+            import_module(module), attribute, lambda *given: calls.append(name) or function(*given)
+        )
+
+    steps = [
+        "llmconv.merge.overlay.apply_adapters",
+        "llmconv.commands.merge.plan_folder",
+        "llmconv.commands.convert.plan_checkpoint",
+        "llmconv.commands.build.plan_build",
+        "llmconv.commands.build.check_machine",
+    ]
+    for step in steps:
+        count(step)
+    llmconv.run(PATH)
+    assert calls == steps

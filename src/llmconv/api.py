@@ -1,33 +1,32 @@
-"""Each command as a function. Their work is imported on first use, so that start-up stays short.
+"""Each command as a typed function. options.py declares and documents the arguments.
 
-A model or adapter given as a `str` may be a folder or a Hub id; a `Path` is always a folder.
+Each function imports its work when it is called, so that start-up stays short.
 """
 
+import inspect as _inspect
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from llmconv.options import (
-    BuildOptions,
-    Inputs,
-    Layout,
-    Location,
-    Overrides,
-    ValidateOptions,
-    several,
-)
-from llmconv.results import (
-    BuildResult,
-    ConvertResult,
-    DoctorResult,
-    GoldenResult,
-    InspectResult,
-    MergeResult,
-    RunResult,
-    ValidationResult,
-)
+from llmconv import options, results
+from llmconv.option_types import Options
+
+Location = str | os.PathLike[str]  # a `str` may be a Hub id; a `Path` is always on disk
+F = TypeVar("F", bound=Callable[..., object])
 
 
+def _documented(declarations: type[Options]) -> Callable[[F], F]:
+    """Add each option's help to a function's docstring."""
+
+    def extend(function: F) -> F:
+        lines = [f"    {option.name}: {option.help}" for option in declarations.declared()]
+        function.__doc__ = "\n".join([_inspect.getdoc(function) or "", "", "Args:", *lines])
+        return function
+
+    return extend
+
+
+@_documented(options.MergeOptions)
 def merge(
     *,
     adapter_dir: Location | Sequence[Location],
@@ -35,20 +34,22 @@ def merge(
     output_dir: Location = "merged-bf16",
     dtype: str = "bfloat16",
     revision: str | None = None,
-    adapter_revision: str | None = None,
+    adapter_revision: str | Sequence[str] | None = None,
+    dry_run: bool = False,
     threads: int | None = None,
     force: bool = False,
-) -> MergeResult:
+) -> results.MergeResult:
     """Merge adapters, in order, into a float base, and write a complete Hugging Face folder."""
-    from llmconv.commands.merge import run_merge
+    given = options.MergeOptions(**locals())
+    from llmconv.commands.merge import MergeJob
 
-    inputs = Inputs(model_dir, several(adapter_dir), revision, adapter_revision)
-    return run_merge(inputs, Path(output_dir), dtype, force, threads)
+    return MergeJob(given).execute()
 
 
+@_documented(options.ConvertOptions)
 def convert(
     *,
-    model_dir: Location,
+    model_dir: Location | None = None,
     adapter_dir: Location | Sequence[Location] | None = None,
     output_dir: Location = "trt_ckpt",
     dtype: str = "auto",
@@ -57,20 +58,20 @@ def convert(
     use_parallel_embedding: bool = False,
     embedding_sharding_dim: int = 0,
     revision: str | None = None,
-    adapter_revision: str | None = None,
+    adapter_revision: str | Sequence[str] | None = None,
     dry_run: bool = False,
     mpi: bool = False,
     threads: int | None = None,
     force: bool = False,
-) -> ConvertResult:
+) -> results.ConvertResult:
     """Write a TensorRT-LLM checkpoint, merging any adapters on the way."""
-    from llmconv.commands.convert import run_convert
+    given = options.ConvertOptions(**locals())
+    from llmconv.commands.convert import convert_in_group
 
-    inputs = Inputs(model_dir, several(adapter_dir), revision, adapter_revision)
-    layout = Layout(tp_size, pp_size, use_parallel_embedding, embedding_sharding_dim)
-    return run_convert(inputs, Path(output_dir), dtype, layout, force, dry_run, mpi, threads)
+    return convert_in_group(given)
 
 
+@_documented(options.BuildOptions)
 def build(
     *,
     checkpoint_dir: Location = "trt_ckpt",
@@ -84,33 +85,34 @@ def build(
     timeout: float | None = None,
     dry_run: bool = False,
     force: bool = False,
-) -> BuildResult:
-    """Check a checkpoint and this machine, then run trtllm-build. `extra_args` are passed on."""
-    from llmconv.commands.build import run_build
+) -> results.BuildResult:
+    """Check a checkpoint and this machine, then run trtllm-build. A dry run needs no GPU."""
+    given = options.BuildOptions(**locals())
+    from llmconv.commands.build import BuildJob
 
-    limits = (max_batch_size, max_input_len, max_seq_len, max_num_tokens)
-    options = BuildOptions(*limits, gather_context_logits, tuple(extra_args))
-    return run_build(Path(checkpoint_dir), Path(output_dir), options, force, dry_run, timeout)
+    return BuildJob(given).execute()
 
 
+@_documented(options.GoldenOptions)
 def golden(
     *,
-    model_dir: Location,
     output: Location,
+    model_dir: Location | None = None,
     adapter_dir: Location | Sequence[Location] | None = None,
     prompts: Location | None = None,
     device: str = "cpu",
     revision: str | None = None,
-    adapter_revision: str | None = None,
+    adapter_revision: str | Sequence[str] | None = None,
     force: bool = False,
-) -> GoldenResult:
+) -> results.GoldenResult:
     """Record the reference's outputs and noise, so that `validate` needs no Hugging Face model."""
-    from llmconv.commands.golden import run_golden
+    given = options.GoldenOptions(**locals())
+    from llmconv.commands.golden import GoldenJob
 
-    inputs = Inputs(model_dir, several(adapter_dir), revision, adapter_revision)
-    return run_golden(inputs, Path(output), _path(prompts), device, force)
+    return GoldenJob(given).run()
 
 
+@_documented(options.ValidateOptions)
 def validate(
     *,
     model_dir: Location | None = None,
@@ -130,41 +132,34 @@ def validate(
     min_top1: float | None = None,
     max_hidden_error: float | None = None,
     revision: str | None = None,
-    adapter_revision: str | None = None,
-) -> ValidationResult:
+    adapter_revision: str | Sequence[str] | None = None,
+) -> results.ValidationResult:
     """Compare one subject with one reference. A mismatch is returned, not raised."""
-    from llmconv.commands.validate import run_validate
+    given = options.ValidateOptions(**locals())
+    from llmconv.commands.validate import ValidateJob
 
-    options = ValidateOptions(
-        prompts=_path(prompts),
-        reports=tuple(map(Path, several(report))),
-        device=device,
-        runtime=runtime,
-        tp_size=tp_size,
-        timeout=timeout,
-        overrides=Overrides(max_kl, max_logit_error, min_top1, max_hidden_error),
-    )
-    inputs = Inputs(model_dir, several(adapter_dir), revision, adapter_revision)
-    subjects = {"merged": merged_dir, "checkpoint": checkpoint_dir, "engine": engine_dir}
-    return run_validate(inputs, _path(golden), subjects, options)
+    return ValidateJob(given).run()
 
 
+@_documented(options.InspectOptions)
 def inspect(
     path: Location, *, revision: str | None = None, gpu_memory: float | None = None
-) -> InspectResult:
-    """Describe a model, adapter, checkpoint or engine from its headers. `gpu_memory` is in GiB."""
-    from llmconv.commands.inspect import run_inspect
+) -> results.InspectResult:
+    """Describe a model, adapter, checkpoint or engine from its headers."""
+    given = options.InspectOptions(**locals())
+    from llmconv.commands.inspect import inspect_folder
 
-    return run_inspect(path, revision, gpu_memory)
+    return inspect_folder(given)
 
 
-def doctor() -> DoctorResult:
+def doctor() -> results.DoctorResult:
     """Say which stages this machine can run, and how to get the rest."""
-    from llmconv.commands.doctor import run_doctor
+    from llmconv.commands.doctor import examine_machine
 
-    return run_doctor()
+    return examine_machine()
 
 
+@_documented(options.RunOptions)
 def run(
     recipe: Location,
     *,
@@ -172,12 +167,9 @@ def run(
     until: str | None = None,
     dry_run: bool = False,
     force: bool = False,
-) -> RunResult:
-    """Run a recipe's stages, skipping those that are up to date. `overrides` has dotted keys."""
+) -> results.RunResult:
+    """Run a recipe's stages, skipping those that are up to date."""
+    given = options.RunOptions(**locals())
     from llmconv.recipe.runner import run_recipe
 
-    return run_recipe(Path(recipe), overrides or {}, until, dry_run, force)
-
-
-def _path(location: Location | None) -> Path | None:
-    return None if location is None else Path(os.path.expanduser(location))
+    return run_recipe(given)

@@ -38,3 +38,15 @@ class RunError(LlmconvError):
     """An outside tool, a download or the disk failed midway."""
 
     exit_code = 4
+
+
+def as_llmconv_error(error: Exception) -> LlmconvError:
+    """The error itself if it is ours. Any other is the machine's fault, or a bug."""
+    if isinstance(error, LlmconvError):
+        return error
+    found = f"{type(error).__name__}: {error}"[:500]
+    if isinstance(error, OSError | MemoryError | ImportError):
+        fix = "check this machine with `llmconv doctor`; --debug shows where it happened"
+        return RunError("llmconv could not finish", found=found, fix=fix)
+    fix = "run it again with --debug, and report the traceback"
+    return RunError("llmconv failed; this is a bug in it", found=found, fix=fix)

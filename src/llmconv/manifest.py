@@ -52,20 +52,19 @@ class Manifest(Document):
     weights_precision: str | None = None
     gpu: dict[str, str] | None = None
 
-    def origin(self, role: str) -> Origin | None:
-        return next((origin for origin in self.inputs if origin.role == role), None)
-
-    def input_flags(self) -> list[str]:
-        """The inputs as a command would take them."""
-        words = []
-        for origin in self.inputs:
-            words += [f"--{origin.role}-dir", origin.location]
-            if origin.commit:
-                words += [
-                    "--revision" if origin.role == "model" else "--adapter-revision",
-                    origin.commit,
-                ]
-        return words
+    def fine_tune_options(self) -> Json:
+        """The options that name its model and adapters again. Empty if it records no model."""
+        model = next((item for item in self.inputs if item.role == "model"), None)
+        if model is None:
+            return {}
+        adapters = [item for item in self.inputs if item.role == "adapter"]
+        commits = [item.commit or "" for item in adapters]
+        return {
+            "model_dir": model.location,
+            "revision": model.commit,
+            "adapter_dir": [item.location for item in adapters],
+            "adapter_revision": commits if any(commits) else [],
+        }
 
     def stale_files(self, folder: Path) -> list[str]:
         return [

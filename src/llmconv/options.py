@@ -1,109 +1,246 @@
-"""The options of each command, checked as far as they can be on their own."""
+"""Every option of every command, declared once with its default, type and help.
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+Flags, recipe keys, a manifest's options, `next:` commands and the API's documentation all derive
+from these classes. A new option takes a field here, and an argument in api.py.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llmconv.errors import InputError
-from llmconv.text import listing
+from llmconv.option_types import (
+    ASSIGNMENT,
+    BOUND,
+    COUNT,
+    FILE,
+    FOLDER,
+    FOLDER_OR_ID,
+    FRACTION,
+    GIBIBYTES,
+    REQUIRED,
+    SECONDS,
+    SWITCH,
+    TEXT,
+    Options,
+    Scope,
+    one_of,
+    option,
+    repeated,
+)
 
-Location = str | os.PathLike[str]
+COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
-DEVICES = ("cpu", "cuda")
 DTYPES = ("bfloat16", "float16", "float32")
-_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
-def dtype_name(given: str, *also: str) -> str:
-    return one_of("--dtype", _DTYPE_ALIASES.get(given, given), (*also, *DTYPES))
+def _output_dir(default: str) -> Any:
+    return option(default, FOLDER, "The folder to write.", COMMAND)
 
 
-def one_of(flag: str, given: str, choices: tuple[str, ...]) -> str:
-    if given not in choices:
-        raise InputError(f"{flag} cannot be {given!r}", fix=f"use one of {listing(choices)}")
-    return given
+def _force() -> Any:
+    return option(False, SWITCH, "Replace an output that llmconv wrote.", COMMAND)
 
 
-def require_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value > 0:
-            flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{flag} cannot be {value}", fix="give a number above zero")
+def _dry_run() -> Any:
+    return option(False, SWITCH, "Check the inputs from their headers; write nothing.", COMMAND)
 
 
-def several(given: Location | Sequence[Location] | None) -> tuple[Location, ...]:
-    return (given,) if isinstance(given, str | os.PathLike) else tuple(given or ())
+def _threads() -> Any:
+    return option(None, COUNT, "Threads that write; by default 4, or 2 on one core.", COMMAND)
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """A base model, and the adapters to lay over it in order."""
+@dataclass(frozen=True, kw_only=True)
+class FineTuneOptions(Options):
+    """A base model, and the adapters to apply to it."""
 
-    model: Location | None
-    adapters: tuple[Location, ...] = ()
-    revision: str | None = None
-    adapter_revision: str | None = None
+    model_dir: str | Path | None = option(
+        None,
+        FOLDER_OR_ID,
+        "A Hugging Face model with float weights; by default, the one that the adapter names.",
+        COMMAND,
+    )
+    adapter_dir: tuple[str | Path, ...] = option(
+        None, repeated(FOLDER_OR_ID), "A PEFT adapter. Several apply in order.", COMMAND
+    )
+    revision: str | None = option(None, TEXT, "The model's Hub branch, tag or commit.", COMMAND)
+    adapter_revision: tuple[str, ...] = option(
+        None, repeated(TEXT), "The adapters' Hub revision: one for all, or one for each.", COMMAND
+    )
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(FineTuneOptions):
+    command_name = "merge"
+
+    output_dir: Path = _output_dir("merged-bf16")
+    dtype: str = option("bfloat16", one_of(*DTYPES, aliases=_SHORT_DTYPES), "The weights' dtype.")
+    dry_run: bool = _dry_run()
+    threads: int | None = _threads()
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Options):
     """How a checkpoint is spread over GPUs."""
 
-    tp_size: int = 1
-    pp_size: int = 1
-    use_parallel_embedding: bool = False
-    embedding_sharding_dim: int = 0
-
-    def __post_init__(self) -> None:
-        require_positive(tp_size=self.tp_size, pp_size=self.pp_size)
-        one_of("--embedding-sharding-dim", str(self.embedding_sharding_dim), ("0", "1"))
+    tp_size: int = option(1, COUNT, "Tensor parallelism: the GPUs that share each layer.")
+    pp_size: int = option(1, COUNT, "Pipeline parallelism: the number of stages.")
+    use_parallel_embedding: bool = option(False, SWITCH, "Split the embeddings over the ranks too.")
+    embedding_sharding_dim: int = option(
+        0, one_of(0, 1), "Split the embeddings by vocabulary (0) or by hidden size (1)."
+    )
 
     @property
     def world_size(self) -> int:
         return self.tp_size * self.pp_size
 
 
-@dataclass(frozen=True)
-class BuildOptions:
-    max_batch_size: int | None = None
-    max_input_len: int | None = None
-    max_seq_len: int | None = None
-    max_num_tokens: int | None = None
-    gather_context_logits: bool = False
-    extra_args: tuple[str, ...] = ()
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(Layout, FineTuneOptions):
+    command_name = "convert"
 
-
-@dataclass(frozen=True)
-class Overrides:
-    """Bounds that replace the measured ones."""
-
-    max_kl: float | None = None
-    max_logit_error: float | None = None
-    min_top1: float | None = None
-    max_hidden_error: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            highest = 1 if name == "min_top1" else 1e30
-            if value is not None and not 0 <= value <= highest:
-                raise InputError(
-                    f"--{name.replace('_', '-')} cannot be {value}",
-                    fix="give a fraction from 0 to 1" if highest == 1 else "give 0 or more",
-                )
+    output_dir: Path = _output_dir("trt_ckpt")
+    dtype: str = option(
+        "auto",
+        one_of("auto", *DTYPES, aliases=_SHORT_DTYPES),
+        "The weights' dtype. auto keeps a 16-bit model's, and makes float16 of float32.",
+    )
+    dry_run: bool = _dry_run()
+    mpi: bool = option(False, SWITCH, "Share the work among mpirun's or srun's processes.", COMMAND)
+    threads: int | None = _threads()
+    force: bool = _force()
 
 
 @dataclass(frozen=True, kw_only=True)
-class ValidateOptions:
-    prompts: Path | None = None
-    reports: tuple[Path, ...] = ()
-    device: str = "cpu"
-    runtime: str = "transformers"
-    tp_size: int = 1
-    timeout: float = 1800
-    overrides: Overrides = field(default_factory=Overrides)
+class BuildOptions(Options):
+    command_name = "build"
+
+    checkpoint_dir: Path = option("trt_ckpt", FOLDER, "From any converter.", COMMAND)
+    output_dir: Path = _output_dir("trt_engine")
+    max_batch_size: int | None = option(None, COUNT, "Requests at a time; by default 8.")
+    max_input_len: int | None = option(None, COUNT, "The longest prompt; by default all that fits.")
+    max_seq_len: int | None = option(
+        None, COUNT, "Prompt plus answer; by default the model's positions, up to 8192."
+    )
+    max_num_tokens: int | None = option(
+        None, COUNT, "Tokens in one step; by default up to 8192, and at least one prompt."
+    )
+    gather_context_logits: bool = option(
+        False, SWITCH, "Let validate compare every prompt position. It costs KV reuse in serving."
+    )
+    extra_args: tuple[str, ...] = option(
+        (), repeated(TEXT), "More arguments for trtllm-build, one word each.", spelling="--"
+    )
+    timeout: float | None = option(None, SECONDS, "Stop a build that takes longer.", RECIPE)
+    dry_run: bool = _dry_run()
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOptions(FineTuneOptions):
+    """What transformers runs as the reference, and where."""
+
+    prompts: Path | None = option(
+        None, FILE, "Lines of text, or JSON Lines of text, chat messages or token ids."
+    )
+    device: str = option("cpu", one_of("cpu", "cuda"), "Where transformers runs.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoldenOptions(ReferenceOptions):
+    command_name = "golden"
+
+    output: Path = option(REQUIRED, FILE, "The golden file to write.", COMMAND)
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidateOptions(ReferenceOptions):
+    command_name = "validate"
+
+    golden: Path | None = option(None, FILE, "A recorded reference, instead of the model.")
+    merged_dir: str | Path | None = option(None, FOLDER_OR_ID, "Check a merged model.", COMMAND)
+    checkpoint_dir: Path | None = option(None, FOLDER, "Check a checkpoint, on the CPU.", COMMAND)
+    engine_dir: Path | None = option(None, FOLDER, "Check an engine, on its GPUs.", COMMAND)
+    report: tuple[Path, ...] = option(
+        None, repeated(FILE), "Write a .json, .xml (JUnit), .md or .html report, or several."
+    )
+    runtime: str = option(
+        "transformers",
+        one_of("transformers", "trtllm"),
+        "What runs a merged model; trtllm is TensorRT-LLM's PyTorch backend.",
+        COMMAND,
+    )
+    tp_size: int = option(1, COUNT, "GPUs for the trtllm runtime.", COMMAND)
+    timeout: float = option(1800, SECONDS, "Stop TensorRT-LLM if it takes longer.", RECIPE)
+    max_kl: float | None = option(None, BOUND, "Replace the measured bound on mean KL.")
+    max_logit_error: float | None = option(None, BOUND, "Replace the bound on any logit's error.")
+    min_top1: float | None = option(None, FRACTION, "Replace the bound on top-1 agreement.")
+    max_hidden_error: float | None = option(
+        None, BOUND, "Replace the bound on each layer's relative error."
+    )
 
     def __post_init__(self) -> None:
-        one_of("--device", self.device, DEVICES)
-        one_of("--runtime", self.runtime, ("transformers", "trtllm"))
-        require_positive(tp_size=self.tp_size, timeout=self.timeout)
+        super().__post_init__()
+        if [self.merged_dir, self.checkpoint_dir, self.engine_dir].count(None) != 2:
+            raise InputError(
+                "validate takes exactly one subject",
+                fix="pass one of --merged-dir, --checkpoint-dir and --engine-dir",
+            )
+        if self.golden and (self.adapter_dir or self.prompts):
+            raise InputError(
+                "a golden file has its own adapter and prompts",
+                fix="pass --adapter-dir and --prompts to `llmconv golden` instead",
+            )
+        if bool(self.golden) == bool(self.model_dir or self.adapter_dir):
+            raise InputError(
+                "validate takes exactly one reference",
+                fix="pass --model-dir, --adapter-dir or both; or --golden",
+            )
+        if self.runtime == "trtllm" and self.checkpoint_dir:
+            raise InputError(
+                "--runtime trtllm cannot run a checkpoint",
+                fix="pass --merged-dir, or build an engine",
+            )
+        if self.tp_size > 1 and not (self.runtime == "trtllm" and self.merged_dir):
+            raise InputError(
+                "--tp-size applies only to --merged-dir with --runtime trtllm",
+                fix="leave it out: a checkpoint or engine has its own layout",
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(Options):
+    command_name = "inspect"
+
+    path: str | Path = option(REQUIRED, FOLDER_OR_ID, "A folder or a Hub id.", spelling="PATH")
+    revision: str | None = option(None, TEXT, "Its Hub branch, tag or commit.")
+    gpu_memory: float | None = option(
+        None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions(Options):
+    command_name = "doctor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    command_name = "run"
+
+    recipe: Path = option(REQUIRED, FILE, "The recipe: a YAML file.", spelling="RECIPE")
+    overrides: tuple[tuple[str, object], ...] = option(
+        None,
+        repeated(ASSIGNMENT),
+        "Override keys such as convert.tp_size. Paths are relative to the recipe.",
+        spelling="--set",
+    )
+    until: str | None = option(
+        None, one_of(*STAGES, aliases={"validate_engine": STAGES[-1]}), "Stop after this stage."
+    )
+    dry_run: bool = _dry_run()
+    force: bool = option(False, SWITCH, "Run the stages that are up to date too.")

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from llmconv.errors import LlmconvError
+
 
 def as_json(result: Any) -> dict[str, Any]:
     """A result's fields, with paths as text."""
@@ -14,12 +16,18 @@ def as_json(result: Any) -> dict[str, Any]:
     return asdict(result, dict_factory=plain)
 
 
+def error_as_json(error: LlmconvError) -> dict[str, Any]:
+    details = {name: getattr(error, name) for name in ("message", "found", "cause", "fix")}
+    return {"error": details, "exit_code": error.exit_code}
+
+
 @dataclass(frozen=True, kw_only=True)
 class MergeResult:
     output_dir: Path
+    dry_run: bool = False
     dtype: str
     tensors: int
-    tensors_changed: int
+    tensors_changed: int  # in a dry run, those that the adapters apply to
     change_kept: float | None  # 1.0 is all of it; None if the adapters change nothing
     change_error: float | None
     vocab_size: int | None

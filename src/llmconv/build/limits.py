@@ -6,7 +6,7 @@ from llmconv.build.flags import Flags, take_number
 from llmconv.checkpoint.config import CheckpointConfig
 from llmconv.errors import InputError
 from llmconv.events import note, warn
-from llmconv.options import BuildOptions, require_positive
+from llmconv.options import BuildOptions
 
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LONGEST = 8192
@@ -28,9 +28,6 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
     total = take_number(flags, "--max_seq_len", options.max_seq_len)
     tokens = take_number(flags, "--max_num_tokens", options.max_num_tokens)
     answer = take_number(flags, "--max_output_len", None)
-    require_positive(
-        max_batch_size=batch, max_input_len=prompt, max_seq_len=total, max_num_tokens=tokens
-    )
     positions = config.max_position_embeddings
 
     if total is None and prompt and answer:

@@ -27,6 +27,11 @@ class Checkpoint:
     ranks: list[TensorSource]
     manifest: Manifest | None
 
+    @property
+    def rank_bytes(self) -> int:
+        """The size of the largest rank's tensors."""
+        return max(sum(info.nbytes for info in rank.tensors.values()) for rank in self.ranks)
+
     def ignored_tensors(self) -> list[str]:
         """Tensors that TensorRT-LLM would drop with no more than a warning."""
         ignored: set[str] = set()

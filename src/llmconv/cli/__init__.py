@@ -1,1 +1,1 @@
-"""The command line: one module for each command, with options in and rendering out."""
+"""The command line: options in, rendering out. The flags come from options.py."""

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from llmconv.cli import build, convert, doctor, golden, inspect, merge, run, validate
-from llmconv.cli.shared import show_error
+from llmconv.cli import render
+from llmconv.cli.commands import COMMANDS, register
 from llmconv.errors import InputError
 from llmconv.version import __version__
 
@@ -27,11 +27,8 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-app.command()(merge.merge)
-app.command(cls=convert.Command)(convert.convert)
-app.command(cls=build.Command, context_settings=build.PASS_THROUGH)(build.build)
-for _command in (golden.golden, validate.validate, inspect.inspect, doctor.doctor, run.run):
-    app.command()(_command)
+for _command in COMMANDS:
+    register(app, _command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,7 +71,7 @@ def invoke(arguments: Sequence[str]) -> int:
             raise
         path = getattr(getattr(error, "ctx", None), "command_path", "llmconv")
         usage = InputError(error.format_message(), fix=f"{path} --help")
-    show_error(usage, "--json" in arguments)
+    render.error(usage, "--json" in arguments)
     return usage.exit_code
 
 

@@ -1,1 +1,1 @@
-"""What each command does: opens its inputs, checks them, and calls on the stages."""
+"""One job for each command. A job opens and checks its inputs, then calls on the stages."""

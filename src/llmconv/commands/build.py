@@ -1,78 +1,111 @@
 """llmconv build."""
 
 from dataclasses import asdict
-from pathlib import Path
+from functools import cached_property
+from typing import Any
 
-from llmconv.artifact import Destination
 from llmconv.build.flags import warn_of_unknown_flags
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine
-from llmconv.build.toolchain import check_machine
-from llmconv.checkpoint.folder import open_checkpoint
+from llmconv.build.toolchain import Toolchain, check_machine
+from llmconv.checkpoint.config import CheckpointConfig
+from llmconv.checkpoint.folder import Checkpoint, open_checkpoint
+from llmconv.commands.job import FolderJob
+from llmconv.convert.plan import Plan
 from llmconv.engine import OWN_TOKENIZER, open_engine
 from llmconv.events import note, warn
-from llmconv.folders import Folder, local_folder
+from llmconv.folders import local_folder
 from llmconv.manifest import Input, Manifest, Provenance
-from llmconv.options import BuildOptions, require_positive
+from llmconv.option_types import Scope
+from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
-from llmconv.text import byte_size, command
+from llmconv.text import byte_size
 
 
-def provenance(checkpoint: Folder, options: BuildOptions) -> Provenance:
-    return Provenance("engine", (Input.of("checkpoint", checkpoint),), asdict(options))
+class BuildJob(FolderJob[BuildResult]):
+    options: BuildOptions
 
+    def __init__(self, options: BuildOptions, after: Plan | None = None) -> None:
+        """`after` plans the checkpoint that is yet to be written to `options.checkpoint_dir`."""
+        self.options = options
+        if after:
+            config = CheckpointConfig.model_validate(after.config)
+            self.plan = plan_build(config, options, max(file.nbytes for file in after.files))
+        else:
+            self.plan = plan_build(self._checkpoint.config, options, self._checkpoint.rank_bytes)
 
-def run_build(
-    checkpoint_dir: Path,
-    output: Path,
-    options: BuildOptions,
-    force: bool,
-    dry_run: bool = False,
-    timeout: float | None = None,
-) -> BuildResult:
-    require_positive(timeout=timeout)
-    origin = provenance(local_folder(checkpoint_dir), options)
-    checkpoint = open_checkpoint(origin.inputs[0].folder)
-    check_checkpoint(checkpoint)
-    sizes = (sum(info.nbytes for info in rank.tensors.values()) for rank in checkpoint.ranks)
-    plan = plan_build(checkpoint.config, options, max(sizes))
-    destination = Destination(output, force, origin.inputs)
-    note(f"each rank needs about {byte_size(plan.gpu_bytes)} of GPU memory, plus activations")
+    @cached_property
+    def provenance(self) -> Provenance:
+        snapshot = Input.of("checkpoint", local_folder(self.options.checkpoint_dir))
+        return Provenance("engine", (snapshot,), self.options.values(Scope.MANIFEST))
 
-    flags, tokenizer = _reference(checkpoint.manifest)
-    serve = None
-    if dry_run:
-        warn_of_unknown_flags(plan.flags)
-        if plan.windows:
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        checkpoint = open_checkpoint(self.provenance.inputs[0].folder)
+        check_checkpoint(checkpoint)
+        return checkpoint
+
+    @cached_property
+    def _toolchain(self) -> Toolchain:
+        return check_machine(self.plan)
+
+    def check_machine(self) -> None:
+        _ = self._toolchain
+
+    def would_write(self, manifest: Manifest) -> bool:
+        gpu = manifest.gpu or {}
+        built_for = manifest.versions.get("tensorrt_llm"), gpu.get("compute_capability")
+        here = self._toolchain.version, self._toolchain.gpu.compute_capability
+        return built_for == here and super().would_write(manifest)
+
+    def dry_run(self) -> BuildResult:
+        self._note_memory()
+        warn_of_unknown_flags(self.plan.flags)
+        if self.plan.windows:
             warn(
                 "trtllm-build may fail on the runtime_defaults in this config.json; "
                 "`llmconv build` hides that key from it"
             )
+        checkpoint, output = self.options.checkpoint_dir, self.options.output_dir
         cache = {"--output_timing_cache": [str(output / TIMING_CACHE)]}
-        arguments = plan.command("trtllm-build", checkpoint_dir, output, cache)
-    else:
-        destination.check()
-        tools = check_machine(plan)
-        arguments = build_engine(checkpoint, plan, tools, destination, origin, timeout)
-        serve = open_engine(local_folder(output)).serve_command(tokenizer)
-        if "--adapter-dir" in flags:
+        return self._result(self.plan.command("trtllm-build", checkpoint, output, cache), None)
+
+    def run(self) -> BuildResult:
+        self._note_memory()
+        self.destination.check()
+        arguments = build_engine(
+            self._checkpoint,
+            self.plan,
+            self._toolchain,
+            self.destination,
+            self.provenance,
+            self.options.timeout,
+        )
+        reference = self._reference()
+        if reference.get("adapter_dir"):
             note(OWN_TOKENIZER)
-    return BuildResult(
-        output_dir=output,
-        dry_run=dry_run,
-        command=tuple(arguments),
-        **asdict(plan.limits),
-        gpu_bytes_per_rank=plan.gpu_bytes,
-        attention_windows=tuple(plan.windows) if plan.windows else None,
-        log=None if dry_run else output / LOG,
-        serve_command=serve,
-        next_command=command("llmconv", "validate", *flags, "--engine-dir", output),
-    )
+        engine = open_engine(local_folder(self.options.output_dir))
+        return self._result(arguments, engine.serve_command(reference["model_dir"]))
 
+    def _note_memory(self) -> None:
+        needed = byte_size(self.plan.gpu_bytes)
+        note(f"each rank needs about {needed} of GPU memory, plus activations")
 
-def _reference(manifest: Manifest | None) -> tuple[list[str], str]:
-    """The flags that name the model which a checkpoint was made from, and that model."""
-    model = manifest and manifest.origin("model")
-    if not manifest or not model:
-        return ["--model-dir", "HF_MODEL"], "HF_MODEL"
-    return manifest.input_flags(), model.location
+    def _reference(self) -> dict[str, Any]:
+        """The options that name the model which the checkpoint was made from."""
+        manifest = self._checkpoint.manifest
+        return (manifest and manifest.fine_tune_options()) or {"model_dir": "HF_MODEL"}
+
+    def _result(self, arguments: list[str], serve_command: str | None) -> BuildResult:
+        output, plan = self.options.output_dir, self.plan
+        return BuildResult(
+            output_dir=output,
+            dry_run=self.options.dry_run,
+            command=tuple(arguments),
+            **asdict(plan.limits),
+            gpu_bytes_per_rank=plan.gpu_bytes,
+            attention_windows=tuple(plan.windows) if plan.windows else None,
+            log=None if self.options.dry_run else output / LOG,
+            serve_command=serve_command,
+            next_command=ValidateOptions.command_line(**self._reference(), engine_dir=output),
+        )

@@ -1,104 +1,105 @@
 """llmconv convert."""
 
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from contextlib import nullcontext
+from functools import cached_property
 
-from llmconv.artifact import Destination
-from llmconv.commands.sources import Sources, locate, read_headers
-from llmconv.convert.plan import Plan, announce, automatic_dtype, plan_checkpoint
+from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.job import FolderJob
+from llmconv.convert.plan import announce, plan_checkpoint
 from llmconv.convert.team import MPITeam, Team
 from llmconv.events import Silent, listening
+from llmconv.hf.model import Model
 from llmconv.manifest import Provenance
-from llmconv.options import Inputs, Layout, dtype_name, require_positive
+from llmconv.option_types import Scope
+from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
-from llmconv.text import command
 from llmconv.weights.source import FLOAT_CODES
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    sources: Sources
-    family: str
-    plan: Plan
+def convert_in_group(options: ConvertOptions) -> ConvertResult:
+    """Convert in this process alone or, with --mpi, in every process of the MPI job."""
+    group = MPITeam() if options.mpi and not options.dry_run else Team()
+    with listening(Silent()) if group.index else nullcontext():
+        return group.everyone(lambda: ConvertJob(options, group=group)).execute()
 
 
-def provenance(sources: Sources, dtype: str, layout: Layout) -> Provenance:
-    options = {"dtype": dtype_name(dtype, "auto"), **asdict(layout)}
-    return Provenance("checkpoint", sources.inputs, options)
+class ConvertJob(FolderJob[ConvertResult]):
+    options: ConvertOptions
 
+    def __init__(
+        self,
+        options: ConvertOptions,
+        fine_tune: FineTune | None = None,
+        after: Model | None = None,
+        group: Team | None = None,
+    ) -> None:
+        """`after` is the model that a merge is yet to write to `options.model_dir`."""
+        self.options, self._opened, self._group = options, fine_tune, group or Team()
+        model = after or self._fine_tune.merged
+        self._family = model.model_type
+        self.plan = plan_checkpoint(model, after or self._fine_tune.base, options)
+        self.nbytes = self.plan.nbytes
 
-def run_convert(
-    inputs: Inputs,
-    output: Path,
-    dtype: str,
-    layout: Layout,
-    force: bool,
-    dry_run: bool = False,
-    mpi: bool = False,
-    threads: int | None = None,
-) -> ConvertResult:
-    require_positive(threads=threads)
-    team = MPITeam() if mpi and not dry_run else Team()
-    with ExitStack() as stack:
-        if team.index:
-            stack.enter_context(listening(Silent()))
-        job = team.everyone(lambda: _prepare(inputs, output, dtype, layout, force, dry_run))
-        if not dry_run:
-            from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
+    @cached_property
+    def _fine_tune(self) -> FineTune:
+        return self._opened or FineTune(self.options)
 
-            destination = Destination(output, force, job.sources.inputs)
-            origin = provenance(job.sources, dtype, layout)
-            write_checkpoint(job.plan, destination, origin, team, threads)
-    return _result(job, output, dry_run)
+    @property
+    def provenance(self) -> Provenance:
+        settings = self.options.values(Scope.MANIFEST)
+        return Provenance("checkpoint", self._fine_tune.snapshots, settings)
 
+    def dry_run(self) -> ConvertResult:
+        announce(self.plan)
+        changes = {"dtype": self.plan.dtype, "dry_run": False}
+        again = self.options.values() | self._fine_tune.as_options() | changes
+        return self._result(ConvertOptions.command_line(**again))
 
-def _prepare(
-    inputs: Inputs, output: Path, dtype: str, layout: Layout, force: bool, dry_run: bool
-) -> _Prepared:
-    dtype = dtype_name(dtype, "auto")
-    sources = locate(inputs)
-    models = read_headers(sources)
-    dtype = automatic_dtype(models.base) if dtype == "auto" else dtype
-    plan = plan_checkpoint(models.merged, layout, dtype)
-    if not dry_run:
-        Destination(output, force, sources.inputs).check()
-        models = models.fetched()
-    if models.adapters and not dry_run:
-        from llmconv.hf.tokenizer import tokenizer_files
-        from llmconv.merge.retention import measure_retention
-        from llmconv.merge.tokens import check_vocabulary
+    def run(self) -> ConvertResult:
+        from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
 
-        check_vocabulary(models.merged, tokenizer_files([sources.model, *sources.adapters]))
-        measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
-        plan = plan_checkpoint(models.merged, layout, dtype)
-    announce(plan)
-    return _Prepared(sources, models.base.model_type, plan)
+        self._group.everyone(self._fetch_and_check)
+        announce(self.plan)
+        write_checkpoint(
+            self.plan,
+            self._fine_tune.merged.weights,
+            self.destination,
+            self.provenance,
+            self._group,
+            self.options.threads,
+        )
+        reference, output = self._fine_tune.as_options(), self.options.output_dir
+        return self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
 
+    def _fetch_and_check(self) -> None:
+        fine_tune = self._fine_tune
+        self.destination.check()
+        fine_tune.fetch()
+        if fine_tune.adapters:
+            from llmconv.hf.tokenizer import tokenizer_files
+            from llmconv.merge.retention import measure_retention
+            from llmconv.merge.tokens import check_vocabulary
 
-def _result(job: _Prepared, output: Path, dry_run: bool) -> ConvertResult:
-    plan, heads = job.plan, job.plan.spec.sizes.heads
-    layout, dtype = plan.layout, plan.config["dtype"]
-    words = ["validate", *job.sources.flags(), "--checkpoint-dir", str(output)]
-    if dry_run:
-        words = ["convert", *job.sources.flags(), "--output-dir", str(output), "--dtype", dtype]
-        for name, value in asdict(layout).items():
-            if value != getattr(Layout(), name):
-                words += [f"--{name.replace('_', '-')}"] + ([] if value is True else [value])
-    return ConvertResult(
-        output_dir=output,
-        dry_run=dry_run,
-        family=job.family,
-        architecture=plan.config["architecture"],
-        dtype=dtype,
-        attention=heads.kind,
-        query_heads=heads.query_heads,
-        kv_heads=heads.kv_heads,
-        head_size=heads.head_size,
-        tp_size=layout.tp_size,
-        pp_size=layout.pp_size,
-        ranks=tuple(plan.summary(rank) for rank in range(layout.world_size)),
-        attention_windows=tuple(plan.windows) if plan.windows else None,
-        total_bytes=plan.nbytes,
-        next_command=command("llmconv", *words),
-    )
+            tokenizer = tokenizer_files([fine_tune.base_folder, *fine_tune.adapter_folders])
+            check_vocabulary(fine_tune.merged, tokenizer)
+            measure_retention(fine_tune.base, fine_tune.merged, FLOAT_CODES[self.plan.dtype])
+
+    def _result(self, next_command: str) -> ConvertResult:
+        plan, heads = self.plan, self.plan.spec.sizes.heads
+        return ConvertResult(
+            output_dir=self.options.output_dir,
+            dry_run=self.options.dry_run,
+            family=self._family,
+            architecture=plan.config["architecture"],
+            dtype=plan.dtype,
+            attention=heads.kind,
+            query_heads=heads.query_heads,
+            kv_heads=heads.kv_heads,
+            head_size=heads.head_size,
+            tp_size=plan.layout.tp_size,
+            pp_size=plan.layout.pp_size,
+            ranks=tuple(plan.summary(rank) for rank in range(plan.layout.world_size)),
+            attention_windows=tuple(plan.windows) if plan.windows else None,
+            total_bytes=plan.nbytes,
+            next_command=next_command,
+        )

@@ -13,7 +13,7 @@ from llmconv.text import byte_size
 _FOR_THE_REFERENCE = ("torch", "transformers", "peft", "accelerate")
 
 
-def run_doctor() -> DoctorResult:
+def examine_machine() -> DoctorResult:
     python = platform.python_version()
     suits_trtllm = sys.version_info[:2] in ((3, 10), (3, 12))
     advice = None if suits_trtllm else "TensorRT-LLM itself lists only Python 3.10 and 3.12"

@@ -18,7 +18,7 @@ from llmconv.hf.naming import layer_of
 from llmconv.manifest import read_manifest
 from llmconv.merge.keys import sort_keys
 from llmconv.merge.settings import read_settings
-from llmconv.options import Location, require_positive
+from llmconv.options import BuildOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import InspectResult
 from llmconv.text import command
 from llmconv.weights.files import find_entry
@@ -35,9 +35,8 @@ _FEATURES = (
 )
 
 
-def run_inspect(path: Location, revision: str | None, gpu_memory: float | None) -> InspectResult:
-    require_positive(gpu_memory=gpu_memory)
-    folder = open_folder(path, revision)
+def inspect_folder(options: InspectOptions) -> InspectResult:
+    folder, gpu_memory = open_folder(options.path, options.revision), options.gpu_memory
     kind = kind_of(folder)
     if kind in ("checkpoint", "engine") and folder.root is None:
         raise InputError(
@@ -91,14 +90,13 @@ def _adapter(folder: Folder) -> tuple[Json, str | None]:
         read_settings(config, folder.describe("adapter_config.json"))
     except InputError as error:
         return facts | {"cannot_merge": str(error)}, None
-    return facts, command("llmconv", "merge", "--adapter-dir", folder.label)
+    return facts, MergeOptions.command_line(adapter_dir=folder.label)
 
 
 def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
     checkpoint = open_checkpoint(folder)
-    ranks = [list(source.tensors.values()) for source in checkpoint.ranks]
-    facts = _from_config(checkpoint.config, max(sum(i.nbytes for i in rank) for rank in ranks))
-    facts["parameters"] = sum(info.elements for rank in ranks for info in rank)
+    facts = _from_config(checkpoint.config, checkpoint.rank_bytes)
+    facts["parameters"] = sum(i.elements for r in checkpoint.ranks for i in r.tensors.values())
     facts["attention_windows"] = checkpoint.config.windows
     try:
         if unmodelled(checkpoint.config) is None:
@@ -106,7 +104,7 @@ def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
             facts["attention"]["evidence"] += "; the QKV shapes agree"
     except InputError as error:
         return facts | {"cannot_build": str(error)}, None
-    return facts, command("llmconv", "build", "--checkpoint-dir", folder.label)
+    return facts, BuildOptions.command_line(checkpoint_dir=folder.label)
 
 
 def _engine(folder: Folder) -> tuple[Json, str | None]:
@@ -118,9 +116,7 @@ def _engine(folder: Folder) -> tuple[Json, str | None]:
         "tensorrt_llm": engine.version,
         "build": engine.build.model_dump(exclude={"plugin_config"}),
     }
-    return facts, command(
-        "llmconv", "validate", "--model-dir", "HF_MODEL", "--engine-dir", folder.label
-    )
+    return facts, ValidateOptions.command_line(model_dir="HF_MODEL", engine_dir=folder.label)
 
 
 def _from_config(config: CheckpointConfig, weight_bytes: int) -> Json:

@@ -16,8 +16,7 @@ from llmconv.hf.kinds import MODEL_WEIGHTS
 from llmconv.hf.model import open_model, read_config, repair_command, says_tied
 from llmconv.hf.naming import HEAD_NAMES
 from llmconv.hf.quantization import find_quantization
-from llmconv.options import Layout
-from llmconv.text import command
+from llmconv.options import ConvertOptions, Layout
 from llmconv.weights.files import WeightFiles, find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
@@ -38,7 +37,7 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
         "dtype": FLOAT_NAMES.get(str(dtype), dtype),
         "quantization": quantization and asdict(quantization),
     }
-    next_words = ["convert", "--model-dir", folder.label]
+    converting: Json = {"model_dir": folder.label}
     try:
         spec = describe(config, folder.describe("config.json"))
         facts |= _from_spec(spec, config, folder)
@@ -53,10 +52,10 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
     if gpu_memory:
         fitting = _smallest_layout(spec, gpu_memory * 2**30)
         facts["smallest_layout"] = fitting or "none fits"
-        for name in ("tp_size", "pp_size"):
-            if fitting and fitting[name] > 1:
-                next_words += [f"--{name.replace('_', '-')}", str(fitting[name])]
-    return facts, repair_command(config) if quantization else command("llmconv", *next_words)
+        converting |= {name: fitting[name] for name in ("tp_size", "pp_size") if fitting}
+    if quantization:
+        return facts, repair_command(config)
+    return facts, ConvertOptions.command_line(**converting)
 
 
 def _from_spec(spec: ModelSpec, config: Json, folder: Folder) -> Json:
@@ -87,7 +86,7 @@ def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
     """The fewest GPUs, and among those the fewest stages."""
     tokens, whole = min(spec.sizes.positions, _CONTEXT_TOKENS), _weight_bytes(spec, Layout())
     stages = range(1, most_stages(spec) + 1)
-    layouts = [Layout(tp_size, pp_size) for tp_size in valid_tp_sizes(spec) for pp_size in stages]
+    layouts = [Layout(tp_size=tp, pp_size=pp) for tp in valid_tp_sizes(spec) for pp in stages]
     usable = _USABLE_MEMORY * memory
     embedding = spec.sizes.vocabulary * spec.sizes.hidden * _BYTES_PER_WEIGHT  # it is never split
     for layout in sorted(layouts, key=lambda item: (item.world_size, item.pp_size)):

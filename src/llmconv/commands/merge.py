@@ -1,9 +1,10 @@
 """llmconv merge."""
 
-from pathlib import Path
+from dataclasses import replace
 
-from llmconv.artifact import Destination, staged
-from llmconv.commands.sources import Sources, locate, read_headers
+from llmconv.artifact import staged
+from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.job import FolderJob
 from llmconv.convert.families import describe
 from llmconv.convert.source_check import check_needed
 from llmconv.errors import InputError
@@ -11,60 +12,78 @@ from llmconv.hf.model import Model
 from llmconv.hf.naming import NAMINGS
 from llmconv.manifest import Provenance
 from llmconv.merge.folder import plan_folder
-from llmconv.merge.retention import measure_retention
-from llmconv.options import Inputs, dtype_name, require_positive
+from llmconv.merge.retention import Retention, adapted_tensors, measure_retention
+from llmconv.option_types import Scope
+from llmconv.options import ConvertOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
-from llmconv.text import command
-from llmconv.weights.source import FLOAT_CODES
+from llmconv.weights.source import FLOAT_CODES, Cast
 
 
-def provenance(sources: Sources, dtype: str) -> Provenance:
-    return Provenance("merged", sources.inputs, {"dtype": dtype_name(dtype)})
+class MergeJob(FolderJob[MergeResult]):
+    options: MergeOptions
+
+    def __init__(self, options: MergeOptions, fine_tune: FineTune | None = None) -> None:
+        if not options.adapter_dir:
+            raise InputError("no adapter was given", fix="pass --adapter-dir")
+        self.options, self._fine_tune = options, fine_tune or FineTune(options)
+        _check_complete(self._fine_tune.merged)
+        self._plan = plan_folder(
+            self._fine_tune.merged, self._fine_tune.adapter_folders, options.dtype
+        )
+        self.nbytes = self._plan.nbytes
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance("merged", self._fine_tune.snapshots, self.options.values(Scope.MANIFEST))
+
+    @property
+    def planned_model(self) -> Model:
+        """The model that this job will write."""
+        merged = self._fine_tune.merged
+        return replace(merged, weights=Cast(merged.weights, FLOAT_CODES[self.options.dtype]))
+
+    def dry_run(self) -> MergeResult:
+        adapted = adapted_tensors(self._fine_tune.base, self._fine_tune.merged)
+        again = self.options.values() | self._fine_tune.as_options() | {"dry_run": False}
+        return self._result(Retention(len(adapted), None, None), MergeOptions.command_line(**again))
+
+    def run(self) -> MergeResult:
+        fine_tune, output = self._fine_tune, self.options.output_dir
+        self.destination.check()
+        fine_tune.fetch()
+        model = self.planned_model
+        self._plan = self._plan.with_tying_settled(fine_tune.base, model)
+        dtype = FLOAT_CODES[self.options.dtype]
+        retention = measure_retention(fine_tune.base, fine_tune.merged, dtype)
+        with staged(self.destination, self._plan.nbytes) as staging:
+            self._plan.write(staging, model.weights, self.options.threads)
+            staging.publish(self.provenance.manifest(staging.path))
+        if model.model_type in NAMINGS:
+            return self._result(retention, ConvertOptions.command_line(model_dir=output))
+        validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
+        return self._result(retention, validate)
+
+    def _result(self, retention: Retention, next_command: str) -> MergeResult:
+        return MergeResult(
+            output_dir=self.options.output_dir,
+            dry_run=self.options.dry_run,
+            dtype=self.options.dtype,
+            tensors=sum(len(shard.tensors) for shard in self._plan.shards),
+            tensors_changed=retention.tensors_changed,
+            change_kept=retention.kept,
+            change_error=retention.error,
+            vocab_size=self._plan.config.get("vocab_size"),
+            tied_embeddings=self._plan.tied,
+            total_bytes=self._plan.nbytes,
+            next_command=next_command,
+        )
 
 
-def run_merge(
-    inputs: Inputs, output: Path, dtype: str, force: bool, threads: int | None = None
-) -> MergeResult:
-    if not inputs.adapters:
-        raise InputError("no adapter was given", fix="pass --adapter-dir")
-    dtype = dtype_name(dtype)
-    require_positive(threads=threads)
-    sources = locate(inputs)
-    models = read_headers(sources)
-    if models.base.model_type in NAMINGS:
-        check_complete(models.merged)
-    destination = Destination(output, force, sources.inputs)
-    destination.check()
-    models = models.fetched()
-
-    folder = plan_folder(models.base, models.merged, sources.adapters, dtype)
-    retention = measure_retention(models.base, models.merged, FLOAT_CODES[dtype])
-    with staged(destination, folder.nbytes) as staging:
-        folder.write(staging, threads)
-        staging.publish(provenance(sources, dtype).manifest(staging.path))
-
-    next_words = ["convert", "--model-dir", str(output)]
-    if models.base.model_type not in NAMINGS:
-        next_words = ["validate", *sources.flags(), "--merged-dir", str(output)]
-    return MergeResult(
-        output_dir=output,
-        dtype=dtype,
-        tensors=sum(len(shard.tensors) for shard in folder.shards),
-        tensors_changed=retention.tensors_changed,
-        change_kept=retention.kept,
-        change_error=retention.error,
-        vocab_size=folder.config.get("vocab_size"),
-        tied_embeddings=folder.tied,
-        total_bytes=folder.nbytes,
-        next_command=command("llmconv", *next_words),
-    )
-
-
-def check_complete(model: Model) -> None:
-    """A known family says which tensors a model needs; transformers would invent missing ones."""
+def _check_complete(model: Model) -> None:
+    """Refuse a known family's model that lacks a tensor; transformers would make up its values."""
     try:
         spec = describe(model.config, model.config_label)
     except InputError:
-        return  # a model that TensorRT-LLM cannot express can still be merged
+        return  # a model that llmconv cannot convert can still be merged
     if str(model.config["architectures"][0]).endswith(("CausalLM", "LMHeadModel")):
         check_needed(model, spec)

@@ -9,11 +9,17 @@ from llmconv.documents import json_bytes
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.manifest import Provenance
+from llmconv.weights.source import TensorSource
 from llmconv.weights.writer import write_files
 
 
 def write_checkpoint(
-    plan: Plan, destination: Destination, provenance: Provenance, team: Team, threads: int | None
+    plan: Plan,
+    weights: TensorSource,
+    destination: Destination,
+    provenance: Provenance,
+    team: Team,
+    threads: int | None,
 ) -> None:
     with ExitStack() as stack:
 
@@ -41,7 +47,7 @@ def write_checkpoint(
                     team.stop_if_another_failed()
 
                 with disk_errors(destination.label):
-                    write_files(folder, files, plan.source, advance_or_stop, threads)
+                    write_files(folder, files, plan.source(weights), advance_or_stop, threads)
             for item in provenance.inputs:
                 item.check_unchanged()
 

@@ -1,19 +1,19 @@
 """The plan of a checkpoint: its config, and each rank's tensors as spans of the source."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from llmconv.convert.derived import Derived
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import check_layout, stage_layers
-from llmconv.convert.rules import Piece, Place
+from llmconv.convert.rules import Operand, Piece, Place
 from llmconv.convert.source_check import check_all_used, check_needed
 from llmconv.convert.spec import ModelSpec
 from llmconv.documents import Json
 from llmconv.events import note, warn
 from llmconv.hf.model import Model
 from llmconv.hf.windows import layer_windows
-from llmconv.options import Layout
+from llmconv.options import ConvertOptions, Layout
 from llmconv.results import RankSummary
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
 from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource, main_dtype
@@ -25,8 +25,16 @@ class Plan:
     layout: Layout
     config: Json
     files: list[OutputFile]  # by rank
-    source: TensorSource
+    operands: set[Operand]  # what the files' spans refer to
     windows: list[int] | None
+
+    @property
+    def dtype(self) -> str:
+        return str(self.config["dtype"])
+
+    def source(self, weights: TensorSource) -> TensorSource:
+        """The tensors that the files' spans refer to, computed from a model's weights."""
+        return Derived(Cast(weights, FLOAT_CODES[self.dtype]), self.operands)
 
     @property
     def nbytes(self) -> int:
@@ -48,11 +56,11 @@ class Plan:
         )
 
 
-def automatic_dtype(model: Model) -> str:
-    return "bfloat16" if main_dtype(model.weights.tensors) == "BF16" else "float16"
-
-
-def plan_checkpoint(model: Model, layout: Layout, dtype: str) -> Plan:
+def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
+    """`base` is the model before any adapter was overlaid; the dtype "auto" follows it."""
+    layout, dtype = options, options.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if main_dtype(base.weights.tensors) == "BF16" else "float16"
     spec = describe(model.config, model.config_label)
     check_needed(model, spec)
     check_all_used(model, spec)
@@ -70,8 +78,7 @@ def plan_checkpoint(model: Model, layout: Layout, dtype: str) -> Plan:
     operands = {
         operand for pieces in ranks for piece in pieces.values() for operand, _ in piece.rows
     }
-    source = Derived(Cast(model.weights, code), operands)
-    return Plan(spec, layout, _config(spec, layout, dtype, windows), files, source, windows)
+    return Plan(spec, layout, _config(spec, layout, dtype, windows), files, operands, windows)
 
 
 def announce(plan: Plan) -> None:
@@ -83,7 +90,7 @@ def announce(plan: Plan) -> None:
             "layers. They are a run-time setting, kept in runtime_defaults and llmconv.json; "
             "a runtime that is not given them attends to everything"
         )
-        if plan.config["dtype"] == "float32":
+        if plan.dtype == "float32":
             warn(
                 "windows need fused attention, which float32 lacks: "
                 "an engine's prompts must fit them"
@@ -127,7 +134,7 @@ def _output(piece: Piece, dtype: str) -> OutputTensor:
 
 
 def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | None) -> Json:
-    sizes, mapping = spec.sizes, asdict(layout)
+    sizes = spec.sizes
     config = {
         "architecture": spec.pipeline_architecture if layout.pp_size > 1 else spec.architecture,
         "dtype": dtype,
@@ -142,9 +149,13 @@ def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | No
         "max_position_embeddings": sizes.positions,
         "norm_epsilon": 1e-5,
         **spec.config,
-        "use_parallel_embedding": mapping.pop("use_parallel_embedding"),
-        "embedding_sharding_dim": mapping.pop("embedding_sharding_dim"),
-        "mapping": {"world_size": layout.world_size, **mapping},
+        "use_parallel_embedding": layout.use_parallel_embedding,
+        "embedding_sharding_dim": layout.embedding_sharding_dim,
+        "mapping": {
+            "world_size": layout.world_size,
+            "tp_size": layout.tp_size,
+            "pp_size": layout.pp_size,
+        },
         "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
     }
     if windows:

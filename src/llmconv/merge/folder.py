@@ -1,7 +1,8 @@
 """Plans and writes the merged Hugging Face folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from llmconv.artifact import Staging
 from llmconv.documents import Json, json_bytes
@@ -22,58 +23,69 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 @dataclass(frozen=True)
 class MergedFolder:
-    source: TensorSource
-    shards: list[OutputFile]
-    small_files: dict[str, bytes]
-    config: Json
+    """The plan of the folder. Shards and sizes follow from whether the head is left out as tied."""
+
+    tensors: dict[str, TensorInfo]
+    head: str | None  # None if the model's embedding and head are not both known
     tied: bool
+    base_config: Json
+    companions: dict[str, bytes]  # the tokenizer, the generation config and the like
+
+    @property
+    def config(self) -> Json:
+        return self.base_config | ({"tie_word_embeddings": self.tied} if self.head else {})
+
+    @cached_property
+    def shards(self) -> list[OutputFile]:
+        left_out = self.head if self.tied else None
+        return _shards({name: info for name, info in self.tensors.items() if name != left_out})
+
+    @cached_property
+    def small_files(self) -> dict[str, bytes]:
+        files = self.companions | {"config.json": json_bytes(dict(sorted(self.config.items())))}
+        if len(self.shards) > 1:
+            homes = {name: shard.name for shard in self.shards for name in shard.tensors}
+            size = sum(self.tensors[name].nbytes for name in homes)
+            index = {"metadata": {"total_size": size}, "weight_map": homes}
+            files["model.safetensors.index.json"] = json_bytes(index)
+        return files
 
     @property
     def nbytes(self) -> int:
-        small = sum(len(data) for data in self.small_files.values())
-        return small + sum(shard.nbytes for shard in self.shards)
+        return sum(map(len, self.small_files.values())) + sum(s.nbytes for s in self.shards)
 
-    def write(self, staging: Staging, threads: int | None = None) -> None:
+    def with_tying_settled(self, base: Model, merged: Model) -> "MergedFolder":
+        """Tie the head and the embedding exactly if their values, as written, are equal."""
+        if not (merged.embedding and merged.head and says_tied(merged.config)):
+            return self
+        with tuned_for_blocks():  # so that this sees the very bytes that will be written
+            tied = merged.head_is_embedding or merged.weights.equal(merged.embedding, merged.head)
+        if not tied:
+            _announce_untying(base)
+        return replace(self, tied=tied)
+
+    def write(self, staging: Staging, weights: TensorSource, threads: int | None) -> None:
         with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:
-            write_files(staging.path, self.shards, self.source, advance, threads)
+            write_files(staging.path, self.shards, weights, advance, threads)
         for name, data in self.small_files.items():
             staging.write(name, data)
 
 
-def plan_folder(base: Model, merged: Model, adapters: Sequence[Folder], dtype: str) -> MergedFolder:
-    folders = [base.folder, *adapters]
+def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> MergedFolder:
+    folders = [merged.folder, *adapters]
     tokenizer = tokenizer_files(folders)
     check_vocabulary(merged, tokenizer)
     config, generation = configs_with_tokens(merged.config, folders, tokenizer)
     config = config | {"dtype": dtype, "torch_dtype": dtype}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
-
-    source = Cast(merged.weights, FLOAT_CODES[dtype])
-    tensors = dict(source.tensors)
-    tied = False
-    if merged.embedding and merged.head:
-        with tuned_for_blocks():  # so that this sees the very bytes that will be written
-            same = merged.head_is_embedding or source.equal(merged.embedding, merged.head)
-        tied = says_tied(config) and same
-        if tied:
-            del tensors[merged.head]
-        elif says_tied(config):
-            _announce_untying(base)
-        config["tie_word_embeddings"] = tied
-
-    shards = _shards(tensors)
-    files = tokenizer.contents() | _carried_files(base.folder, config)
-    files["config.json"] = json_bytes(dict(sorted(config.items())))
+    companions = tokenizer.contents() | _carried_files(merged.folder, config)
     if generation:
-        files["generation_config.json"] = json_bytes(generation)
-    if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(info.nbytes for info in tensors.values())},
-            "weight_map": {name: shard.name for shard in shards for name in shard.tensors},
-        }
-        files["model.safetensors.index.json"] = json_bytes(index)
-    return MergedFolder(source, shards, files, config, tied)
+        companions["generation_config.json"] = json_bytes(generation)
+    tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
+    head = merged.head if merged.embedding else None
+    tied = says_tied(config) and merged.head_is_embedding
+    return MergedFolder(tensors, head, tied, config, companions)
 
 
 def _announce_untying(base: Model) -> None:

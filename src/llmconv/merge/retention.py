@@ -37,16 +37,22 @@ class _Sums:
     error_squared: float
 
 
-def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
+def adapted_tensors(base: Model, merged: Model) -> list[str]:
+    """The float tensors that an adapter edits or replaces. A tied head counts as the embedding."""
     assert isinstance(merged.weights, Overlay)
+    return [
+        name
+        for name, term in merged.weights.terms.items()
+        if not (isinstance(term, Stored) and term.source is base.weights)
+        and not (name == merged.head and merged.head_is_embedding)
+        and term.info.dtype in FLOAT_NAMES
+    ]
+
+
+def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
     with tuned_for_blocks():
-        sums = [
-            _measure(base.weights, merged.weights, name, dtype)
-            for name, term in merged.weights.terms.items()
-            if not (isinstance(term, Stored) and term.source is base.weights)
-            and not (name == merged.head and merged.head_is_embedding)
-            and term.info.dtype in FLOAT_NAMES
-        ]
+        names = adapted_tensors(base, merged)
+        sums = [_measure(base.weights, merged.weights, name, dtype) for name in names]
     changed = sum(item.changed for item in sums)
     total = sum(item.true_squared for item in sums)
     if not total:

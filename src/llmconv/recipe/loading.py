@@ -1,29 +1,118 @@
-"""Reads a recipe file, and points at the line of whatever is wrong in it."""
+"""Reads a recipe file into the commands' own options. An error points at the line."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
+from llmconv import options
 from llmconv.documents import Json, read_text
 from llmconv.errors import InputError
-from llmconv.recipe.schema import Recipe, Section
+from llmconv.option_types import (
+    FOLDER,
+    FOLDER_OR_ID,
+    SWITCH,
+    Option,
+    Options,
+    Scope,
+    number,
+    option,
+)
 from llmconv.text import nearest
 
-Lines = dict[tuple[str, ...], int]
+Lines = dict[tuple[str, ...], int]  # the line on which each key is set
 
 
-def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
+@dataclass(frozen=True, kw_only=True)
+class _TopLevel(options.FineTuneOptions):
+    format: int = option(1, number("N", lambda value: value == 1, "upgrade llmconv"), "")
+    output_dir: Path | None = option(None, FOLDER, "By default out/NAME, for NAME.yaml.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Build(options.BuildOptions):
+    optional: bool = option(False, SWITCH, "Skip the stage on a machine that cannot build.")
+
+
+def _keys(declarations: type[Options]) -> dict[str, Option]:
+    return {option.name: option for option in declarations.declared(Scope.MANIFEST, Scope.RECIPE)}
+
+
+_SECTIONS = {
+    "merge": _keys(options.MergeOptions),
+    "convert": _keys(options.ConvertOptions),
+    "validate": _keys(options.ValidateOptions),
+    "build": _keys(_Build),
+    "validate_engine": _keys(options.ValidateOptions),
+}
+_TOP_LEVEL = {option.name: option for option in _TopLevel.declared()}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Checked values, with their paths resolved. Keys that the file leaves out are absent."""
+
+    fine_tune: Json  # the values of FineTuneOptions
+    output_dir: Path
+    sections: dict[str, Json]
+    build_is_optional: bool
+
+
+def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     lines: Lines = {}
+    values = _read_yaml(path, lines)
+    for key, value in overrides:
+        _override(values, lines, tuple(key.replace("-", "_").split(".")), value)
+
+    def checked(given: Json, known: dict[str, Option], *section: str) -> Json:
+        result = {}
+        for key, value in given.items():
+            at = (*section, key)
+            where, name = f"{path} line {lines[at]}" if at in lines else "--set", ".".join(at)
+            if not section and key in _SECTIONS:
+                if not isinstance(value, dict | None):
+                    fix = f"give it keys of its own, such as {next(iter(_SECTIONS[key]))}"
+                    raise InputError(f"{where}: {name} cannot be {value!r:.80}", fix=fix)
+            elif key not in known:
+                fix = f"did you mean {_suggestion(key, known if section else known | _SECTIONS)}?"
+                raise InputError(f"{where}: unknown key {name}", fix=fix)
+            elif value not in (None, ""):
+                parsed = known[key].parse(value, f"{where}: {name}")
+                result[key] = _relative_to(path.parent, known[key], parsed)
+        return result
+
+    top = checked(values, _TOP_LEVEL)
+    sections = {name: checked(values.get(name) or {}, _SECTIONS[name], name) for name in _SECTIONS}
+    if not top.get("model_dir") and not top.get("adapter_dir"):
+        raise InputError(f"{path} names no model", fix="add model_dir, adapter_dir, or both")
+    top.pop("format", None)
+    output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
+    return Recipe(top, output, sections, sections["build"].pop("optional", False))
+
+
+def _read_yaml(path: Path, lines: Lines) -> Json:
+    def mapping(node: yaml.MappingNode, *at: str) -> Json:
+        values: Json = {}
+        for key_node, value in node.value:
+            key = key_node.value.replace("-", "_") if isinstance(key_node.value, str) else "?"
+            line = key_node.start_mark.line + 1
+            if (*at, key) in lines:
+                raise InputError(
+                    f"{path} line {line}: {key} is set a second time",
+                    found=f"first on line {lines[(*at, key)]}",
+                    fix="keep one of them",
+                )
+            lines[(*at, key)] = line
+            is_section = isinstance(value, yaml.MappingNode) and not at
+            values[key] = mapping(value, key) if is_section else _scalars(value)
+        return values
+
     try:
         root = yaml.compose(read_text(path), yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(
-                f"{path} is not a recipe", fix="start it with a line such as `model_dir: ...`"
-            )
-        values = _mapping(root, (), lines, path)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -31,88 +120,57 @@ def load_recipe(path: Path, overrides: Mapping[str, object]) -> Recipe:
             found=str(getattr(error, "problem", None) or error)[:200],
             fix="indent with spaces, and put single quotes around values with : or \\ in them",
         ) from error
-    for dotted, value in overrides.items():
-        *sections, key = keys = tuple(dotted.replace("-", "_").split("."))
-        target = values
-        for section in sections:
-            if not isinstance(target.get(section), dict):
-                target[section] = {}
-            target = target[section]
-        target[key] = str(value) if isinstance(value, Path) else value
-        if value is None:
-            del target[key]
-        lines.pop(keys, None)
-    try:
-        recipe = Recipe.model_validate(values)
-    except ValidationError as error:
-        raise _pointed(error.errors()[0], lines, path) from error
-    if not recipe.model_dir and not recipe.adapter_dir:
-        raise InputError(f"{path} names no model", fix="add model_dir, adapter_dir, or both")
-    return recipe
-
-
-def parse_override(assignment: str) -> tuple[str, object]:
-    key, equals, text = assignment.partition("=")
-    if not equals or not key:
+    if not isinstance(root, yaml.MappingNode):
         raise InputError(
-            f"--set {assignment} has no value", fix="write it as --set convert.tp_size=2"
+            f"{path} is not a recipe", fix="start it with a line such as `model_dir: ...`"
         )
-    if text in ("", "null"):
-        return key, None
-    try:
-        value = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError:
-        return key, text
-    return key, value if isinstance(value, list) else text
+    return mapping(root)
 
 
-def _mapping(node: yaml.MappingNode, at: tuple[str, ...], lines: Lines, path: Path) -> Json:
-    """Scalars stay text for the schema to type, so that a revision of 0123 is not a number."""
-    values: Json = {}
-    for key_node, value in node.value:
-        key, line = str(key_node.value).replace("-", "_"), key_node.start_mark.line + 1
-        if (*at, key) in lines:
-            raise InputError(
-                f"{path} line {line}: {key} is set a second time",
-                found=f"first on line {lines[(*at, key)]}",
-                fix="keep one of them",
-            )
-        lines[(*at, key)] = line
-        if isinstance(value, yaml.MappingNode):
-            values[key] = _mapping(value, (*at, key), lines, path) if len(at) < 2 else {}
-        elif isinstance(value, yaml.SequenceNode):
-            values[key] = [
-                item.value if isinstance(item, yaml.ScalarNode) else None for item in value.value
-            ]
-        elif not value.tag.endswith(":null"):
-            values[key] = value.value
-        elif key not in _keys_at(at):
-            values[key] = None  # so that it is reported
-    return values
+def _scalars(node: yaml.Node | None) -> object:
+    """A scalar, or a list of them, as text: a revision of 0123 must not become a number.
+
+    Deeper nesting, which no option takes, is not read. Aliases could make it exponentially large.
+    """
+    if isinstance(node, yaml.SequenceNode):
+        return [item.value if isinstance(item, yaml.ScalarNode) else ... for item in node.value]
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    return ...
 
 
-def _keys_at(at: tuple[str, ...]) -> dict[str, Any]:
-    section: Any = Recipe
-    keys: dict[str, Any] = {}
-    for name in (*at, None):
-        if not (isinstance(section, type) and issubclass(section, Section)):
-            return {}
-        keys = {field.alias or key: field.annotation for key, field in section.model_fields.items()}
-        section = keys.get(name or "")
-    return keys
+def _override(values: Json, lines: Lines, keys: tuple[str, ...], value: object) -> None:
+    if value == "null":
+        value = None
+    elif isinstance(value, str) and value.startswith("["):
+        with suppress(yaml.YAMLError, RecursionError):  # a name may start with a bracket too
+            value = _scalars(yaml.compose(value, yaml.SafeLoader))
+    for section in keys[:-1]:
+        if not isinstance(values.get(section), dict):
+            values[section] = {}
+        values = values[section]
+    values[keys[-1]] = None if value == "" else str(value) if isinstance(value, Path) else value
+    lines.pop(keys, None)
 
 
-def _pointed(problem: Mapping[str, Any], lines: Lines, path: Path) -> InputError:
-    keys = tuple(part for part in problem["loc"] if isinstance(part, str))
-    name = ".".join(keys)
-    where = f"{path} line {lines[keys]}" if keys in lines else "--set"
-    if problem["type"] == "extra_forbidden":
-        homes = [
-            f"{section}.{keys[-1]}" for section in _keys_at(()) if keys[-1] in _keys_at((section,))
-        ]
-        suggestion = homes[0] if homes else nearest(keys[-1], _keys_at(keys[:-1]))
-        return InputError(f"{where}: unknown key {name}", fix=f"did you mean {suggestion}?")
-    fix = "upgrade llmconv" if name == "format" else problem["msg"].replace("Input", "it")
-    if problem["type"] == "model_type":
-        fix = f"give it keys of its own, such as {next(iter(_keys_at(keys)))}"
-    return InputError(f"{where}: {name} cannot be {problem['input']!r:.80}", fix=fix)
+def _suggestion(key: str, known: Iterable[str]) -> str:
+    homes = (f"{section}.{key}" for section, keys in _SECTIONS.items() if key in keys)
+    return next(homes, None) or nearest(key, known)
+
+
+def _relative_to(folder: Path, declared: Option, value: Any) -> Any:
+    """Paths in a recipe start from its own folder. Hub ids stay as they are."""
+    if isinstance(value, tuple):
+        return tuple(_relative_to(folder, declared, item) for item in value)
+    is_path = isinstance(value, Path)
+    if declared.type.parse is FOLDER_OR_ID.parse and isinstance(value, str):
+        # A folder of this name in the working directory must not stand in for a missing one.
+        exists = os.path.exists(folder / value) or os.path.exists(value)
+        is_path = exists or value.startswith((".", "/"))
+    return _beside(folder, value) if is_path else value
+
+
+def _beside(folder: Path, name: str | Path) -> Path:
+    path = folder / name
+    tidy = Path(os.path.normpath(path))
+    return tidy if tidy.resolve() == path.resolve() else path  # they differ behind a symlink

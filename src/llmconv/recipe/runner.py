@@ -1,82 +1,162 @@
-"""Runs a recipe's stages in order."""
+"""Runs a recipe: prepares a job for every stage, checks this machine, then runs them in order."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from llmconv.commands.sources import locate
+from llmconv import options
+from llmconv.artifact import Destination, write_whole_file
+from llmconv.commands.build import BuildJob
+from llmconv.commands.convert import ConvertJob
+from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.job import FolderJob
+from llmconv.commands.merge import MergeJob
+from llmconv.commands.validate import ValidateJob
+from llmconv.documents import json_bytes, read_json
 from llmconv.engine import open_engine
+from llmconv.errors import InputError, MachineError
 from llmconv.events import note
 from llmconv.folders import local_folder
-from llmconv.options import one_of
-from llmconv.recipe.loading import load_recipe
-from llmconv.recipe.preflight import check_inputs, stages_beyond_this_machine
-from llmconv.recipe.schema import beside
-from llmconv.recipe.stages import Job, run_stage
+from llmconv.options import STAGES, RunOptions
+from llmconv.recipe.loading import Recipe, load_recipe
 from llmconv.results import RunResult, StageResult
-from llmconv.text import command
 
-STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+Jobs = dict[str, FolderJob[Any] | ValidateJob]
+_MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
 
 
-def run_recipe(
-    path: Path, overrides: Mapping[str, object], until: str | None, dry_run: bool, force: bool
-) -> RunResult:
-    last = one_of("--until", (until or STAGES[-1]).replace("_", "-"), STAGES)
-    recipe = load_recipe(path, overrides)
-    inputs = recipe.inputs(path.parent)
-    output = beside(path.parent, recipe.output_dir or f"out/{path.stem}")
-    job = Job(recipe, path.parent, inputs, locate(inputs), output, force)
-    stages = [stage for stage in STAGES if stage != "merge" or inputs.adapters]
-    wanted = [stage for stage in stages if STAGES.index(stage) <= STAGES.index(last)]
-    outlook = check_inputs(job, wanted)
-    reasons = {} if dry_run else stages_beyond_this_machine(job, wanted, outlook)
-    reasons |= {stage: f"--until {last}" for stage in stages if stage not in wanted}
+def run_recipe(given: RunOptions) -> RunResult:
+    recipe = load_recipe(given.recipe, given.overrides)
+    fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
+    stages = STAGES if fine_tune.adapters else STAGES[1:]
+    wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
+    jobs = _prepare(recipe, fine_tune, wanted)
+    skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
+    skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
 
-    results = []
+    results = {}
     for stage in stages:
-        if stage in reasons:
-            result = StageResult(stage=stage, verdict="not run", detail=reasons[stage])
-        elif dry_run:
-            result = StageResult(stage=stage, verdict="planned", bytes=outlook.sizes.get(stage))
+        if stage in skipped:
+            result = StageResult(stage=stage, verdict="not run", detail=skipped[stage])
+        elif given.dry_run:
+            size = getattr(jobs[stage], "nbytes", None)
+            result = StageResult(stage=stage, verdict="planned", bytes=size)
         else:
-            note(f"stage {stage}")
-            start = time.monotonic()
-            result = replace(run_stage(job, stage), seconds=round(time.monotonic() - start, 2))
+            result = _run_stage(stage, jobs[stage], recipe.output_dir, given.force)
             if result.verdict in ("mismatch", "inconclusive"):
-                reasons = dict.fromkeys(stages, f"{stage} did not pass")
-        results.append(result)
+                skipped = dict.fromkeys(stages, f"{stage} did not pass")
+        results[stage] = result
 
-    by_stage = {result.stage: result for result in results}
-    outcome = RunResult(
-        stages=tuple(results), summary=_summary(by_stage, dry_run), next_command=None
-    )
+    summary = "The recipe fits its model. Nothing was run." if given.dry_run else _summary(results)
+    outcome = RunResult(stages=tuple(results.values()), summary=summary, next_command=None)
     if outcome.failed:
         return outcome
-    if by_stage["validate-engine"].verdict == "verified":
-        tokenizer = str(job.merged) if inputs.adapters else job.sources.model.label
-        next_command = open_engine(local_folder(job.engine)).serve_command(tokenizer)
-    elif dry_run or last != STAGES[-1]:
-        settings = (
-            word
-            for key, value in overrides.items()
-            for word in ("--set", f"{key}={'' if value is None else value}")
-        )
-        next_command = command("llmconv", "run", path, *settings)
+    if results["validate-engine"].verdict == "verified":
+        output, base = recipe.output_dir, fine_tune.base_folder.label
+        tokenizer = str(output / _MERGED) if fine_tune.adapters else base
+        next_command = open_engine(local_folder(output / _ENGINE)).serve_command(tokenizer)
+    elif given.dry_run or wanted != STAGES:
+        settings = [f"{key}={'' if value is None else value}" for key, value in given.overrides]
+        next_command = RunOptions.command_line(recipe=given.recipe, overrides=settings)
     else:
-        next_command = command("llmconv", "doctor")
+        next_command = options.DoctorOptions.command_line()
     return replace(outcome, next_command=next_command)
 
 
-def _summary(results: Mapping[str, StageResult], dry_run: bool) -> str:
-    if dry_run:
-        return "The recipe fits its model. Nothing was run."
-    lines = []
-    for stage, subject in (("validate", "checkpoint"), ("validate-engine", "engine")):
-        result = results[stage]
-        if result.verdict == "verified":
-            lines.append(f"Verified: {result.detail}.")
-        else:
-            lines.append(f"Not verified: the {subject} ({result.detail}).")
-    return "\n".join(lines)
+def _prepare(recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...]) -> Jobs:
+    """Each job is planned from the plan of the one before, so every input fault shows now."""
+    merged, checkpoint, engine = (recipe.output_dir / n for n in (_MERGED, _CHECKPOINT, _ENGINE))
+    jobs: Jobs = {}
+
+    def writing(stage: str, output: Path) -> dict[str, Any]:
+        Destination(output, True, fine_tune.snapshots).check()
+        return recipe.sections[stage] | {"output_dir": output, "force": True}
+
+    def validating(section: str, **subject: Any) -> options.ValidateOptions:
+        values = recipe.sections[section]
+        reference = {} if "golden" in values else recipe.fine_tune
+        return options.ValidateOptions(**reference | values | subject)
+
+    if fine_tune.adapters:
+        merging = options.MergeOptions(**recipe.fine_tune, **writing("merge", merged))
+        jobs["merge"] = merge = MergeJob(merging, fine_tune)
+    if "convert" not in wanted:
+        return jobs
+    if fine_tune.adapters:
+        converting = options.ConvertOptions(model_dir=merged, **writing("convert", checkpoint))
+        convert = ConvertJob(converting, after=merge.planned_model)
+    else:
+        converting = options.ConvertOptions(**recipe.fine_tune, **writing("convert", checkpoint))
+        convert = ConvertJob(converting, fine_tune)
+    jobs["convert"] = convert
+    if "validate" in wanted:
+        checking = validating("validate", checkpoint_dir=checkpoint)
+        jobs["validate"] = ValidateJob(checking, fine_tune, after=convert.plan)
+    if "build" in wanted:
+        building = options.BuildOptions(checkpoint_dir=checkpoint, **writing("build", engine))
+        jobs["build"] = build = BuildJob(building, after=convert.plan)
+    if "validate-engine" in wanted:
+        checking = validating("validate_engine", engine_dir=engine)
+        jobs["validate-engine"] = ValidateJob(checking, fine_tune, after=build.plan)
+    return jobs
+
+
+def _beyond_this_machine(jobs: Jobs, build_is_optional: bool) -> dict[str, str]:
+    """The stages that cannot run here, each with the reason. Unless optional, that is an error."""
+    for index, job in enumerate(jobs.values()):
+        try:
+            job.check_machine()
+        except MachineError as error:
+            if build_is_optional:
+                return dict.fromkeys(list(jobs)[index:], error.message)
+            error.fix += "\nor stop with --until validate, or set build.optional in the recipe"
+            raise
+    return {}
+
+
+def _run_stage(
+    stage: str, job: FolderJob[Any] | ValidateJob, output: Path, force: bool
+) -> StageResult:
+    note(f"stage {stage}")
+    start = time.monotonic()
+    if isinstance(job, ValidateJob):
+        result = _validate(stage, job, output / f"llmconv-{stage}.json", force)
+    else:
+        if not (reused := not force and job.is_up_to_date()):
+            job.run()
+        folder = job.options.output_dir
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        result = StageResult(
+            stage=stage, verdict="done", reused=reused, bytes=size, detail=str(folder)
+        )
+    return replace(result, seconds=round(time.monotonic() - start, 2))
+
+
+def _validate(stage: str, job: ValidateJob, record: Path, force: bool) -> StageResult:
+    """A validation writes no folder, so a small `record` remembers that it passed."""
+    key = job.provenance.key
+    try:
+        earlier = read_json(record)
+    except InputError:
+        earlier = {}
+    if not force and earlier.get("key") == key and all(map(Path.exists, job.options.report)):
+        summary = str(earlier.get("summary"))
+        return StageResult(stage=stage, verdict="verified", reused=True, detail=summary)
+    record.unlink(missing_ok=True)
+    result = job.run()
+    if result.verified:
+        write_whole_file(record, json_bytes({"format": 1, "key": key, "summary": result.summary}))
+    return StageResult(
+        stage=stage, verdict=result.verdict, detail=result.summary, validation=result
+    )
+
+
+def _summary(results: Mapping[str, StageResult]) -> str:
+    return "\n".join(
+        f"Verified: {results[stage].detail}."
+        if results[stage].verdict == "verified"
+        else f"Not verified: the {subject} ({results[stage].detail})."
+        for stage, subject in (("validate", "checkpoint"), ("validate-engine", "engine"))
+    )

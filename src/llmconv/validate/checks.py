@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.options import Overrides
+from llmconv.options import ValidateOptions
 from llmconv.results import Check, LayerError
 from llmconv.validate import arrival
 from llmconv.validate.bounds import Bounds
@@ -30,7 +30,7 @@ class Findings:
 
 
 def logit_checks(
-    bounds: Bounds, apart: Distance, compared: Array, overrides: Overrides
+    bounds: Bounds, apart: Distance, compared: Array, overrides: ValidateOptions
 ) -> list[Check]:
     def chosen(override: float | None, measured: float) -> float:
         return measured if override is None else override
@@ -92,7 +92,7 @@ def check_tokens(
     bounds: Bounds,
     choices: dict[int, int],
     covered: Array,
-    overrides: Overrides,
+    overrides: ValidateOptions,
     findings: Findings,
 ) -> None:
     """A subject that picks its own tokens may leave the reference's only at a near-tie."""

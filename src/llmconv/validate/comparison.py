@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from llmconv.options import Overrides
+from llmconv.options import ValidateOptions
 from llmconv.results import Disagreement, LayerError, PositionError, ValidationResult
 from llmconv.validate import checks, diagnosis
 from llmconv.validate.bounds import Bounds, bounds_for, too_noisy
@@ -23,7 +23,7 @@ _CONTEXT_TOKENS = 8
 
 
 def compare(
-    golden: Golden, subject: Subject, outcome: Outcome, overrides: Overrides, reference: str
+    golden: Golden, subject: Subject, outcome: Outcome, overrides: ValidateOptions, reference: str
 ) -> ValidationResult:
     bounds = bounds_for(golden, subject)
     rows, compared = golden.rows, outcome.trace.present

@@ -1,0 +1,198 @@
+"""The commands: each joins its options, its function in api.py, its help and its rendering."""
+
+import inspect
+import json
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from llmconv import api, options
+from llmconv.cli import console, render
+from llmconv.errors import InputError, as_llmconv_error
+from llmconv.events import listening
+from llmconv.option_types import REQUIRED, Option, Options
+from llmconv.results import RunResult, ValidationResult, as_json
+
+_QUANTIZATION_FLAGS = re.compile(
+    r"-sq|--(use-weight-only|weight-only-precision|disable-weight-only-quant-plugin|smoothquant|"
+    r"per-channel|per-token|per-group|group-size|(int8|fp8)-kv-cache|(\w+-)?quant-ckpt-path|"
+    r"use-(fp8|fp8-rowwise|nvfp4|qserve|meta-fp8-rowwise-recipe|int4-awq)|calib-[\w-]+)"
+)
+
+
+class _ConvertParser(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for flag in (argument.partition("=")[0] for argument in args):
+            if _QUANTIZATION_FLAGS.fullmatch(flag.replace("_", "-")):
+                raise InputError(
+                    f"{flag} asks for quantization, which is not supported yet",
+                    fix="leave it out, or run NVIDIA's quantization on the output of "
+                    "`llmconv merge`",
+                )
+        return super().parse_args(ctx, args)
+
+
+class _BuildParser(TyperCommand):
+    """Any flag may follow a --. Before it, one that trtllm-build never had is a typing error."""
+
+    allow_extra_args = ignore_unknown_options = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ours = [word for parameter in self.params for word in parameter.opts]
+        if super().parse_args(ctx, args[:split]) and not ctx.resilient_parsing:
+            from llmconv.build.flags import refuse_unrecognised
+
+            refuse_unrecognised(ctx.args, ours)
+        ctx.args += args[split + 1 :]
+        return list(ctx.args)
+
+
+@dataclass(frozen=True)
+class Command:
+    options: type[Options]
+    render: Callable[[Any], None]
+    help: str
+    example: str
+    parser: type[TyperCommand] = TyperCommand
+    ignored: tuple[tuple[str, object], ...] = ()  # hidden flags with no effect, and their defaults
+
+
+COMMANDS = (
+    Command(
+        options.MergeOptions,
+        render.merge,
+        "Merge a PEFT adapter into its float base model.",
+        "--model-dir tiiuae/falcon-7b-instruct --adapter-dir lora",
+    ),
+    Command(
+        options.ConvertOptions,
+        render.convert,
+        "Convert a Hugging Face model to a TensorRT-LLM checkpoint.",
+        "--model-dir merged-bf16 --tp-size 2",
+        _ConvertParser,
+        # These only tune how NVIDIA's script loads a model, so a pasted command may keep them.
+        ignored=(("workers", 1), ("load_by_shard", False), ("load_model_on_cpu", False)),
+    ),
+    Command(
+        options.BuildOptions,
+        render.build,
+        "Build a TensorRT-LLM engine from a checkpoint, on a GPU.\n\n"
+        "Flags after -- go to trtllm-build. --dry-run prints its command, and needs no GPU.",
+        "--max-batch-size 16 --max-seq-len 2048 -- --workers 2",
+        _BuildParser,
+    ),
+    Command(
+        options.GoldenOptions,
+        render.golden,
+        "Record the reference's outputs, to validate without the model.",
+        "--model-dir base --adapter-dir lora --output g.safetensors",
+    ),
+    Command(
+        options.ValidateOptions,
+        render.validate,
+        "Prove that a merge, checkpoint or engine is still the model.\n\n"
+        "The reference is transformers, with the adapter unmerged. Exits 0 if verified, and 1 on "
+        "a mismatch or an inconclusive result.",
+        "--adapter-dir lora --checkpoint-dir trt_ckpt",
+    ),
+    Command(
+        options.InspectOptions,
+        render.inspect,
+        "Describe a model, adapter, checkpoint or engine from headers.",
+        "tiiuae/falcon-40b --gpu-memory 80",
+    ),
+    Command(
+        options.DoctorOptions,
+        render.doctor,
+        "Say which stages this machine can run, and how to get the rest.",
+        "",
+    ),
+    Command(
+        options.RunOptions,
+        render.run,
+        "Run every stage from a recipe, skipping those that are current.",
+        "recipe.yaml --set convert.tp_size=2 --until validate",
+    ),
+)
+
+
+def register(app: typer.Typer, command: Command) -> None:
+    """Typer reads flags from a function's signature, so build one from the command's options."""
+    name, declared = command.options.command_name, command.options.declared()
+
+    def callback(context: typer.Context, json: bool, debug: bool, **given: Any) -> None:
+        values = {o.name: context.args if o.flag == "--" else given[o.name] for o in declared}
+        _execute(lambda: getattr(api, name)(**values), command.render, json, debug)
+
+    parameters = [
+        _parameter("context", typer.Context, REQUIRED),
+        *(_flag(option) for option in declared if option.flag != "--"),
+        _switch("json", False, help="Print one JSON object on stdout."),
+        _switch("debug", False, help="Show the traceback of an error."),
+        *(_switch(flag, default, hidden=True) for flag, default in command.ignored),
+    ]
+    callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    text = f"{command.help}\n\n\b\nExample:\n  llmconv {name} {command.example}"
+    app.command(name, cls=command.parser, help=text)(callback)
+
+
+def _flag(option: Option) -> inspect.Parameter:
+    """Values stay text here. The option's own type checks them, as it does in the API."""
+    kind = option.type
+    if not option.flag.startswith("-"):
+        info = typer.Argument(metavar=option.flag, help=option.help)
+    else:
+        info = typer.Option(option.flag, metavar=kind.metavar, help=option.help)
+    value = bool if kind.metavar is None else list[str] | None if kind.repeats else str | None
+    return _parameter(option.name, Annotated[value, info], option.default)
+
+
+def _switch(name: str, default: object, **settings: Any) -> inspect.Parameter:
+    info = typer.Option(f"--{name.replace('_', '-')}", **settings)
+    return _parameter(name, Annotated[type(default), info], default)
+
+
+def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+    default = inspect.Parameter.empty if default is REQUIRED else default
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=default, annotation=annotation)
+
+
+def _execute(
+    work: Callable[[], Any], show: Callable[[Any], None], as_object: bool, debug: bool
+) -> None:
+    """Run a command, print its result or its error, and exit with the code that belongs to it."""
+    listener = console.Console()
+    try:
+        with listening(listener):
+            result = work()
+    except Exception as raised:
+        error = as_llmconv_error(raised)
+        if debug:
+            traceback.print_exc()
+        if _is_first_mpi_process():
+            render.error(error, as_object)
+        raise typer.Exit(error.exit_code) from raised
+    if _is_first_mpi_process():
+        if as_object:
+            print(json.dumps(as_json(result) | {"warnings": listener.warnings}, indent=2))
+        else:
+            show(result)
+    if isinstance(result, ValidationResult) and not result.verified:
+        raise typer.Exit(1)
+    if isinstance(result, RunResult) and result.failed:
+        raise typer.Exit(1)
+
+
+def _is_first_mpi_process() -> bool:
+    """True without MPI too. In an MPI job, only the first process prints."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is None or bool(mpi.COMM_WORLD.rank == 0)

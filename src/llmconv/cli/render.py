@@ -1,0 +1,149 @@
+"""How each command's result reads on the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from llmconv import results
+from llmconv.cli import console
+from llmconv.errors import LlmconvError
+from llmconv.heads import HeadLayout
+from llmconv.text import byte_size, command, counted, figure, listing
+
+_VERDICT_COLOURS = {"verified": "green", "inconclusive": "yellow", "mismatch": "red"}
+_LABEL_WIDTH = 26
+
+
+def error(error: LlmconvError, as_object: bool) -> None:
+    console.write(str(error), sys.stderr, "error", "red")
+    if as_object:
+        print(json.dumps(results.error_as_json(error), indent=2))
+
+
+def merge(result: results.MergeResult) -> None:
+    _wrote(result.output_dir, result.total_bytes, result.dtype, result.dry_run)
+    verb = "would change" if result.dry_run else "changed"
+    console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
+    if result.change_kept is not None:
+        console.write(
+            f"  {result.change_kept:.0%} of the adapter's change survives rounding "
+            f"(relative error {result.change_error:.0%})"
+        )
+    console.next_command(result.next_command)
+
+
+def convert(result: results.ConvertResult) -> None:
+    contents = f"{result.architecture}, {result.dtype}"
+    _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
+    heads = HeadLayout(result.query_heads, result.kv_heads, result.head_size)
+    console.write(f"  {heads}; TP {result.tp_size}, PP {result.pp_size}")
+    if result.dry_run or len(result.ranks) > 1:
+        rows: list[tuple[object, ...]] = []
+        for rank in result.ranks:
+            layers, size = f"{rank.first_layer}-{rank.last_layer}", byte_size(rank.bytes)
+            rows.append((rank.rank, rank.pp_rank, layers, rank.query_heads, rank.kv_heads, size))
+        console.table([("rank", "stage", "layers", "query heads", "KV heads", "size"), *rows])
+    console.next_command(result.next_command)
+
+
+def build(result: results.BuildResult) -> None:
+    if result.dry_run:
+        print(command(*result.command), flush=True)
+        console.write("nothing was built; that command builds the engine", sys.stderr, "note")
+        console.next_command(result.next_command, sys.stderr)
+        return
+    console.write(f"built {result.output_dir}; it is not validated yet", colour="green")
+    console.write(result.serve_command or "", label="serve", colour="cyan")
+    console.next_command(result.next_command)
+
+
+def golden(result: results.GoldenResult) -> None:
+    contents = f"{counted(result.prompts, 'prompt')}, {counted(result.positions, 'position')}"
+    _wrote(result.output, result.total_bytes, contents)
+    rows = [(dtype, *map(figure, noise.values())) for dtype, noise in result.noise.items()]
+    console.table([("noise in", "KL", "largest logit error", "top-1 agreement"), *rows])
+    console.next_command(result.next_command)
+
+
+def validate(result: results.ValidationResult) -> None:
+    console.write(result.reference, label="reference")
+    positions = f"{result.prompt_positions} prompt and {result.decode_positions} decode positions"
+    console.write(positions, label="compared")
+    rows = [("check", "value", "bound", "")]
+    for check in result.checks:
+        bound = f"{check.comparison} {figure(check.bound)}"
+        rows.append((check.name, figure(check.value), bound, "pass" if check.passed else "FAIL"))
+    console.table(rows)
+    if flags := [check.would_pass for check in result.checks if check.would_pass]:
+        widest = {
+            flag.split()[0]: flag for flag in sorted(flags, key=lambda flag: float(flag.split()[1]))
+        }
+        console.write(" ".join(widest.values()), label="bounds that would admit these values")
+    for note in result.notes:
+        console.write(note, label="note")
+    console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
+    for cause in result.causes:
+        console.write(f"  cause  {cause}")
+    console.next_command(result.next_command)
+
+
+def inspect(result: results.InspectResult) -> None:
+    console.write(f"{result.path}: {result.kind}", colour="green")
+    for label, value in _fact_rows(result.facts, "  "):
+        if label.strip().startswith("cannot"):
+            console.write(value, label=label.strip(), colour="yellow")
+        else:
+            console.field(label.ljust(_LABEL_WIDTH), value)
+    console.next_command(result.next_command)
+
+
+def doctor(result: results.DoctorResult) -> None:
+    said = set()
+    for title, findings in (("this machine", result.machine), ("stages", result.stages)):
+        console.write(title, colour="cyan")
+        width = max(len(finding.name) for finding in findings)
+        for finding in findings:
+            advice = f"\n{finding.fix}" if finding.fix and finding.fix not in said else ""
+            said.add(finding.fix)
+            label = f"  {'ok' if finding.ok else 'no'}  {finding.name.ljust(width)} "
+            console.field(label, finding.detail + advice)
+    console.next_command("llmconv inspect MODEL")
+
+
+def run(result: results.RunResult) -> None:
+    rows = [("stage", "time", "size", "verdict")]
+    for stage in result.stages:
+        if stage.validation:
+            validate(replace(stage.validation, next_command=None))
+            console.write("")
+        time = "-" if stage.verdict in ("not run", "planned") else f"{stage.seconds:.1f} s"
+        verdict = f"{stage.verdict} (skipped: up to date)" if stage.reused else stage.verdict
+        rows.append((stage.stage, time, byte_size(stage.bytes) if stage.bytes else "-", verdict))
+    console.table(rows)
+    console.write(result.summary)
+    console.next_command(result.next_command)
+
+
+def _wrote(output: object, nbytes: int, contents: str, dry_run: bool = False) -> None:
+    verb = "would write" if dry_run else "wrote"
+    console.write(f"{verb} {output}: {byte_size(nbytes)}, {contents}", colour="green")
+
+
+def _fact_rows(facts: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:
+    """A label and a value for each fact. Nested facts follow their parent, indented."""
+    for key, value in facts.items():
+        words = key.replace("_", " ")
+        label = indent + re.sub(r"\b(tp|pp|kv|gpu)\b", lambda match: match[0].upper(), words)
+        if isinstance(value, dict):
+            yield label, str(value.get("kind", ""))
+            yield from _fact_rows({k: v for k, v in value.items() if k != "kind"}, indent + "  ")
+        elif isinstance(value, bool):
+            yield label, "yes" if value else "no"
+        elif isinstance(value, int):
+            text = byte_size(value) if "bytes" in key else f"{value:,}"
+            yield label.replace(" bytes", "").replace("bytes ", ""), text
+        else:
+            yield label, (listing(value) if isinstance(value, list) else str(value or "")) or "none"

@@ -1,0 +1,84 @@
+"""A base model and its adapters, opened together. The jobs of a recipe share one."""
+
+from typing import Any
+
+from llmconv.errors import InputError
+from llmconv.folders import Folder, open_folder
+from llmconv.hf.adapter import base_folder, open_adapter
+from llmconv.hf.model import Model, open_model, tie_stored_copy
+from llmconv.manifest import Input
+from llmconv.options import FineTuneOptions
+from llmconv.text import counted
+
+
+class FineTune:
+    """Opening one reads only configs and headers, so that nothing large is downloaded in vain.
+
+    `base` is the model as it is stored, and `merged` is the base with the adapters overlaid.
+    """
+
+    def __init__(self, options: FineTuneOptions) -> None:
+        self._options, self._fetched = options, False
+        self.adapter_folders = _adapter_folders(options)
+        if options.model_dir is not None:
+            self.base_folder = open_folder(options.model_dir, options.revision)
+        elif self.adapter_folders:
+            self.base_folder = base_folder(self.adapter_folders[0], options.revision)
+        else:
+            raise InputError("no model was given", fix="pass --model-dir, --adapter-dir or both")
+        self.snapshots = (
+            Input.of("model", self.base_folder),
+            *(Input.of("adapter", folder) for folder in self.adapter_folders),
+        )
+        self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
+        labels = [folder.label for folder in self.adapter_folders]
+        self.stored = self.base = self.merged = open_model(self.base_folder, labels)
+        if self.adapters:
+            from llmconv.merge.vetting import warn_of_gaps  # without adapters, numpy stays unloaded
+
+            self._overlay(tie_stored_copy(self.stored, compare=False))
+            for adapter in self.adapters:
+                warn_of_gaps(self.base, adapter)
+
+    def fetch(self) -> None:
+        """Download the weights, and make the checks that need their values."""
+        if self._fetched:
+            return
+        self.merged.fetch()
+        if self.adapters:
+            from llmconv.merge.vetting import check_values
+
+            for adapter in self.adapters:
+                check_values(adapter)
+            if self.base.head_is_embedding and not tie_stored_copy(self.stored).head_is_embedding:
+                self._overlay(self.stored)  # the config says "tied", but the stored head differs
+        self._fetched = True
+
+    def as_options(self) -> dict[str, Any]:
+        """The options that name the same model in another command."""
+        options = self._options
+        found_commit = self.base_folder.commit if options.model_dir is None else None
+        return {
+            "model_dir": self.base_folder.label,
+            "adapter_dir": [folder.label for folder in self.adapter_folders],
+            "revision": options.revision or found_commit,
+            "adapter_revision": options.adapter_revision,
+        }
+
+    def _overlay(self, base: Model) -> None:
+        from llmconv.merge.overlay import apply_adapters
+
+        self.base, self.merged = base, apply_adapters(base, self.adapters)
+
+
+def _adapter_folders(options: FineTuneOptions) -> list[Folder]:
+    locations, revisions = options.adapter_dir, options.adapter_revision or ("",)
+    if len(revisions) == 1 or len(locations) <= 1:
+        revisions = revisions[-1:] * len(locations)
+    if len(revisions) != len(locations):
+        raise InputError(
+            f"{counted(len(locations), 'adapter')} cannot take {len(revisions)} revisions",
+            fix="give one --adapter-revision for all, or one for each; '' stands for none",
+        )
+    pairs = zip(locations, revisions, strict=True)
+    return [open_folder(location, revision or None) for location, revision in pairs]
