@@ -11,8 +11,8 @@ from support.models import edited_tensors, make_adapter, make_model, read_json
 from support.processes import TESTS
 
 import llmconv
-from llmconv.folders import local_folder
-from llmconv.manifest import read_manifest
+from llmconv.files.folders import local_folder
+from llmconv.store.manifest import read_manifest
 
 SAMPLES = TESTS / "samples"
 

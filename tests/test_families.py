@@ -23,16 +23,16 @@ from support.models import (
 from support.processes import SHARED, needs_shared
 
 import llmconv
-from llmconv.checkpoint.folder import open_checkpoint
 from llmconv.convert.families import FAMILIES as DESCRIBERS
 from llmconv.convert.families import describe
-from llmconv.folders import local_folder
+from llmconv.files.folders import local_folder
 from llmconv.hf.config import portable_config
 from llmconv.hf.model import says_tied
 from llmconv.hf.naming import NAMINGS
 from llmconv.hf.windows import layer_windows
-from llmconv.validate.runners.executor import Executor
-from llmconv.validate.trace import Prompt
+from llmconv.trtllm.checkpoint import open_checkpoint
+from llmconv.validate.executor.model import Executor
+from llmconv.validate.golden.trace import Prompt
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 LLAMA3 = {

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support.models import edit_json, edited_tensors, make_adapter, make_model
 
 import llmconv
-from llmconv.validate.runners.executor import Executor
+from llmconv.validate.executor.model import Executor
 
 LAYER = "transformer.layers.1."
 Q, K, V = slice(0, 64), slice(64, 96), slice(96, 128)

@@ -7,7 +7,7 @@ import torch
 from support.models import make_adapter, make_model
 
 import llmconv
-from llmconv.machine import visible_gpus
+from llmconv.trtllm.machine import visible_gpus
 
 pytestmark = pytest.mark.gpu
 

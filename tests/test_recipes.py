@@ -51,7 +51,7 @@ def test_a_stage_runs_again_only_when_something_changed(base, adapter, monkeypat
     make_adapter(adapter, base, seed=9)  # retrained into the same folder, at the same size
     assert worked() == ["merge", "convert", "validate"]
     assert worked(force=True) == ["merge", "convert", "validate"]
-    monkeypatch.setattr("llmconv.manifest.__version__", "99")
+    monkeypatch.setattr("llmconv.store.manifest.__version__", "99")
     assert worked() == ["merge", "convert", "validate"]
 
 
@@ -207,7 +207,7 @@ def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles):
         )
 
     steps = [
-        "llmconv.merge.overlay.apply_adapters",
+        "llmconv.adapters.overlay.apply_adapters",
         "llmconv.commands.merge.plan_folder",
         "llmconv.commands.convert.plan_checkpoint",
         "llmconv.commands.build.plan_build",

@@ -22,9 +22,9 @@ from support.models import (
 )
 
 import llmconv
-from llmconv.validate.golden import EXACT, load_golden
-from llmconv.validate.prompt_file import read_prompts
-from llmconv.validate.reference.streaming import StreamedModel
+from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.prompt_file import read_prompts
+from llmconv.validate.golden.file import EXACT, load_golden
 
 CHECKPOINT = ["--checkpoint-dir", "trt_ckpt"]
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from llmconv.build.flags import Flags, take_number
-from llmconv.checkpoint.config import CheckpointConfig
 from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.options import BuildOptions
+from llmconv.trtllm.config import CheckpointConfig
 
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LONGEST = 8192

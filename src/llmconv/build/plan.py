@@ -5,14 +5,14 @@ from pathlib import Path
 
 from llmconv.build.flags import PLUGINS, Flags, check_plugins, modernise, parse_flags
 from llmconv.build.limits import Limits, choose_limits
-from llmconv.checkpoint.config import CheckpointConfig
-from llmconv.checkpoint.folder import CONVERT_AGAIN, Checkpoint, check_tensors
-from llmconv.checkpoint.graph import CLASSES, MANDATORY_KEYS, graph_of, unmodelled
-from llmconv.checkpoint.memory import kv_bytes_per_token, logit_bytes
 from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.options import BuildOptions
 from llmconv.text import listing
+from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import CLASSES, MANDATORY_KEYS, graph_of, unmodelled
+from llmconv.trtllm.memory import kv_bytes_per_token, logit_bytes
 
 HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _UNFUSED_HEAD_SIZES = (112, 144, 224)

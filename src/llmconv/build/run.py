@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from llmconv.artifact import Destination, Staging, staged, write_whole_file
 from llmconv.build.plan import BuildPlan
 from llmconv.build.toolchain import Toolchain
-from llmconv.checkpoint.folder import Checkpoint
-from llmconv.documents import json_bytes
-from llmconv.engine import SERVE_OPTIONS, engine_files
 from llmconv.errors import LlmconvError, RunError
 from llmconv.events import note, task
-from llmconv.failures import explain
-from llmconv.machine import TARGET_VERSION, cache_dir, package_version
-from llmconv.manifest import Provenance
-from llmconv.process import run_logged
+from llmconv.files.documents import json_bytes
+from llmconv.store.manifest import Provenance
+from llmconv.store.output import Destination, Staging, staged, write_whole_file
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files
+from llmconv.trtllm.log import explain
+from llmconv.trtllm.machine import TARGET_VERSION, cache_dir, package_version
+from llmconv.trtllm.process import run_logged
 
 LOG = "build.log"
 TIMING_CACHE = "timing.cache"

@@ -8,10 +8,10 @@ from llmconv.build.flags import check_against_help
 from llmconv.build.plan import BuildPlan
 from llmconv.errors import MachineError
 from llmconv.events import warn
-from llmconv.failures import explain
-from llmconv.machine import GPU, require_engine_backend, require_gpus
-from llmconv.process import run_logged
 from llmconv.text import byte_size
+from llmconv.trtllm.log import explain
+from llmconv.trtllm.machine import GPU, require_engine_backend, require_gpus
+from llmconv.trtllm.process import run_logged
 
 _HELP_SECONDS = 600  # it imports all of TensorRT-LLM first
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from llmconv import results
 from llmconv.cli import console
+from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
-from llmconv.heads import HeadLayout
 from llmconv.text import byte_size, command, counted, figure, listing
 
 _VERDICT_COLOURS = {"verified": "green", "inconclusive": "yellow", "mismatch": "red"}

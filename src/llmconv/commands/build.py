@@ -8,18 +8,18 @@ from llmconv.build.flags import warn_of_unknown_flags
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine
 from llmconv.build.toolchain import Toolchain, check_machine
-from llmconv.checkpoint.config import CheckpointConfig
-from llmconv.checkpoint.folder import Checkpoint, open_checkpoint
 from llmconv.commands.job import FolderJob
 from llmconv.convert.plan import Plan
-from llmconv.engine import OWN_TOKENIZER, open_engine
 from llmconv.events import note, warn
-from llmconv.folders import local_folder
-from llmconv.manifest import Input, Manifest, Provenance
+from llmconv.files.folders import local_folder
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
+from llmconv.store.manifest import Input, Manifest, Provenance
 from llmconv.text import byte_size
+from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
 
 
 class BuildJob(FolderJob[BuildResult]):

@@ -5,14 +5,14 @@ from functools import cached_property
 
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
+from llmconv.convert.mpi import MPITeam, Team
 from llmconv.convert.plan import announce, plan_checkpoint
-from llmconv.convert.team import MPITeam, Team
 from llmconv.events import Silent, listening
 from llmconv.hf.model import Model
-from llmconv.manifest import Provenance
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
+from llmconv.store.manifest import Provenance
 from llmconv.weights.source import FLOAT_CODES
 
 
@@ -76,8 +76,8 @@ class ConvertJob(FolderJob[ConvertResult]):
         self.destination.check()
         fine_tune.fetch()
         if fine_tune.adapters:
+            from llmconv.adapters.retention import measure_retention
             from llmconv.hf.tokenizer import tokenizer_files
-            from llmconv.merge.retention import measure_retention
             from llmconv.merge.tokens import check_vocabulary
 
             tokenizer = tokenizer_files([fine_tune.base_folder, *fine_tune.adapter_folders])

@@ -4,11 +4,11 @@ import platform
 import sys
 from collections.abc import Callable
 
-from llmconv import machine
 from llmconv.errors import MachineError
-from llmconv.machine import find_program, package_version
 from llmconv.results import DoctorResult, Finding
 from llmconv.text import byte_size
+from llmconv.trtllm import machine
+from llmconv.trtllm.machine import find_program, package_version
 
 _FOR_THE_REFERENCE = ("torch", "transformers", "peft", "accelerate")
 

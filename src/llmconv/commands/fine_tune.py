@@ -3,11 +3,11 @@
 from typing import Any
 
 from llmconv.errors import InputError
-from llmconv.folders import Folder, open_folder
+from llmconv.files.folders import Folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
 from llmconv.hf.model import Model, open_model, tie_stored_copy
-from llmconv.manifest import Input
 from llmconv.options import FineTuneOptions
+from llmconv.store.manifest import Input
 from llmconv.text import counted
 
 
@@ -34,7 +34,9 @@ class FineTune:
         labels = [folder.label for folder in self.adapter_folders]
         self.stored = self.base = self.merged = open_model(self.base_folder, labels)
         if self.adapters:
-            from llmconv.merge.vetting import warn_of_gaps  # without adapters, numpy stays unloaded
+            from llmconv.adapters.vetting import (
+                warn_of_gaps,  # without adapters, numpy stays unloaded
+            )
 
             self._overlay(tie_stored_copy(self.stored, compare=False))
             for adapter in self.adapters:
@@ -46,7 +48,7 @@ class FineTune:
             return
         self.merged.fetch()
         if self.adapters:
-            from llmconv.merge.vetting import check_values
+            from llmconv.adapters.vetting import check_values
 
             for adapter in self.adapters:
                 check_values(adapter)
@@ -66,7 +68,7 @@ class FineTune:
         }
 
     def _overlay(self, base: Model) -> None:
-        from llmconv.merge.overlay import apply_adapters
+        from llmconv.adapters.overlay import apply_adapters
 
         self.base, self.merged = base, apply_adapters(base, self.adapters)
 

@@ -1,16 +1,16 @@
 """llmconv golden."""
 
-from llmconv.artifact import check_file_destination, write_whole_file
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
 from llmconv.errors import InputError
+from llmconv.hf.live.loading import quietly
+from llmconv.hf.prompt_file import read_prompts
 from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
-from llmconv.validate.golden import is_golden
-from llmconv.validate.prompt_file import read_prompts
-from llmconv.validate.prompts import Room
-from llmconv.validate.reference.loading import quietly
+from llmconv.store.output import check_file_destination, write_whole_file
+from llmconv.validate.golden.file import is_golden
+from llmconv.validate.golden.prompts import Room
 
 _DTYPES = ("float16", "bfloat16")
 

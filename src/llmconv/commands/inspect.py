@@ -2,25 +2,25 @@
 
 from dataclasses import asdict
 
-from llmconv.checkpoint.config import CheckpointConfig
-from llmconv.checkpoint.folder import check_tensors, open_checkpoint
-from llmconv.checkpoint.graph import graph_of, unmodelled
-from llmconv.checkpoint.memory import kv_bytes_per_token
+from llmconv.adapters.keys import sort_keys
+from llmconv.adapters.settings import read_settings
 from llmconv.commands.inspect_model import describe_model
-from llmconv.documents import Json
-from llmconv.engine import engine_files, open_engine
+from llmconv.convert.heads import HeadLayout
 from llmconv.errors import InputError
-from llmconv.folders import Folder, open_folder
-from llmconv.heads import HeadLayout
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder, open_folder
+from llmconv.files.kinds import ADAPTER_WEIGHTS, kind_of
 from llmconv.hf.adapter import open_adapter
-from llmconv.hf.kinds import ADAPTER_WEIGHTS, kind_of
 from llmconv.hf.naming import layer_of
-from llmconv.manifest import read_manifest
-from llmconv.merge.keys import sort_keys
-from llmconv.merge.settings import read_settings
 from llmconv.options import BuildOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import InspectResult
+from llmconv.store.manifest import read_manifest
 from llmconv.text import command
+from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import engine_files, open_engine
+from llmconv.trtllm.graph import graph_of, unmodelled
+from llmconv.trtllm.memory import kv_bytes_per_token
 from llmconv.weights.files import find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 

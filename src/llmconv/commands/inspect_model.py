@@ -3,20 +3,20 @@
 import math
 from dataclasses import asdict
 
-from llmconv.checkpoint.memory import kv_bytes_per_token
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import most_stages, valid_tp_sizes
 from llmconv.convert.plan import rank_pieces, runtime_windows
 from llmconv.convert.source_check import check_all_used, check_needed, needed_tensors
 from llmconv.convert.spec import ModelSpec
-from llmconv.documents import Json
 from llmconv.errors import InputError
-from llmconv.folders import Folder
-from llmconv.hf.kinds import MODEL_WEIGHTS
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder
+from llmconv.files.kinds import MODEL_WEIGHTS
 from llmconv.hf.model import open_model, read_config, repair_command, says_tied
 from llmconv.hf.naming import HEAD_NAMES
 from llmconv.hf.quantization import find_quantization
 from llmconv.options import ConvertOptions, Layout
+from llmconv.trtllm.memory import kv_bytes_per_token
 from llmconv.weights.files import WeightFiles, find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 

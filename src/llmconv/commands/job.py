@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from llmconv.artifact import Destination
 from llmconv.events import Silent, listening
-from llmconv.folders import local_folder
-from llmconv.manifest import Manifest, Provenance, read_manifest
+from llmconv.files.folders import local_folder
 from llmconv.options import BuildOptions, ConvertOptions, MergeOptions
+from llmconv.store.manifest import Manifest, Provenance, read_manifest
+from llmconv.store.output import Destination
 
 R = TypeVar("R")
 

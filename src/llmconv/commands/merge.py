@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from llmconv.artifact import staged
+from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.convert.families import describe
@@ -10,12 +10,12 @@ from llmconv.convert.source_check import check_needed
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
 from llmconv.hf.naming import NAMINGS
-from llmconv.manifest import Provenance
 from llmconv.merge.folder import plan_folder
-from llmconv.merge.retention import Retention, adapted_tensors, measure_retention
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
+from llmconv.store.manifest import Provenance
+from llmconv.store.output import staged
 from llmconv.weights.source import FLOAT_CODES, Cast
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+from llmconv.adapters.overlay import apply_adapters
 from llmconv.commands.fine_tune import FineTune
+from llmconv.hf.live.loading import require_device
 from llmconv.hf.model import tie_stored_copy
-from llmconv.merge.overlay import apply_adapters
-from llmconv.validate.golden import Golden
-from llmconv.validate.prompt_file import Entry
-from llmconv.validate.prompts import Room
-from llmconv.validate.reference.loading import facts_of, require_device
+from llmconv.hf.prompt_file import Entry
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.prompts import Room
+from llmconv.validate.reference.facts import facts_of
 from llmconv.validate.reference.record import record
-from llmconv.validate.reference.source import Reference
+from llmconv.validate.reference.variants import Reference
 
 
 class LiveReference:

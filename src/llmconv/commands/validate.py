@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
-from llmconv.engine import OWN_TOKENIZER, open_engine
 from llmconv.events import note, warn
-from llmconv.folders import Folder, local_folder, open_folder
+from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.naming import NAMINGS
-from llmconv.machine import package_version, require_gpus, visible_gpus
-from llmconv.manifest import Input, Provenance, file_digest
+from llmconv.hf.prompt_file import read_prompts
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
+from llmconv.store.manifest import Input, Provenance, file_digest
 from llmconv.text import command
-from llmconv.validate.bounds import noise_dtypes
-from llmconv.validate.comparison import compare
-from llmconv.validate.golden import Golden, load_golden
-from llmconv.validate.prompt_file import read_prompts
+from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
+from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
+from llmconv.validate.golden.file import Golden, load_golden
+from llmconv.validate.judge.bounds import noise_dtypes
+from llmconv.validate.judge.comparison import compare
 from llmconv.validate.reports import check_reports, write_reports
-from llmconv.validate.subject import Subject
+from llmconv.validate.subjects.base import Subject
 
 if TYPE_CHECKING:
     from llmconv.convert.plan import Plan
@@ -73,7 +73,7 @@ class ValidateJob(Job[ValidationResult]):
             require_gpus(self._after.config.mapping.world_size, "validating the engine")
 
     def run(self) -> ValidationResult:
-        from llmconv.validate.reference.loading import quietly
+        from llmconv.hf.live.loading import quietly
 
         with quietly():
             subject = self._open_subject()
@@ -86,9 +86,9 @@ class ValidateJob(Job[ValidationResult]):
         return result
 
     def _open_subject(self) -> Subject:
-        from llmconv.validate.runners.checkpoint import CheckpointSubject
-        from llmconv.validate.runners.merged import MergedSubject
-        from llmconv.validate.runners.trtllm import EngineSubject, PyTorchBackendSubject
+        from llmconv.validate.subjects.checkpoint import CheckpointSubject
+        from llmconv.validate.subjects.merged import MergedSubject
+        from llmconv.validate.subjects.trtllm import EngineSubject, PyTorchBackendSubject
 
         options, folder = self.options, self._folder
         if options.checkpoint_dir:
@@ -102,7 +102,7 @@ class ValidateJob(Job[ValidationResult]):
     def _golden_for(self, subject: Subject) -> tuple[Golden, str]:
         """The reference's outputs, from the golden file or recorded now, and their description."""
         from llmconv.commands.reference import LiveReference
-        from llmconv.validate.reference.loading import require_device
+        from llmconv.hf.live.loading import require_device
 
         reference, device = self._reference, self.options.device
         if isinstance(reference, Golden):

@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack
 
-from llmconv.artifact import Destination, Staging, disk_errors, staged
+from llmconv.convert.mpi import Team
 from llmconv.convert.plan import Plan
-from llmconv.convert.team import Team
-from llmconv.documents import json_bytes
 from llmconv.errors import InputError
 from llmconv.events import task
-from llmconv.manifest import Provenance
+from llmconv.files.documents import json_bytes
+from llmconv.store.manifest import Provenance
+from llmconv.store.output import Destination, Staging, disk_errors, staged
 from llmconv.weights.source import TensorSource
 from llmconv.weights.writer import write_files
 

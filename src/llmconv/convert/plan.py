@@ -9,8 +9,8 @@ from llmconv.convert.layouts import check_layout, stage_layers
 from llmconv.convert.rules import Operand, Piece, Place
 from llmconv.convert.source_check import check_all_used, check_needed
 from llmconv.convert.spec import ModelSpec
-from llmconv.documents import Json
 from llmconv.events import note, warn
+from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.hf.windows import layer_windows
 from llmconv.options import ConvertOptions, Layout

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from llmconv.convert.heads import HeadLayout
 from llmconv.convert.rules import Linear, Piece, Place, Rows, Sizes, stacked
-from llmconv.heads import HeadLayout
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert.spec import HFConfig
-from llmconv.documents import Document, Json, parse_as
+from llmconv.files.documents import Document, Json, parse_as
 from llmconv.hf.rope import Rope
 from llmconv.text import listing
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from llmconv.heads import HeadLayout
+from llmconv.convert.heads import HeadLayout
 from llmconv.options import Layout
 
 

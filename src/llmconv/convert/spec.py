@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+from llmconv.convert.heads import HeadLayout
 from llmconv.convert.rules import Rule, Sizes
-from llmconv.documents import Document, Json, parse_as
 from llmconv.errors import InputError
-from llmconv.heads import HeadLayout
+from llmconv.files.documents import Document, Json, parse_as
 from llmconv.hf.rope import Rope, read_rope
 from llmconv.text import listing
 

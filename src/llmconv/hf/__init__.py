@@ -1,1 +1,1 @@
-"""Hugging Face model and adapter folders, read without transformers."""
+"""Hugging Face model, adapter and tokenizer folders. Only live/ imports transformers."""

@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from llmconv.documents import Json
 from llmconv.errors import InputError
 from llmconv.events import note
-from llmconv.folders import Folder, open_folder
-from llmconv.hf.kinds import ADAPTER_WEIGHTS, require_kind
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder, open_folder
+from llmconv.files.kinds import ADAPTER_WEIGHTS, require_kind
 from llmconv.text import command
 from llmconv.weights.files import WeightFiles, find_entry
 

@@ -1,11 +1,9 @@
 """A model's config.json, in a spelling that transformers 4.57 and 5 read alike."""
 
-from llmconv.documents import Json
 from llmconv.errors import InputError
+from llmconv.files.documents import MAX_LAYERS, Json
 from llmconv.hf.naming import NAMINGS
 from llmconv.hf.rope import with_both_spellings
-
-MAX_LAYERS = 4096
 
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
 _LEGACY_FALCON_TYPES = ("RefinedWeb", "RefinedWebModel")

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llmconv.documents import Json
 from llmconv.errors import InputError
-from llmconv.folders import Folder
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder
+from llmconv.files.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, require_kind
 from llmconv.hf.config import portable_config
-from llmconv.hf.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, require_kind
 from llmconv.hf.naming import HEAD_NAMES, NAMINGS, is_old_buffer
 from llmconv.hf.quantization import find_quantization
 from llmconv.text import command, natural_order

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llmconv.documents import Json
+from llmconv.files.documents import Json
 from llmconv.weights.source import FLOAT_NAMES, TensorInfo
 
 _BNB_4, _BNB_8 = "4-bit bitsandbytes", "8-bit bitsandbytes"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from pydantic import PositiveFloat, PositiveInt
 
-from llmconv.documents import Document, Json, parse_as
 from llmconv.events import warn
+from llmconv.files.documents import Document, Json, parse_as
 
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 

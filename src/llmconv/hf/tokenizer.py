@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmconv.documents import Json, json_bytes, read_text, refuse_lfs_pointer, unreadable
 from llmconv.errors import InputError
-from llmconv.folders import Folder
+from llmconv.files.documents import Json, json_bytes, read_text, refuse_lfs_pointer, unreadable
+from llmconv.files.folders import Folder
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "tekken.json")

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from llmconv.documents import Document, Json, parse_as
 from llmconv.errors import InputError
+from llmconv.files.documents import Document, Json, parse_as
 
 
 class _Keys(Document):

@@ -1,1 +1,1 @@
-"""Adapters over a base model, and the merged folder."""
+"""The merged Hugging Face folder."""

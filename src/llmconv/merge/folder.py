@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from llmconv.artifact import Staging
-from llmconv.documents import Json, json_bytes
 from llmconv.errors import InputError
 from llmconv.events import note, task, warn
-from llmconv.folders import Folder
+from llmconv.files.documents import Json, json_bytes
+from llmconv.files.folders import Folder
 from llmconv.hf.model import Model, says_tied
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.tokens import check_vocabulary, configs_with_tokens
+from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
 from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from llmconv.documents import Json
 from llmconv.errors import InputError
 from llmconv.events import note, warn
-from llmconv.folders import Folder
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
 

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from llmconv import options
-from llmconv.documents import Json, read_text
 from llmconv.errors import InputError
+from llmconv.files.documents import Json, read_text
 from llmconv.option_types import (
     FOLDER,
     FOLDER_OR_ID,

@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from llmconv import options
-from llmconv.artifact import Destination, write_whole_file
 from llmconv.commands.build import BuildJob
 from llmconv.commands.convert import ConvertJob
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
-from llmconv.documents import json_bytes, read_json
-from llmconv.engine import open_engine
 from llmconv.errors import InputError, MachineError
 from llmconv.events import note
-from llmconv.folders import local_folder
+from llmconv.files.documents import json_bytes, read_json
+from llmconv.files.folders import local_folder
 from llmconv.options import STAGES, RunOptions
 from llmconv.recipe.loading import Recipe, load_recipe
 from llmconv.results import RunResult, StageResult
+from llmconv.store.output import Destination, write_whole_file
+from llmconv.trtllm.engine import open_engine
 
 Jobs = dict[str, FolderJob[Any] | ValidateJob]
 _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"

@@ -1,1 +1,1 @@
-"""Golden outputs from transformers, the runners of each subject, and their comparison."""
+"""Golden outputs from transformers, the subjects that are compared with them, and the verdict."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from llmconv.documents import Document, parse_as
 from llmconv.errors import InputError
-from llmconv.folders import Folder, hub_errors
+from llmconv.files.documents import Document, parse_as
+from llmconv.files.folders import Folder, hub_errors
 from llmconv.text import listing
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
 from llmconv.weights.source import TensorInfo, TensorSource

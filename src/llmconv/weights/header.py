@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmconv.documents import parse_json, refuse_lfs_pointer
 from llmconv.errors import InputError
+from llmconv.files.documents import parse_json, refuse_lfs_pointer
 from llmconv.weights.source import ITEM_SIZES, TensorInfo
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from llmconv.documents import refuse_lfs_pointer, unreadable
 from llmconv.errors import InputError
+from llmconv.files.documents import refuse_lfs_pointer, unreadable
 from llmconv.weights.floats import storage_type
 from llmconv.weights.source import TensorInfo, TensorSource
 

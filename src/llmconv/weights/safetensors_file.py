@@ -7,8 +7,8 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmconv.documents import unreadable
 from llmconv.errors import RunError
+from llmconv.files.documents import unreadable
 from llmconv.weights.header import read_header
 from llmconv.weights.source import TensorSource
 

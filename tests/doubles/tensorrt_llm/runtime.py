@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from double_log import record, setting
 
-from llmconv.checkpoint.config import CheckpointConfig
-from llmconv.validate.runners.executor import Executor
-from llmconv.validate.trace import Prompt
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.validate.executor.model import Executor
+from llmconv.validate.golden.trace import Prompt
 from llmconv.weights.safetensors_file import SafetensorsFile
 from tensorrt_llm import mpi_rank, mpi_world_size
 

@@ -3,8 +3,8 @@
 from importlib import import_module
 
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Json
 from llmconv.errors import InputError
+from llmconv.files.documents import Json
 from llmconv.text import listing
 
 # By model_type, the file and its function. Only the one that is needed is imported.

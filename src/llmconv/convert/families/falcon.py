@@ -6,7 +6,7 @@ from llmconv.convert import rules
 from llmconv.convert.qkv import GroupedQKV
 from llmconv.convert.rotary import TABLE_SCALINGS, rotary
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Document, Json
+from llmconv.files.documents import Document, Json
 
 
 class Keys(Document):

@@ -5,7 +5,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.qkv import StackedQKV
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Document
+from llmconv.files.documents import Document
 
 
 class SharedKeys(Document):

@@ -6,7 +6,7 @@ from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
 from llmconv.convert.qkv import SeparateQKV
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Document
+from llmconv.files.documents import Document
 
 
 class Keys(Document):

@@ -6,7 +6,7 @@ from llmconv.convert import rules
 from llmconv.convert.qkv import SeparateQKV
 from llmconv.convert.rotary import SCALINGS, rotary
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Document
+from llmconv.files.documents import Document
 
 
 class SharedKeys(Document):

@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.qkv import SeparateQKV
 from llmconv.convert.spec import HFConfig, ModelSpec
-from llmconv.documents import Document
+from llmconv.files.documents import Document
 
 
 class Keys(Document):

@@ -1,1 +1,1 @@
-"""The reference: transformers and PEFT themselves, holding one layer's weights at a time."""
+"""The reference: transformers and PEFT themselves, run a layer at a time."""

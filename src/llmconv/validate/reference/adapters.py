@@ -10,10 +10,10 @@ from peft.utils import ModulesToSaveWrapper
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
+from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.weights import Weights
 from llmconv.hf.naming import HEAD_NAMES, is_old_buffer
-from llmconv.validate.reference.streaming import StreamedModel
-from llmconv.validate.reference.weights import Weights
-from llmconv.validate.torch_io import read_tensor
+from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
 

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from transformers.activations import GELUActivation
 
-from llmconv.documents import Json
+from llmconv.files.documents import Json
+from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.naming import NAMINGS, layer_of
-from llmconv.validate.reference.weights import TORCH_DTYPES, Rounded, Weights, round_in_place
+from llmconv.validate.reference.weights import Rounded, round_in_place
 
 _OPT_EMBEDDING = "model.decoder.embed_tokens.weight"
 

@@ -9,8 +9,8 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from llmconv.events import task
-from llmconv.validate.reference.streaming import StreamedModel
-from llmconv.validate.trace import Recorder, batches, site_of
+from llmconv.hf.live.streaming import StreamedModel
+from llmconv.validate.golden.trace import Recorder, batches, site_of
 
 _ATTENTIONS = ("self_attn", "self_attention", "attn", "attention")
 _MLPS = ("mlp", "fc2")  # OPT has no MLP module; fc2 ends it

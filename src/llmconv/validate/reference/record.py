@@ -10,20 +10,21 @@ import torch
 
 from llmconv.errors import InputError
 from llmconv.events import task
+from llmconv.hf.live.loading import load_tokenizer
+from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.naming import is_conv1d
-from llmconv.machine import package_version
-from llmconv.manifest import Origin, timestamp
-from llmconv.validate import golden, prompts
-from llmconv.validate.facts import Facts
-from llmconv.validate.golden import PROBE_COLUMNS, PROBE_ROWS, Description, Golden, Probe
-from llmconv.validate.measures import distance
-from llmconv.validate.prompt_file import Entry
+from llmconv.hf.prompt_file import Entry
+from llmconv.store.manifest import Origin, timestamp
+from llmconv.trtllm.machine import package_version
+from llmconv.validate.golden import file as golden
+from llmconv.validate.golden import prompts
+from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.file import PROBE_COLUMNS, PROBE_ROWS, Description, Golden, Probe
+from llmconv.validate.golden.measures import distance
+from llmconv.validate.golden.trace import Prompt, Recorder, Rows, Trace, top_count
 from llmconv.validate.reference import known_differences
-from llmconv.validate.reference.loading import load_tokenizer
 from llmconv.validate.reference.passes import decode, score
-from llmconv.validate.reference.source import Reference
-from llmconv.validate.reference.streaming import StreamedModel
-from llmconv.validate.trace import Prompt, Recorder, Rows, Trace, top_count
+from llmconv.validate.reference.variants import Reference
 from llmconv.version import __version__
 
 if TYPE_CHECKING:

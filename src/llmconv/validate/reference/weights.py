@@ -1,27 +1,14 @@
 """Where a streamed model gets its weights. Each provider fills a tensor that it is handed."""
 
-from abc import ABC, abstractmethod
-
 import torch
 
 from llmconv.errors import InputError
+from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.model import Model
 from llmconv.hf.naming import match_name
-from llmconv.validate.torch_io import read_tensor
+from llmconv.weights.torch_io import read_tensor
 
-TORCH_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _CHUNK = 1 << 20
-
-
-class Weights(ABC):
-    @abstractmethod
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        """Write the parameter of this name, as a live transformers model calls it, into `out`."""
-
-    def load(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        out = torch.empty(shape)
-        self.fill(name, out)
-        return out
 
 
 class StoredWeights(Weights):

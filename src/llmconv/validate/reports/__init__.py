@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from llmconv.artifact import check_file_destination, write_whole_file
 from llmconv.errors import InputError
 from llmconv.results import ValidationResult, as_json
+from llmconv.store.output import check_file_destination, write_whole_file
 from llmconv.text import listing
 from llmconv.validate.reports import html, junit, markdown
 

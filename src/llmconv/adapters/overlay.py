@@ -1,0 +1,157 @@
+"""Lays adapters over a base model. The result is a Model too, and nothing is computed yet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
+from llmconv.adapters.keys import sort_keys
+from llmconv.adapters.settings import Settings, read_settings
+from llmconv.adapters.terms import Overlay, Stored, Term
+from llmconv.adapters.vetting import check_headers
+from llmconv.errors import InputError
+from llmconv.hf.adapter import Adapter
+from llmconv.hf.model import Model
+from llmconv.hf.naming import is_conv1d, is_old_buffer, match_name
+
+
+def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
+    terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
+    if base.head_is_embedding and base.head and base.embedding:
+        terms[base.head] = terms[base.embedding]
+    for adapter in adapters:
+        terms = _apply(base, terms, adapter)
+    config = base.config
+    if base.embedding and base.head:
+        config = _with_vocabulary(base, terms[base.embedding], terms[base.head])
+    return replace(
+        base,
+        config=config,
+        weights=Overlay(terms),
+        head_is_embedding=_ends_are_one(base, terms),
+        files=(*base.files, *(adapter.weights for adapter in adapters)),
+    )
+
+
+def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
+    settings = read_settings(adapter.config, adapter.config_label)
+    check_headers(adapter, settings)
+    modules, others = sort_keys(adapter)
+    terms = dict(before)
+    edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
+
+    def find(name: str, key: str) -> str:
+        if found := match_name(name, before):
+            return found
+        raise InputError(
+            f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
+            found=key,
+            cause=f"{trained_on(adapter)}; or it is of a kind that llmconv does not merge",
+            fix="pass the model that it was trained on as --model-dir",
+        )
+
+    def put(name: str, saved: Stored) -> None:
+        shape = before[name].info.shape
+        if name in _vocabulary_tensors(base):  # tokens may have been added
+            shape = (saved.info.rows, *shape[1:])
+        if saved.info.shape != shape:
+            raise misfit(adapter, saved, shape)
+        terms[name] = saved
+
+    for name, key in others.items():
+        if not is_old_buffer(name, base.model_type):
+            put(find(name, key), Stored(adapter.weights, key))
+    for entry in modules:
+        part = "bias" if entry.keys.keys() == {"bias"} else "weight"
+        if is_old_buffer(f"{entry.module}.{part}", base.model_type):
+            continue
+        module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
+        edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))
+        edit.check_roles()
+        if edits.setdefault(module, edit) is not edit:
+            raise InputError(
+                f"{adapter.folder.label} adapts {module} under two names",
+                fix="save the adapter again with save_pretrained()",
+            )
+        for role in ("weight", "bias"):
+            if saved := edit.saved(role):
+                put(find(f"{module}.{role}", saved.name), saved)
+
+    unsaved = (name for name in before if name.endswith(".weight") and terms[name] is before[name])
+    if lost := next((n for n in unsaved if settings.saves_own_copy(n.rpartition(".")[0])), None):
+        raise InputError(
+            f"{adapter.folder.label} lacks {lost}, which its modules_to_save lists",
+            cause="the module was trained but not saved, so the merge would not be that model",
+            fix="save the adapter again with save_pretrained(), or use a trainer checkpoint",
+        )
+
+    tied = _ends_are_one(base, before)
+    ends = [
+        (name, edits.get(name.removesuffix(".weight")))
+        for name in (base.embedding, base.head)
+        if name
+    ]
+    if tied:
+        _share_saved_matrix(ends, terms, settings)
+        _share_token_rows(ends, terms, settings)
+    for module, edit in edits.items():
+        if (weight := f"{module}.weight") in terms:
+            terms[weight] = edit.weight(terms[weight])
+        if bias := edit.bias(terms.get(f"{module}.bias")):
+            terms[f"{module}.bias"] = bias
+    if tied and settings.ensure_weight_tying and ends[1][1] is None:
+        terms[ends[1][0]] = terms[ends[0][0]]
+    return terms
+
+
+Ends = list[tuple[str, ModuleEdit | None]]
+
+
+def _share_saved_matrix(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+    """A saved matrix is loaded into the one tied parameter, unless PEFT made it a copy."""
+    for (_, edit), (other, other_edit) in (ends, ends[::-1]):
+        saved = edit.saved("weight") if edit else None
+        has_own = other_edit and other_edit.saved("weight")
+        if edit and saved and not has_own and not settings.saves_own_copy(edit.entry.module):
+            terms[other] = saved
+
+
+def _share_token_rows(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+    """PEFT gives a tied head the embedding's trained rows, without saving them a second time."""
+    (_, edit), (head, head_edit) = ends
+    if (
+        edit is None
+        or not edit.saved("token_rows")
+        or (head_edit and head_edit.saved("token_rows"))
+    ):
+        return
+    if settings.saves_own_copy(head.removesuffix(".weight")):
+        raise InputError(
+            f"{edit.adapter.folder.label} combines trainable tokens with a saved tied head",
+            cause="PEFT does not save the token rows that such a head was trained with",
+            fix="train with trainable_token_indices or with modules_to_save, not both",
+        )
+    terms[head] = edit.with_token_rows(terms[head])
+
+
+def _ends_are_one(base: Model, terms: dict[str, Term]) -> bool:
+    return bool(base.embedding and base.head and terms[base.embedding] == terms[base.head])
+
+
+def _vocabulary_tensors(base: Model) -> tuple[str | None, ...]:
+    return base.embedding, base.head, base.head and base.head.replace(".weight", ".bias")
+
+
+def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, object]:
+    before = [base.weights.tensors[name].rows for name in (base.embedding, base.head) if name]
+    if [embedding.info.rows, head.info.rows] == before:
+        return base.config
+    if embedding.info.rows != head.info.rows:
+        raise InputError(
+            "the adapter resizes only one of the embedding and the output head",
+            found=f"{embedding.info.rows} embedding rows, {head.info.rows} head rows",
+            fix="save it with both in modules_to_save, or with save_embedding_layers=True",
+        )
+    size = {"vocab_size": embedding.info.rows}
+    if isinstance(text := base.config.get("text_config"), dict):
+        return base.config | {"text_config": text | size}
+    return base.config | size

@@ -1,0 +1,173 @@
+"""An adapter's config: the settings that decide its arithmetic, and those that are refused."""
+
+import math
+import re
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from llmconv.errors import InputError
+from llmconv.files.documents import Document, Json, parse_as
+
+_MERGE_WITH_PEFT = (
+    "merge it with PEFT's merge_and_unload() on a 16-bit base, then pass the result to "
+    "`llmconv convert`"
+)
+_SERVE_WITH_PEFT = "serve it with PEFT, or train a LoRA adapter instead"
+
+_NEVER_MERGEABLE = {
+    "it adds virtual tokens or cache entries, not weights": (
+        "PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT",
+        "CARTRIDGE", "ADAPTION_PROMPT",
+    ),
+    "its change depends on the input or the task": ("XLORA", "POLY", "LILY", "SHADOW"),
+}  # fmt: skip
+_PLAIN_INITS = ("true", "false", "gaussian", "orthogonal", "mica", "nora", "eva")
+_INIT_NAMES = {"pissa": "PiSSA", "olora": "OLoRA", "loftq": "LoftQ", "corda": "CorDA"}
+_REFUSED_OPTIONS = {
+    "alora_invocation_tokens": ("aLoRA acts only after its trigger tokens", _SERVE_WITH_PEFT),
+    "arrow_config": ("Arrow routes each token to other adapters", _SERVE_WITH_PEFT),
+    "kasa_config": ("KaSA takes the smallest singular values out of the base", _MERGE_WITH_PEFT),
+    "use_bdlora": ("BD-LoRA stores its factors as packed blocks", _MERGE_WITH_PEFT),
+    "layer_replication": (
+        "it gives the model more layers than the base has",
+        "save a base with the layers already copied, and train the adapter on that",
+    ),
+    "megatron_config": (
+        "its tensors have Megatron's layout",
+        "export the adapter in the Hugging Face layout",
+    ),
+}
+# These steer training, or choose the modules, which the saved keys already show.
+_NO_EFFECT = frozenset(
+    """task_type auto_mapping base_model_name_or_path revision inference_mode exclude_modules
+    target_modules target_parameters layers_to_transform layers_pattern lora_dropout bias
+    fan_in_fan_out megatron_core loftq_config eva_config corda_config astra_config lora_ga_config
+    velora_config monteclora_config use_qalora qalora_group_size runtime_config merge_weights
+    modules_to_tie target_modules_to_tie feedforward_modules init_ia3_weights target_r tinit
+    tfinal deltaT beta1 beta2 orth_reg_weight total_step""".split()  # noqa: SIM905
+)
+_METADATA = re.compile(
+    r"^_|(^|_)(version|author|comments?|description|notes?|license|tags|meta|metadata|info|url|"
+    r"date|timestamp|created|saved|trained|library|commit|unsloth|name)(_|$)"
+)
+
+
+class Settings(Document):
+    peft_type: str
+    r: NonNegativeInt = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    rank_pattern: dict[str, Any] | None = None  # in AdaLoRA, masks
+    alpha_pattern: dict[str, float] | None = None
+    init_lora_weights: bool | str = True
+    init_r: PositiveInt = 12
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
+    ensure_weight_tying: bool = False
+
+    def rank(self, module: str) -> Any:
+        return _by_pattern(self.rank_pattern, module, self.r)
+
+    def scale(self, module: str) -> float:
+        alpha: float = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
+        if self.peft_type == "ADALORA":
+            return (alpha if alpha > 0 else self.init_r) / (self.init_r + 1e-5)
+        rank = self.rank(module)
+        return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
+
+    def saves_own_copy(self, module: str) -> bool:
+        return any(f".{module}".endswith(f".{name}") for name in self.modules_to_save or ())
+
+    def token_rows(self, module: str) -> list[int] | None:
+        indices = self.trainable_token_indices
+        if not isinstance(indices, dict):
+            return indices
+        return next((rows for name, rows in indices.items() if module.endswith(name)), None)
+
+
+def read_settings(config: Json, where: str) -> Settings:
+    # Some tools write null where PEFT would write the default.
+    stated = {key: value for key, value in config.items() if value is not None}
+    _check_type(str(stated.get("peft_type", "LORA")), where)
+    settings = parse_as(Settings, stated, where)
+    _check_initialisation(str(settings.init_lora_weights).lower(), where)
+    for key, value in stated.items():
+        if key in _REFUSED_OPTIONS and value:
+            cause, fix = _REFUSED_OPTIONS[key]
+            raise InputError(f"{where} sets {key}, which cannot be merged", cause=cause, fix=fix)
+        if value and not _is_understood(key, config):
+            raise InputError(
+                f"{where} sets {key}, an option that llmconv does not know",
+                found=f"{key} = {value!r:.80}",
+                cause="it may change the arithmetic, and a guess could give a wrong model",
+                fix="if it only affects training, remove it from the file; "
+                f"else {_MERGE_WITH_PEFT}",
+            )
+    for pattern in (*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())):
+        try:
+            _matches(pattern, "")
+        except re.error as error:
+            raise InputError(
+                f"{where} has a rank or alpha pattern that is not a regular expression",
+                found=f"{pattern}: {error}",
+                fix="correct it",
+            ) from error
+    return settings
+
+
+def _check_type(peft_type: str, where: str) -> None:
+    if peft_type in ("LORA", "IA3", "ADALORA"):
+        return
+    for cause, types in _NEVER_MERGEABLE.items():
+        if peft_type in types:
+            name = peft_type.lower().replace("_", " ")
+            raise InputError(
+                f"{where} describes a {peft_type} adapter ({name}), which cannot be merged",
+                cause=cause,
+                fix=_SERVE_WITH_PEFT,
+            )
+    raise InputError(
+        f"{where} describes a {peft_type} adapter, which llmconv does not merge",
+        cause="it merges LORA, IA3 and ADALORA",
+        fix=_MERGE_WITH_PEFT,
+    )
+
+
+def _check_initialisation(init: str, where: str) -> None:
+    if init in _PLAIN_INITS:
+        return
+    fix = (
+        "save it again with save_pretrained(..., path_initial_model_for_weight_conversion=...), "
+        "which gives a plain LoRA"
+    )
+    if init == "loftq":
+        fix = (
+            "pass the float residual base that LoftQ saved as --model-dir, "
+            "and set init_lora_weights to true"
+        )
+    raise InputError(
+        f"{where} describes an adapter initialised with "
+        f"{_INIT_NAMES.get(init.split('_')[0], init)}",
+        found=f"init_lora_weights = {init}",
+        cause="that alters the base before training, so the adapter does not fit the original",
+        fix=fix,
+    )
+
+
+def _is_understood(key: str, config: Json) -> bool:
+    is_metadata = _METADATA.search(key) is not None and not key.startswith("use_")
+    tunes_a_feature_that_is_off = config.get(f"use_{key.split('_')[0]}") is False
+    known = key in Settings.model_fields or key in _NO_EFFECT
+    return known or is_metadata or tunes_a_feature_that_is_off
+
+
+def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
+    matching = (value for pattern, value in (patterns or {}).items() if _matches(pattern, module))
+    return next(matching, default)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    return re.fullmatch(rf"(.*\.)?({pattern})", module) is not None

@@ -1,1 +1,0 @@
-"""TensorRT-LLM checkpoints as TensorRT-LLM reads them. Nothing here is shared with `convert`."""

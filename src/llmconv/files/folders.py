@@ -1,0 +1,136 @@
+"""An input folder: on disk, or a Hub repository whose files are fetched when first needed."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmconv.errors import InputError, RunError
+from llmconv.events import note, warn
+from llmconv.files.documents import Json, read_json, unreadable
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Folder:
+    label: str  # as the user wrote it
+    names: frozenset[str]  # for a folder on disk, its top level only
+    root: Path | None = None  # None for a Hub repository
+    commit: str | None = None
+
+    def describe(self, name: str) -> str:
+        return f"{self.label.rstrip('/')}/{name}"
+
+    def has(self, name: str) -> bool:
+        return name in self.names or (self.root is not None and os.path.lexists(self.root / name))
+
+    def path(self, name: str) -> Path:
+        if path := self.cached(name):
+            return path
+        from huggingface_hub import hf_hub_download
+
+        note(f"downloading {self.describe(name)}")
+        with hub_errors(self.label):
+            return Path(hf_hub_download(self.label, name, revision=self.commit))
+
+    def cached(self, name: str) -> Path | None:
+        """The file's path, if reading it needs no download."""
+        if self.root is not None:
+            return self.root / name
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.label, name, revision=self.commit)
+        return Path(found) if isinstance(found, str) else None
+
+    def json(self, name: str) -> Json:
+        return read_json(self.path(name))
+
+    def optional_json(self, name: str) -> Json:
+        return self.json(name) if name in self.names else {}
+
+
+def local_folder(location: str | os.PathLike[str]) -> Folder:
+    root = Path(os.path.expanduser(location))
+    if root.is_file():
+        raise InputError(f"{location} is a file, not a folder", fix=f"pass {root.parent}")
+    try:
+        # macOS leaves a ._name file beside each real one on foreign file systems.
+        names = frozenset(name for name in os.listdir(root) if not name.startswith("."))
+    except FileNotFoundError as error:
+        raise InputError(f"the folder {location} does not exist", fix="check the path") from error
+    except OSError as error:
+        raise unreadable(root, error) from error
+    return Folder(str(location), names, root)
+
+
+def open_folder(location: str | os.PathLike[str], revision: str | None = None) -> Folder:
+    """A folder on disk if there is one, else a Hub repository."""
+    text = str(location)
+    may_be_id = isinstance(location, str) and _HUB_ID.fullmatch(text)
+    if may_be_id and not os.path.exists(text):
+        return _hub_folder(text, revision)
+    if revision is not None:
+        warn(f"the revision {revision} is ignored, because {text} is a folder and not a Hub id")
+    return local_folder(location)
+
+
+def _hub_folder(repo: str, revision: str | None) -> Folder:
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+
+    try:
+        with hub_errors(repo, revision):
+            info = model_info(repo, revision=revision, timeout=30)
+    except RunError as error:
+        for config in _CONFIGS:
+            if isinstance(found := try_to_load_from_cache(repo, config, revision=revision), str):
+                warn(
+                    f"the Hub cannot be reached, so the cached copy of {repo} is used; "
+                    "it may lack files, such as the tokenizer"
+                )
+                snapshot = Path(found).parent
+                return Folder(repo, local_folder(snapshot).names, snapshot, snapshot.name)
+        if "/" not in repo or os.path.isdir(repo.split("/")[0]):
+            raise InputError(
+                f"the folder {repo} does not exist",
+                cause="it could be a Hub id, but the Hub cannot be reached",
+                fix="check the path",
+            ) from error
+        raise
+    names = frozenset(file.rfilename for file in info.siblings or ())
+    if config_name := next((name for name in _CONFIGS if name in names), None):
+        # By name and not by commit, so that the cache learns what the name means when offline.
+        with hub_errors(repo, revision):
+            hf_hub_download(repo, config_name, revision=revision)
+    return Folder(repo, names, commit=info.sha)
+
+
+@contextmanager
+def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
+    """Say what a failed Hub call means. The HTTP library behind it differs between releases."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is a gated repository, and you have no access yet",
+            fix=f"accept its terms at https://huggingface.co/{repo}, then run `hf auth login`",
+        ) from error
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            at = f" at revision {revision}" if revision else ""
+            raise InputError(
+                f"{repo} is not a folder here, and the Hub has no such repository{at}",
+                fix="check the spelling; for a private repository, run `hf auth login`",
+            ) from error
+        raise RunError(
+            f"cannot download {repo} from the Hugging Face Hub",
+            found=f"{type(error).__name__}: {error}"[:300],
+            fix="check the network and HF_HUB_OFFLINE, "
+            "or download it elsewhere and pass the folder",
+        ) from error

@@ -1,0 +1,1 @@
+"""A real transformers model that holds one layer's weights at a time."""

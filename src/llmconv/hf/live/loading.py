@@ -1,0 +1,76 @@
+"""Configs and tokenizers as transformers reads them. No remote code is ever run."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from llmconv.errors import InputError, MachineError
+from llmconv.events import warn
+from llmconv.files.documents import Json, json_bytes
+from llmconv.files.folders import Folder
+from llmconv.hf.tokenizer import tokenizer_files
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers and PEFT talk a lot about things that we check ourselves."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    logging.getLogger("bitsandbytes").setLevel(
+        logging.ERROR
+    )  # PEFT imports it, and we never use it
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def require_device(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise MachineError(
+            "--device cuda needs a GPU that torch can use, and there is none",
+            found=f"torch {torch.__version__}",
+            fix="use --device cpu, or install a CUDA build of torch on a machine with a GPU",
+        )
+
+
+def load_config(config: Json, where: str) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "config.json").write_bytes(json_bytes(config))
+        try:
+            return transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+        except Exception as error:  # each config class has its own errors
+            raise unusable(where, error) from error
+
+
+def unusable(where: str, error: Exception) -> InputError:
+    return InputError(
+        f"transformers {transformers.__version__} cannot make a causal language model of {where}",
+        found=" ".join(str(error).split())[:300],
+        cause="the reference is transformers' own model, and llmconv never runs remote code",
+        fix="correct the config, or install a transformers that has this model",
+    )
+
+
+def load_tokenizer(config: Json, folders: Sequence[Folder]) -> Any:
+    files = tokenizer_files(folders)
+    if files.vocabulary_owner is None:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in (files.contents() | {"config.json": json_bytes(config)}).items():
+            (Path(scratch) / name).parent.mkdir(exist_ok=True)
+            (Path(scratch) / name).write_bytes(data)
+        try:
+            return transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            warn(f"the tokenizer in {files.vocabulary_owner.label} does not load: {error!s:.200}")
+            return None

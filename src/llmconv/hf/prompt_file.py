@@ -1,0 +1,85 @@
+"""A --prompts file: lines of text, or JSON Lines of text, chat messages or token ids."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmconv.errors import InputError
+from llmconv.files.documents import parse_json, read_text
+
+_KEYS = ("input_ids", "token_ids", "ids", "tokens", "messages", "text", "prompt")
+_FORMS = (
+    'write {"text": "..."}, {"messages": [{"role": "user", "content": "..."}]} '
+    'or {"input_ids": [1, 2, 3]} on each line'
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    where: str
+    text: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    ids: list[int] | None = None
+
+
+def read_prompts(path: Path) -> list[Entry]:
+    content = read_text(path)
+    # Not splitlines(): a prompt may hold a form feed or a Unicode line separator.
+    lines = [
+        (f"{path} line {number}", line.removeprefix("\ufeff"))
+        for number, line in enumerate(content.split("\n"), 1)
+        if line.strip()
+    ]
+    if not lines:
+        raise InputError(f"{path} holds no prompts", fix="put one prompt on each line")
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".jsonl", ".ndjson") and not _looks_like_json(lines[0][1]):
+        return [Entry(where, text=line) for where, line in lines]
+    whole = _json_or_none(content)
+    if isinstance(whole, list) and whole and not _is_one_prompt(whole):
+        return [_entry(f"{path} item {number}", item) for number, item in enumerate(whole, 1)]
+    if whole is not None:
+        return [_entry(str(path), whole)]
+    return [_entry(where, parse_json(line, where)) for where, line in lines]
+
+
+def _looks_like_json(line: str) -> bool:
+    value = _json_or_none(line)
+    has_known_key = isinstance(value, dict) and not value.keys().isdisjoint(_KEYS)
+    return has_known_key or _is_one_prompt(value)
+
+
+def _json_or_none(text: str) -> object:
+    try:
+        return parse_json(text, "")
+    except InputError:
+        return None
+
+
+def _is_one_prompt(value: object) -> bool:
+    return _is_ids(value) or _is_chat(value)
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def _is_chat(value: object) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value)
+    )
+
+
+def _entry(where: str, record: Any) -> Entry:
+    value = record
+    if isinstance(record, dict):
+        value = next((record[key] for key in _KEYS if record.get(key) is not None), None)
+    if isinstance(value, str) and value:
+        return Entry(where, text=value)
+    if _is_ids(value):
+        return Entry(where, ids=value)
+    if _is_chat(value):
+        return Entry(where, messages=value)
+    raise InputError(f"{where} is not a prompt", found=f"{record!r:.100}", fix=_FORMS)

@@ -1,0 +1,201 @@
+"""llmconv.json: where a folder came from, and the key that lets a recipe skip its stage."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.files.documents import Document, Json, parse_as, read_json, unreadable
+from llmconv.files.folders import Folder
+from llmconv.text import listing
+from llmconv.version import __version__
+from llmconv.weights.safetensors_file import changed_midway
+
+MANIFEST = "llmconv.json"
+FORMAT = 1
+
+# What a stage may read. Logs and notes beside these change freely.
+_INPUT_NAME = re.compile(
+    r".*\.(safetensors|bin|engine|jinja|model)|"
+    r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
+)
+_HASHED_WHOLE = 1 << 22
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
+
+
+class Origin(Document):
+    """One input of a stage."""
+
+    role: str  # model, adapter or checkpoint
+    location: str
+    commit: str | None = None
+    digest: str  # of small files, and of samples of large ones: the same wherever they are copied
+
+
+class Manifest(Document):
+    format: int = FORMAT
+    kind: str  # merged, checkpoint or engine
+    key: str
+    created: str
+    inputs: list[Origin]
+    options: Json
+    versions: dict[str, str]
+    files: dict[str, int]  # sizes in bytes
+    attention_windows: list[int] | None = None
+    weights_precision: str | None = None
+    gpu: dict[str, str] | None = None
+
+    def fine_tune_options(self) -> Json:
+        """The options that name its model and adapters again. Empty if it records no model."""
+        model = next((item for item in self.inputs if item.role == "model"), None)
+        if model is None:
+            return {}
+        adapters = [item for item in self.inputs if item.role == "adapter"]
+        commits = [item.commit or "" for item in adapters]
+        return {
+            "model_dir": model.location,
+            "revision": model.commit,
+            "adapter_dir": [item.location for item in adapters],
+            "adapter_revision": commits if any(commits) else [],
+        }
+
+    def stale_files(self, folder: Path) -> list[str]:
+        return [
+            name
+            for name, size in self.files.items()
+            if not (folder / name).is_file() or (folder / name).stat().st_size != size
+        ]
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input folder, with the state that it had when it was opened."""
+
+    role: str
+    folder: Folder
+    stamps: dict[str, tuple[int, int]]
+
+    @classmethod
+    def of(cls, role: str, folder: Folder) -> "Input":
+        return cls(role, folder, _stamps(folder))
+
+    def origin(self) -> Origin:
+        folder = self.folder
+        location = folder.label if folder.commit or not folder.root else str(folder.root.resolve())
+        digest = _hash(
+            folder.commit or {name: _sampled_digest(folder.path(name)) for name in self.stamps}
+        )
+        return Origin(role=self.role, location=location, commit=folder.commit, digest=digest)
+
+    def check_unchanged(self) -> None:
+        for name, stamp in self.stamps.items():
+            if _stamp(self.folder.path(name)) != stamp:
+                raise changed_midway(self.folder.describe(name))
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """All that decides what a stage writes."""
+
+    kind: str
+    inputs: tuple[Input, ...]
+    options: Json
+
+    @property
+    def key(self) -> str:
+        # A digest only samples a large file, so its modification time counts as well.
+        inputs = [
+            (item.origin().digest, [s for s in item.stamps.values() if s[0] > _HASHED_WHOLE])
+            for item in self.inputs
+        ]
+        return _hash([self.kind, __version__, inputs, self.options])
+
+    def manifest(
+        self, folder: Path, versions: Mapping[str, str] | None = None, **settings: object
+    ) -> Manifest:
+        return Manifest.model_validate(
+            {
+                "kind": self.kind,
+                "key": self.key,
+                "created": timestamp(),
+                "inputs": [item.origin() for item in self.inputs],
+                "options": self.options,
+                "versions": {"llmconv": __version__, "python": platform.python_version()}
+                | dict(versions or {}),
+                "files": {
+                    path.relative_to(folder).as_posix(): path.stat().st_size
+                    for path in sorted(folder.rglob("*"))
+                    if path.is_file()
+                },
+                **settings,
+            }
+        )
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    """The folder's manifest. Folders are judged by their contents, so a bad one only warns."""
+    if MANIFEST not in folder.names:
+        return None
+    where = folder.describe(MANIFEST)
+    try:
+        manifest = parse_as(Manifest, read_json(folder.path(MANIFEST)), where)
+    except InputError as error:
+        warn(f"{error.message}, so it is ignored")
+        return None
+    if manifest.format > FORMAT:
+        warn(f"{where} has format {manifest.format}, from a newer llmconv, so it is ignored")
+        return None
+    if folder.root and (stale := manifest.stale_files(folder.root)):
+        warn(f"{where} disagrees with the files: {listing(stale, 3)} changed since it was written")
+    return manifest
+
+
+def file_digest(path: Path) -> list[object]:
+    """A value that changes when the file does."""
+    return [_sampled_digest(path), path.stat().st_size > _HASHED_WHOLE and _stamp(path)]
+
+
+def _stamps(folder: Folder) -> dict[str, tuple[int, int]]:
+    if folder.root is None:
+        return {}  # a commit cannot change
+    names = (name for name in folder.names if _INPUT_NAME.fullmatch(name))
+    return {
+        name: _stamp(folder.root / name) for name in sorted(names) if (folder.root / name).is_file()
+    }
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return (-1, -1)
+    return (status.st_size, status.st_mtime_ns)
+
+
+def _sampled_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= _HASHED_WHOLE:
+                return hashlib.sha256(file.read()).hexdigest()
+            digest = hashlib.sha256(str(size).encode())
+            for offset in range(0, size, size // _SAMPLES):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+            return digest.hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,299 @@
+"""Outputs that appear whole or not at all.
+
+A folder is written under a hidden name beside its destination, synced, and renamed. A destination
+that cannot be renamed, such as a mount point, holds the hidden folder itself. A lock keeps two
+runs apart; the kernel drops it when its holder dies, and the next run clears up.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmconv.errors import InputError, MachineError, RunError
+from llmconv.files.documents import json_bytes, parse_as, read_json
+from llmconv.store.manifest import MANIFEST, Input, Manifest
+from llmconv.text import byte_size, listing
+
+_HIDDEN = ".llmconv-"
+_NOT_CONTENT = ("lost+found", ".DS_Store")
+# Without these two a folder is of no use, so they leave first and arrive last.
+_KEYSTONES = ("config.json", MANIFEST)
+
+
+@dataclass(frozen=True)
+class Destination:
+    label: Path  # as the user wrote it
+    force: bool
+    inputs: tuple[Input, ...]
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.realpath(os.path.expanduser(self.label)))
+
+    def check(self) -> None:
+        """Refuse a destination that must not be written or replaced."""
+        path = self.path
+        if not _nearest_existing(path).is_dir():
+            raise InputError(
+                f"{_nearest_existing(path)} is a file, so the folder {self.label} cannot be made",
+                fix="choose another --output-dir",
+            )
+        for item in self.inputs:
+            if _holds(path, item):
+                raise InputError(
+                    f"{self.label} holds the input {item.folder.label}, so it cannot be the output",
+                    fix="choose another --output-dir",
+                )
+        contents = _contents(path)
+        if not contents or (path / f"{_HIDDEN}whole").is_dir():
+            return
+        ours = _written_by_us(path)
+        if foreign := [name for name in contents if name not in ours and not name.startswith("._")]:
+            raise InputError(
+                f"{self.label} holds files that llmconv did not write, so it is never replaced",
+                found=listing(foreign, 3),
+                fix="choose another --output-dir, or move them away",
+            )
+        if not self.force:
+            raise InputError(
+                f"{self.label} already exists",
+                fix="pass --force to replace it, or choose another --output-dir",
+            )
+
+
+@dataclass(frozen=True)
+class Staging:
+    destination: Destination
+    inside: bool
+
+    def hidden(self, purpose: str) -> Path:
+        path = self.destination.path
+        if self.inside:
+            return path / f"{_HIDDEN}{purpose}"
+        return path.with_name(f".{path.name}{_HIDDEN}{purpose}")
+
+    @property
+    def path(self) -> Path:
+        return self.hidden("partial")
+
+    def write(self, name: str, data: bytes) -> None:
+        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).write_bytes(data)
+
+    def publish(self, manifest: Manifest) -> None:
+        for item in self.destination.inputs:
+            item.check_unchanged()
+        for name in manifest.files:
+            _sync(self.path / name)
+        self.write(MANIFEST, json_bytes(manifest.model_dump(exclude_none=True)))
+        _sync(self.path / MANIFEST)
+        _sync(self.path)
+        self.destination.check()  # files may have arrived there in the meantime
+        final = self.destination.path
+        if self.inside:
+            self.path.rename(self.hidden("whole"))
+            self._move_in()
+        else:
+            if final.exists():
+                final.rename(self.hidden("old"))
+            self.path.rename(final)
+        _sync(final if self.inside else final.parent)
+
+    def clear_up(self) -> None:
+        """Finish or undo whatever step an earlier run, or this one, stopped in."""
+        old, final = self.hidden("old"), self.destination.path
+        if self.hidden("whole").is_dir():
+            self._move_in()
+        if old.exists() and not final.exists():
+            old.rename(final)
+        for leftover in (old, self.path):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _move_in(self) -> None:
+        """Replace the destination's files one by one. Repeating this after a crash is safe."""
+        whole, final = self.hidden("whole"), self.destination.path
+        if (whole / MANIFEST).exists():
+            waiting = set(os.listdir(whole))
+            arrived = _written_by_us(whole) - waiting
+            for name in sorted(set(_contents(final)) - arrived, key=_arrival_order, reverse=True):
+                if (final / name).is_dir() and not (final / name).is_symlink():
+                    shutil.rmtree(final / name)
+                else:
+                    (final / name).unlink()
+            for name in sorted(waiting, key=_arrival_order):
+                (whole / name).rename(final / name)
+        whole.rmdir()
+
+
+@contextmanager
+def staged(destination: Destination, nbytes: int) -> Iterator[Staging]:
+    """An empty folder to fill and publish. Unless it is published, nothing remains."""
+    destination.check()
+    staging = Staging(destination, inside=_cannot_be_renamed(destination.path))
+    with ExitStack() as stack:
+        with _unwritable(destination.label):
+            stack.enter_context(_parents_of(staging.path))
+            stack.enter_context(_locked(staging.hidden("lock"), destination.label))
+            staging.clear_up()
+            destination.check()
+            stack.callback(staging.clear_up)
+            staging.path.mkdir()
+        free = shutil.disk_usage(staging.path).free
+        if free < nbytes:
+            raise MachineError(
+                f"there is not enough disk space for {destination.label}",
+                found=f"{byte_size(free)} free, {byte_size(nbytes)} needed",
+                fix="free some space, or choose an --output-dir on another disk",
+            )
+        with disk_errors(destination.label):
+            yield staging
+
+
+def write_whole_file(path: Path, data: bytes) -> None:
+    """Replace one file in a single step."""
+    partial = path.with_name(f".{path.name}{_HIDDEN}{os.getpid()}")
+    with disk_errors(path), _unwritable(path), _parents_of(path):
+        try:
+            partial.write_bytes(data)
+            _sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_file_destination(path: Path, inputs: Iterable[Path]) -> None:
+    if path.is_dir() or not _nearest_existing(path.absolute().parent).is_dir():
+        raise InputError(f"{path} cannot be written as a file", fix="choose another name")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise InputError(f"{path} is an input, so it cannot be written", fix="choose another name")
+
+
+@contextmanager
+def disk_errors(label: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise RunError(
+            f"{label} could not be written, and was left as it was",
+            found=str(error),
+            fix="free some space, then run this again" if full else "check the disks, and retry",
+        ) from error
+
+
+@contextmanager
+def _unwritable(label: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise MachineError(
+                f"the disk that holds {label} is full", fix="free some space"
+            ) from error
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG):
+            raise
+        raise InputError(
+            f"{label} cannot be written",
+            found=str(error),
+            fix="choose a place that you can write to",
+        ) from error
+
+
+@contextmanager
+def _parents_of(path: Path) -> Iterator[None]:
+    missing = [parent for parent in path.parents if not parent.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        for parent in missing:
+            with suppress(OSError):  # it is not empty, if all went well
+                parent.rmdir()
+
+
+@contextmanager
+def _locked(lock: Path, label: Path) -> Iterator[None]:
+    while True:
+        with lock.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another llmconv is writing {label}",
+                    fix="wait for it, or choose another --output-dir; under mpirun, pass --mpi",
+                ) from None
+            except OSError as error:  # some cluster file systems are mounted without locks
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            if os.fstat(file.fileno()).st_nlink == 0:
+                continue  # its last holder removed it between our open and our lock
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+            return
+
+
+def _cannot_be_renamed(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    # Renaming the working directory would leave the user's shell in a folder that is gone.
+    pinned = path == Path.cwd().resolve() or not os.access(path.parent, os.W_OK)
+    resumed = any(name.startswith(_HIDDEN) for name in os.listdir(path))
+    return pinned or resumed or os.path.ismount(path) or str(path) in _mount_points()
+
+
+def _mount_points() -> set[str]:
+    """os.path.ismount misses a bind mount within one file system."""
+    try:
+        lines = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return set()
+    return {re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), line.split()[4]) for line in lines}
+
+
+def _holds(path: Path, item: Input) -> bool:
+    root = item.folder.root
+    places = [] if root is None else [root, *(root / name for name in item.stamps)]
+    return any(place.resolve().is_relative_to(path) for place in places)
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    """The top-level names that the folder's manifest lists, and the manifest itself."""
+    try:
+        files = parse_as(Manifest, read_json(folder / MANIFEST), MANIFEST).files
+    except InputError:
+        return set()
+    return {MANIFEST, *(name.split("/")[0] for name in files)}
+
+
+def _contents(path: Path) -> list[str]:
+    names = os.listdir(path) if path.is_dir() else []
+    return sorted(
+        name for name in names if name not in _NOT_CONTENT and not name.startswith(_HIDDEN)
+    )
+
+
+def _arrival_order(name: str) -> int:
+    return _KEYSTONES.index(name) if name in _KEYSTONES else -1
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.exists(place))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # not every file system can sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's formats, its model classes, its log, and its presence on this machine."""

@@ -1,0 +1,134 @@
+"""Opens a checkpoint from any converter, and holds its tensors against its config."""
+
+from dataclasses import dataclass
+
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.files.documents import parse_as
+from llmconv.files.folders import Folder
+from llmconv.files.kinds import require_kind
+from llmconv.store.manifest import Manifest, read_manifest
+from llmconv.text import counted, listing
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import CLASSES, PIPELINED, Graph, graph_of, unmodelled
+from llmconv.trtllm.tensors import is_computed, required_tensors
+from llmconv.weights.safetensors_file import SafetensorsFile
+from llmconv.weights.source import FLOAT_CODES, Renamed, TensorSource
+
+CONVERT_AGAIN = "convert the model again with `llmconv convert`"
+_EMBEDDING, _HEAD = "transformer.vocab_embedding.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    config: CheckpointConfig
+    graph: Graph
+    ranks: list[TensorSource]
+    manifest: Manifest | None
+
+    @property
+    def rank_bytes(self) -> int:
+        """The size of the largest rank's tensors."""
+        return max(sum(info.nbytes for info in rank.tensors.values()) for rank in self.ranks)
+
+    def ignored_tensors(self) -> list[str]:
+        """Tensors that TensorRT-LLM would drop with no more than a warning."""
+        ignored: set[str] = set()
+        for rank, source in enumerate(self.ranks):
+            ignored |= (
+                source.tensors.keys() - required_tensors(self.config, self.graph, rank).keys()
+            )
+        return sorted(name for name in ignored if not is_computed(name))
+
+
+def open_checkpoint(folder: Folder) -> Checkpoint:
+    require_kind(folder, "checkpoint")
+    where = folder.describe("config.json")
+    config = parse_as(CheckpointConfig, folder.json("config.json"), where)
+    mapping = config.mapping
+    if mapping.world_size != mapping.tp_size * mapping.pp_size * mapping.cp_size:
+        raise InputError(
+            f"{where} has a mapping that does not add up",
+            found=f"world_size {mapping.world_size}, TP {mapping.tp_size}, PP {mapping.pp_size}",
+            fix=CONVERT_AGAIN,
+        )
+    names = [f"rank{rank}.safetensors" for rank in range(mapping.world_size)]
+    if missing := [name for name in names if name not in folder.names]:
+        raise InputError(
+            f"{folder.label} lacks {listing(missing, 3)}",
+            cause=f"its config has {counted(mapping.world_size, 'rank')}",
+            fix=f"copy the whole folder, or {CONVERT_AGAIN}",
+        )
+    ranks: list[TensorSource] = [SafetensorsFile(folder.path(name)) for name in names]
+    if mapping.pp_size == 1:
+        ranks = [_with_shared_head(source) for source in ranks]
+    manifest = read_manifest(folder)
+    if manifest and manifest.attention_windows != config.windows:
+        warn(
+            f"the manifest of {folder.label} has the attention windows "
+            f"{manifest.attention_windows}, but its config has {config.windows}; the config counts"
+        )
+    return Checkpoint(folder, config, graph_of(config), ranks, manifest)
+
+
+def check_tensors(checkpoint: Checkpoint) -> None:
+    config, graph = checkpoint.config, checkpoint.graph
+    assert unmodelled(config) is None
+    _check_layout(checkpoint)
+    for rank, source in enumerate(checkpoint.ranks):
+        where = checkpoint.folder.describe(f"rank{rank}.safetensors")
+        required = required_tensors(config, graph, rank)
+        if missing := [name for name in required if name not in source.tensors]:
+            raise InputError(
+                f"{where} lacks {counted(len(missing), 'tensor')} that its config requires",
+                found=f"no {listing(missing, 3)}",
+                cause="the config was edited, rank files were mixed up, "
+                "or the converter dropped them",
+                fix=CONVERT_AGAIN,
+            )
+        for name, shape in required.items():
+            info = source.tensors[name]
+            if (info.shape, info.dtype) != (shape, FLOAT_CODES[config.dtype]):
+                raise InputError(
+                    f"{where} does not match its config",
+                    found=f"{name} is {info}, expected {FLOAT_CODES[config.dtype]} {list(shape)}",
+                    cause=f"the config has {graph.heads} query heads, "
+                    f"{graph.kv_heads} KV heads, head "
+                    f"size {graph.head_size}, TP {config.mapping.tp_size} and {config.dtype}; "
+                    "patching TensorRT-LLM's own check would give an engine that prints junk",
+                    fix=CONVERT_AGAIN,
+                )
+
+
+def _check_layout(checkpoint: Checkpoint) -> None:
+    config, graph = checkpoint.config, checkpoint.graph
+    ranks, stages = config.mapping.tp_size, config.mapping.pp_size
+    faults = {
+        f"{graph.heads} heads or an MLP of {graph.intermediate} over {ranks} ranks": (
+            graph.heads % ranks or graph.intermediate % ranks
+        ),
+        f"{graph.kv_heads} KV heads for {graph.heads} heads on {ranks} ranks": (
+            graph.heads % graph.kv_heads or (graph.kv_heads % ranks and ranks % graph.kv_heads)
+        ),
+        f"{config.num_hidden_layers} layers in {stages} stages": stages > config.num_hidden_layers,
+        f"pipeline stages, which {config.architecture} does not connect": (
+            stages > 1 and CLASSES[config.architecture] not in PIPELINED
+        ),
+        f"{graph.rotary_dim} rotary channels in heads of {graph.head_size}": (
+            graph.rotary_dim % 2 or graph.rotary_dim > graph.head_size
+        ),
+    }
+    if found := next((fault for fault, applies in faults.items() if applies), None):
+        raise InputError(
+            f"{checkpoint.folder.describe('config.json')} describes a model that cannot run",
+            found=found,
+            fix=CONVERT_AGAIN,
+        )
+
+
+def _with_shared_head(source: TensorSource) -> TensorSource:
+    """The loader takes the embedding for a head that is missing. Its shape must then fit."""
+    if _HEAD in source.tensors or _EMBEDDING not in source.tensors:
+        return source
+    return Renamed(source, {name: name for name in source.tensors} | {_HEAD: _EMBEDDING})

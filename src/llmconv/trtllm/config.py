@@ -1,0 +1,98 @@
+"""A checkpoint's config.json, with TensorRT-LLM's defaults."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from llmconv.files.documents import MAX_LAYERS, Document, Json
+
+
+class _Section(Document):
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return {key: item for key, item in value.items() if item is not None}
+        return value
+
+    def other(self, key: str) -> Any:
+        return (self.model_extra or {}).get(key)
+
+
+class Mapping(_Section):
+    world_size: PositiveInt = Field(1, le=4096)
+    tp_size: PositiveInt = 1
+    pp_size: PositiveInt = 1
+    cp_size: PositiveInt = 1
+
+
+class Quantization(_Section):
+    quant_algo: str | None = None
+    kv_cache_quant_algo: str | None = None
+
+
+class RuntimeDefaults(_Section):
+    max_attention_window: list[PositiveInt] | None = None
+
+
+class CheckpointConfig(_Section):
+    architecture: str
+    dtype: Literal["float16", "bfloat16", "float32"]
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt = Field(le=MAX_LAYERS)
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_size: PositiveInt | None = None
+    intermediate_size: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    hidden_act: str = "gelu"
+    norm_epsilon: float = 1e-5
+    use_parallel_embedding: bool = False
+    embedding_sharding_dim: Literal[0, 1] = 0
+    mapping: Mapping = Field(default_factory=lambda: Mapping.model_validate({}))
+    quantization: Quantization = Field(default_factory=Quantization)
+    runtime_defaults: RuntimeDefaults = Field(default_factory=RuntimeDefaults)
+
+    position_embedding_type: str = "learned_absolute"
+    rotary_base: PositiveFloat = 10000.0
+    rotary_dim: PositiveInt | None = None
+    rotary_pct: PositiveFloat = 1.0
+    rotary_scaling: Json | None = None
+    original_max_position_embeddings: PositiveInt = 4096
+    longrope_scaling_short_factors: list[PositiveFloat] | None = None
+    longrope_scaling_long_factors: list[PositiveFloat] | None = None
+
+    # Each of these is read by only some of the model classes.
+    bias: bool | None = None
+    attn_bias: bool | None = None
+    mlp_bias: bool = False
+    parallel_attention: bool = False
+    new_decoder_architecture: bool = False
+    num_ln_in_parallel_attn: int = 2
+    do_layer_norm_before: bool = False
+    qwen_type: str | None = None
+    q_scaling: PositiveFloat = 1.0
+    apply_query_key_layer_scaling: bool = False
+    embedding_scale: float = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    output_multiplier_scale: float = 1.0
+    mup_width_multiplier: PositiveFloat = 1.0
+
+    @property
+    def windows(self) -> list[int] | None:
+        return self.runtime_defaults.max_attention_window or None
+
+    @property
+    def scaling_type(self) -> str | None:
+        scaling = self.rotary_scaling or {}
+        return str(scaling.get("type") or scaling.get("rope_type")) if scaling else None
+
+    def layers_of_stage(self, stage: int) -> range:
+        each, left_over = divmod(self.num_hidden_layers, self.mapping.pp_size)
+        counts = [each + 1] * left_over + [each] * (self.mapping.pp_size - left_over)
+        return range(sum(counts[:stage]), sum(counts[: stage + 1]))

@@ -1,0 +1,92 @@
+"""TensorRT-LLM's known failures, read from its log and put as cause and fix."""
+
+from pathlib import Path
+
+from llmconv.errors import RunError
+from llmconv.trtllm.process import last_lines
+
+_CONVERT_AGAIN = "convert the model again with `llmconv convert`"
+_REBUILD = "build it again on this machine with `llmconv build --force`"
+# The most specific come first: "Engine building failed" follows most of the others.
+_KNOWN: list[tuple[tuple[str, ...], str, str]] = [
+    (
+        ("Required but not provided tensors",),
+        "the checkpoint lacks tensors that this TensorRT-LLM needs",
+        _CONVERT_AGAIN,
+    ),
+    (
+        ("not the same shape as the original",),
+        "a tensor does not have the shape that the config implies",
+        _CONVERT_AGAIN,
+    ),
+    (
+        ("Unsupported model architecture",),
+        "this TensorRT-LLM has no class for the checkpoint's architecture",
+        "install TensorRT-LLM 1.2.1",
+    ),
+    (
+        ("is not supported by MMHA",),
+        "the attention kernels do not take this head size",
+        "serve this model with transformers",
+    ),
+    (
+        ("do not support bfloat16",),
+        "this GPU is older than Ampere, and has no bfloat16",
+        "convert again with --dtype float16",
+    ),
+    (
+        ("OutOfMemory", "Device memory is insufficient", "CUDA out of memory"),
+        "the GPU ran out of memory",
+        "free the GPU, lower --max-batch-size and --max-num-tokens, "
+        "or convert with a larger --tp-size",
+    ),
+    (
+        ("libcuda.so.1",),
+        "there is no NVIDIA driver, or the container has no GPUs",
+        "install the driver, or start the container with --gpus all",
+    ),
+    (
+        ("OMPI was not built with SLURM",),
+        "Open MPI cannot start directly under srun",
+        "put `mpirun -n 1` before the command",
+    ),
+    (("generated on an incompatible device",), "the engine is for another GPU", _REBUILD),
+    (("!= real length",), "the engine is from another TensorRT-LLM version", _REBUILD),
+    (("No space left on device",), "the disk is full", "free some space"),
+    (
+        ("Could not find any implementation for node",),
+        "TensorRT found no usable kernel, often for lack of GPU memory",
+        "read the lines before it in the log; free the GPU, or lower --max-num-tokens",
+    ),
+    (
+        ("Engine building failed",),
+        "TensorRT gave up",
+        "read the first [E] line in the log",
+    ),
+]
+
+
+def explain(tool: str, status: int | None, log: Path) -> RunError:
+    """The error for a tool that failed, ran out of time (None), or exited 0 empty-handed."""
+    lines = log.read_text(errors="replace").splitlines()[1:]
+    where = f"; the full log is {log}"
+    if status is None:
+        return RunError(
+            f"{tool} did not finish in time, and was stopped{where}",
+            found=last_lines(log),
+            fix="raise --timeout; if it hangs at the start, "
+            "check MPI and the GPUs with `llmconv doctor`",
+        )
+    message = (
+        f"{tool} failed with status {status}" if status else f"{tool} exited 0 without its output"
+    )
+    for signs, cause, fix in _KNOWN:
+        if line := next((line for line in lines if any(sign in line for sign in signs)), None):
+            return RunError(message + where, found=line[:300], cause=cause, fix=fix)
+    if status in (-9, 137) or any(line.strip() == "Killed" for line in lines):
+        return RunError(
+            f"{tool} was killed{where}",
+            cause="usually the machine ran out of RAM",
+            fix="add RAM or swap, use one worker, or convert with a larger --tp-size",
+        )
+    return RunError(message + where, found=last_lines(log), fix="read the log")

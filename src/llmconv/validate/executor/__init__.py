@@ -1,0 +1,1 @@
+"""Runs a TensorRT-LLM checkpoint on the CPU, from its files alone."""

@@ -1,0 +1,1 @@
+"""What is recorded of the reference: its prompts, outputs and settings, and the golden file."""

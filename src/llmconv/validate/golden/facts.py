@@ -1,0 +1,79 @@
+"""What a golden file says about its model, and whether a subject can be that model."""
+
+from itertools import cycle
+
+from llmconv.errors import InputError
+from llmconv.files.documents import Document
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import CLASSES
+
+# The TensorRT-LLM classes that can compute each family.
+_CLASSES_OF = {
+    "falcon": ("falcon",), "gpt2": ("gpt",), "gpt_bigcode": ("gpt",), "gpt_neo": ("gpt",),
+    "gpt_neox": ("gpt_neox", "gpt"), "gptj": ("gptj",), "llama": ("llama",), "mistral": ("llama",),
+    "opt": ("opt", "gpt"), "phi3": ("phi3",), "qwen2": ("qwen",), "qwen3": ("qwen",),
+}  # fmt: skip
+
+
+class Facts(Document):
+    model_type: str
+    dtype: str  # in which the model is stored
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    positions: int
+    parameters: int
+    windows: list[int | None]  # by layer
+    rotary_style: str | None = None  # in TensorRT-LLM's terms
+    rotary_base: float | None = None
+    rotary_scaling: str | None = None
+    longrope_length: int | None = None
+    norm_epsilon: float | None = None
+    biases: tuple[str, ...] = ()  # QKV and MLP, where the model has them
+
+    @property
+    def edges(self) -> dict[str, int]:
+        """Lengths past which the model behaves differently."""
+        window = min((size for size in self.windows if size), default=None)
+        edges = {"attention window": window, "original longrope length": self.longrope_length}
+        return {name: edge for name, edge in edges.items() if edge and edge < self.positions}
+
+    def wrong_windows(self, windows: list[int] | None, longest: int) -> int:
+        """How many layers these windows get wrong, for sequences of up to `longest` tokens."""
+        pairs = zip(self.windows, cycle(windows or [longest]))
+        return sum(min(size or longest, longest) != min(given, longest) for size, given in pairs)
+
+
+def check_config_fits(facts: Facts, config: CheckpointConfig, subject: str) -> None:
+    known = facts.model_type in _CLASSES_OF and config.architecture in CLASSES
+    same = not known or CLASSES[config.architecture] in _CLASSES_OF[facts.model_type]
+    sizes = (
+        config.vocab_size,
+        config.hidden_size,
+        config.num_hidden_layers,
+        config.num_attention_heads,
+    )
+    _check(facts, facts.model_type if same else config.architecture, sizes, subject)
+
+
+def check_model_fits(facts: Facts, other: Facts, subject: str) -> None:
+    _check(
+        facts,
+        other.model_type,
+        (other.vocab_size, other.hidden_size, other.layers, other.heads),
+        subject,
+    )
+
+
+def _check(facts: Facts, architecture: str, sizes: tuple[int, ...], subject: str) -> None:
+    names = ("architecture", "vocabulary", "hidden size", "layer count", "head count")
+    expected = (facts.model_type, facts.vocab_size, facts.hidden_size, facts.layers, facts.heads)
+    for name, ours, theirs in zip(names, expected, (architecture, *sizes), strict=True):
+        if ours != theirs:
+            raise InputError(
+                f"{subject} cannot be the reference's model: its {name} differs",
+                found=f"{theirs}, where the reference has {ours}",
+                fix="compare it with the model and adapter that it was made from, "
+                "or their golden file",
+            )

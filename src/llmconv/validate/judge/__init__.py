@@ -1,0 +1,1 @@
+"""From a subject's outcome to a verdict: bounds, checks and diagnosis."""

@@ -1,1 +1,0 @@
-"""One runner for each subject. Each turns a Golden's prompts into an Outcome."""

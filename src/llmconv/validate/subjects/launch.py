@@ -1,0 +1,124 @@
+"""Starts the child process that runs TensorRT-LLM, and reads back what it computed."""
+
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from llmconv.errors import InputError, MachineError, RunError
+from llmconv.events import note
+from llmconv.files.documents import Json, json_bytes
+from llmconv.trtllm.log import explain
+from llmconv.trtllm.machine import (
+    GET_MPI,
+    GPU,
+    find_program,
+)
+from llmconv.trtllm.process import run_logged
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.trace import Recorder, shared_length
+from llmconv.validate.subjects.base import Outcome, Subject, recorder_for
+
+_CHILD = "llmconv.validate.subjects.trtllm_child"
+
+
+@dataclass(frozen=True)
+class Launch:
+    gpus: list[GPU]
+    timeout: float
+    launcher: list[str]
+
+
+def mpirun(ranks: int) -> list[str]:
+    program = find_program("mpirun")
+    if program is None:
+        raise MachineError(f"an engine of {ranks} ranks needs mpirun", fix=GET_MPI)
+    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return [program, *as_root, "--oversubscribe", "-n", str(ranks)]
+
+
+def run_in_child(
+    subject: Subject, golden: Golden, job: Json, launch: Launch, notes: list[str]
+) -> Outcome:
+    prompts, requests = golden.rows.prompts, _requests(subject, golden)
+    if skipped := len(prompts) - len(requests):
+        notes = [
+            *notes,
+            f"{skipped} of {len(prompts)} prompts are too long for it, and were left out.",
+        ]
+    scratch = Path(tempfile.mkdtemp(prefix="llmconv-"))  # it stays after a failure, for its log
+    log, job_file = scratch / "runner.log", scratch / "job.json"
+    path = str(subject.folder.path("config.json").parent.resolve())
+    job_file.write_bytes(json_bytes(job | {"path": path, "requests": requests}))
+    note(f"running {len(requests)} prompts in TensorRT-LLM; the log is {log}")
+    arguments = [*launch.launcher, sys.executable, "-m", _CHILD, str(job_file)]
+    # `python -m` imports from its working directory, which must not be the user's.
+    status = run_logged(arguments, log, launch.timeout, folder=scratch)
+
+    recorder, tokens = recorder_for(golden), {}
+    for request in requests:
+        file = scratch / f"{request['index']}.npz"
+        if status != 0 or not file.exists():
+            raise explain("TensorRT-LLM's runtime", status, log)
+        with np.load(file) as saved:
+            answer = dict(saved)
+        if fault := _fault(answer, request, job):
+            raise RunError(
+                f"TensorRT-LLM did not return what was asked for; the full log is {log}",
+                found=fault,
+                fix="use TensorRT-LLM 1.2.1, or build with `-- --gather_all_token_logits`",
+            )
+        tokens[request["index"]] = answer["tokens"].tolist()
+        _record(recorder, request["index"], answer)
+    shutil.rmtree(scratch)
+    gpus = launch.gpus
+    ran_on = f"the {gpus[0].name}" if len(gpus) == 1 else f"{len(gpus)} x {gpus[0].name}"
+    lengths = [len(prompts[index].ids) for index in tokens]
+    return Outcome(recorder.trace(), ran_on, lengths, tokens, notes=tuple(notes))
+
+
+def _requests(subject: Subject, golden: Golden) -> list[Json]:
+    room = subject.room(golden.facts)
+    requests = [
+        {
+            "index": index,
+            "ids": prompt.ids,
+            "new_tokens": min(len(prompt.continuation), room.total - len(prompt.ids)),
+            "first_scored": prompt.scored.start,
+        }
+        for index, prompt in enumerate(golden.rows.prompts)
+        if len(prompt.ids) <= min(room.prompt, room.total - 1)
+    ]
+    if not requests:
+        raise InputError(
+            f"no prompt of the golden file fits {subject.folder.label}, "
+            f"which takes {room.prompt} tokens",
+            fix="record it with shorter --prompts, or validate with --model-dir",
+        )
+    return requests
+
+
+def _fault(answer: Json, request: Json, job: Json) -> str | None:
+    if len(answer["tokens"]) != request["new_tokens"]:
+        return f"{len(answer['tokens'])} tokens, expected {request['new_tokens']}"
+    if job["logits"] and not len(answer.get("generation", ())):
+        return "no generation logits"
+    scored = len(request["ids"]) - request["first_scored"]
+    if (job["needs_context"] or "context" in answer) and len(answer.get("context", ())) != scored:
+        return "no context logits, or too few"
+    return None
+
+
+def _record(recorder: Recorder, index: int, answer: Json) -> None:
+    prompt = recorder.rows.prompts[index]
+    if "generation" in answer:
+        # Row k gave token k, and row 0 repeats the prompt's last. Past a differing token the two
+        # models continue different texts.
+        agreed = shared_length(answer["tokens"].tolist(), prompt.continuation)
+        recorder.add_logits(index, len(prompt.ids) - 1, answer["generation"][: agreed + 1])
+    if "context" in answer:
+        recorder.add_logits(index, prompt.scored.start, answer["context"])

@@ -1,0 +1,135 @@
+"""The subjects that TensorRT-LLM runs: an engine, and a merged folder in its PyTorch backend."""
+
+from llmconv.errors import InputError, MachineError
+from llmconv.events import warn
+from llmconv.files.folders import Folder
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.machine import (
+    package_version,
+    release,
+    require_engine_backend,
+    require_gpus,
+    require_trtllm,
+)
+from llmconv.validate.golden.facts import Facts, check_config_fits
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.prompts import Room
+from llmconv.validate.subjects.base import Outcome, Subject
+from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
+from llmconv.validate.subjects.merged import MergedSubject
+
+_NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
+_REBUILD = "build it again on this machine with `llmconv build --force`"
+
+
+class EngineSubject(Subject):
+    kind = "engine"
+    on_gpu = True
+    config: CheckpointConfig
+
+    def __init__(self, folder: Folder, timeout: float) -> None:
+        self._engine = engine = open_engine(folder)
+        self._timeout = timeout
+        self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
+        self.dtype, self.windows = engine.config.dtype, engine.windows
+        self.precision = (engine.manifest and engine.manifest.weights_precision) or self.dtype
+        plugins = engine.build.plugin_config
+        needs = {
+            "a paged KV cache": (engine.build.kv_cache_type or "paged").lower().endswith("paged"),
+            "the GPT attention plugin": plugins.get("gpt_attention_plugin", True),
+            "--remove_input_padding enable": plugins.get("remove_input_padding", True),
+        }
+        if lacking := next((name for name, has in needs.items() if not has), None):
+            raise InputError(
+                f"{folder.label} was built without {lacking}, which the C++ runtime needs",
+                fix="build it again with llmconv's defaults",
+            )
+
+    def check_fits(self, facts: Facts) -> None:
+        check_config_fits(facts, self.config, self.folder.label)
+
+    def room(self, facts: Facts) -> Room:
+        build = self._engine.build
+        return Room(build.longest_prompt, min(facts.positions, build.max_seq_len))
+
+    def check_machine(self) -> None:
+        version, _ = require_engine_backend("validating an engine")
+        ranks = self.config.mapping.world_size
+        gpus = require_gpus(ranks, "this engine")[:ranks]
+        built_with = self.manifest.versions.get("tensorrt") if self.manifest else None
+        versions = [
+            ("TensorRT-LLM", self._engine.version, version),
+            ("TensorRT", built_with, package_version("tensorrt")),
+        ]
+        for name, built, installed in versions:
+            if built and installed and built != installed:
+                raise MachineError(
+                    f"{self.folder.label} was built with {name} {built}, "
+                    f"but {installed} is installed",
+                    cause="an engine runs only with the versions that built it",
+                    fix=f"install {built}, or {_REBUILD}",
+                )
+        built_on = (self.manifest and self.manifest.gpu) or {}
+        for gpu in gpus:
+            if built_on.get("compute_capability", gpu.compute_capability) != gpu.compute_capability:
+                raise MachineError(
+                    f"{self.folder.label} was built for another GPU",
+                    found=f"built on the {built_on.get('name')} "
+                    f"({built_on['compute_capability']}); "
+                    f"this is the {gpu.name} ({gpu.compute_capability})",
+                    cause="an engine runs only on the compute capability that built it",
+                    fix=_REBUILD,
+                )
+        self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
+
+    def run(self, golden: Golden) -> Outcome:
+        build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
+        if pipelined and (build.gather_context_logits or build.gather_generation_logits):
+            warn("an engine with pipeline stages that gathers logits may hang until --timeout")
+        windows = self.windows and [min(size, build.max_seq_len) for size in self.windows]
+        job = {"backend": "engine", "logits": not pipelined, "windows": windows}
+        notes = []
+        if pipelined:
+            notes.append(
+                "With pipeline parallelism, asking for logits may hang, "
+                "so only greedy tokens were compared."
+            )
+        elif not build.gather_context_logits:
+            notes.append(
+                "The engine was built without --gather-context-logits, "
+                "so of each prompt only the last position was compared."
+            )
+        job["needs_context"] = build.gather_context_logits and not pipelined
+        return run_in_child(self, golden, job, self._launch, notes)
+
+
+class PyTorchBackendSubject(MergedSubject):
+    on_gpu = True
+
+    def __init__(self, folder: Folder, timeout: float, tp_size: int) -> None:
+        super().__init__(folder)
+        self._timeout, self._tp_size = timeout, tp_size
+        self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
+        if self.model.model_type in _NOT_IN_PYTORCH_BACKEND:
+            raise InputError(
+                f"TensorRT-LLM's PyTorch backend has no {self.model.model_type} model",
+                fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
+            )
+
+    def check_machine(self) -> None:
+        version = require_trtllm("--runtime trtllm")
+        if release(version) < (1, 0):
+            raise MachineError(
+                f"--runtime trtllm needs TensorRT-LLM 1.0 or later, and this is {version}",
+                fix="upgrade it, or build an engine and validate that",
+            )
+        gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
+        self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
+
+    def run(self, golden: Golden) -> Outcome:
+        # The backend reads windows from the folder's config, as it will when it serves.
+        job = {"backend": "pytorch", "logits": True, "needs_context": True}
+        job |= {"tp_size": self._tp_size, "dtype": self.dtype}
+        notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
+        return run_in_child(self, golden, job, self._launch, notes)
