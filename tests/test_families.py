@@ -3,7 +3,10 @@
 import json
 import random
 import shutil
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -23,14 +26,11 @@ from support.models import (
 from support.processes import SHARED, needs_shared
 
 import llmconv
-from llmconv.convert.families import FAMILIES as DESCRIBERS
-from llmconv.convert.families import describe
+from llmconv.convert.families import MODEL_TYPES, describe, naming_of
 from llmconv.files.folders import local_folder
-from llmconv.hf.config import portable_config
 from llmconv.hf.model import says_tied
-from llmconv.hf.naming import NAMINGS
-from llmconv.hf.windows import layer_windows
 from llmconv.trtllm.checkpoint import open_checkpoint
+from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.golden.trace import Prompt
 
@@ -243,19 +243,39 @@ def test_both_rope_spellings_give_the_same_checkpoint(tmp_path, family, old, new
     assert outputs[0] != outputs[1] == outputs[2]
 
 
-@pytest.mark.parametrize("family", DESCRIBERS)
+@pytest.mark.parametrize("family", MODEL_TYPES)
 def test_an_omitted_key_gets_transformers_default(family):
     spelled_out = json.loads(
         transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
     )
-    theirs, ours = (portable_config(c, "config") for c in (spelled_out, {"model_type": family}))
-    specs = [describe(config, "config") for config in (theirs, ours)]
-    for part in ("architecture", "sizes", "config", "first", "layer", "last"):
-        assert getattr(specs[0], part) == getattr(specs[1], part)
-    layers = specs[0].sizes.layers
-    assert layer_windows(ours, layers, "config") == layer_windows(theirs, layers, "config")
-    assert says_tied(ours) == transformers.AutoConfig.for_model(family).tie_word_embeddings
-    assert hasattr(transformers, NAMINGS[family].architecture)
+    bare = {"model_type": family}
+    assert describe(bare, "config") == replace(describe(spelled_out, "config"), head_evidence=ANY)
+    naming = naming_of(bare)
+    assert says_tied(bare, naming) == transformers.AutoConfig.for_model(family).tie_word_embeddings
+    assert hasattr(transformers, naming.architecture)
+    assert family in FAMILIES, "add it to tests/support/models.py"
+    assert has_class_for(family), "name it in its class under trtllm/classes/"
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "phi3", "gpt_neo"])
+def test_a_family_that_forgets_its_window_does_not_verify(tmp_path, monkeypatch, family):
+    """The window is too long for a prompt to pass it, so only the reference's facts can tell."""
+    settings = {"use_sliding_window": True, "max_window_layers": 1} if family == "qwen3" else {}
+    settings |= {"window_size" if family == "gpt_neo" else "sliding_window": 9000}
+    model = make_model(tmp_path / "model", family, max_position_embeddings=9100, **settings)
+    module = import_module(f"llmconv.convert.families.{family}")
+    forgetful = replace(module.FAMILY, describe=lambda hf: replace(module.describe(hf), windows=()))
+    monkeypatch.setattr(module, "FAMILY", forgetful)
+    llmconv.convert(model_dir=model)
+    result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
+    wrong = {check.name: check.value for check in result.checks if not check.passed}
+    assert wrong == {"layers_with_wrong_window": 1 if family in ("qwen3", "gpt_neo") else 2}
+
+
+def test_a_window_that_transformers_ignores_is_no_window(base):
+    edit_json(base / "config.json", sliding_window=9000, max_position_embeddings=9100)
+    assert llmconv.convert(model_dir=base).attention_windows is None
+    assert llmconv.validate(model_dir=base, checkpoint_dir="trt_ckpt").verified
 
 
 def test_gptj_needs_no_rotary_keys(cli, tmp_path):

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.keys import sort_keys
+from llmconv.adapters.names import is_conv1d, match_name
 from llmconv.adapters.settings import Settings, read_settings
 from llmconv.adapters.terms import Overlay, Stored, Term
 from llmconv.adapters.vetting import check_headers
 from llmconv.errors import InputError
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
-from llmconv.hf.naming import is_conv1d, is_old_buffer, match_name
+from llmconv.hf.names import is_old_buffer
 
 
 def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
@@ -28,7 +29,6 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
         config=config,
         weights=Overlay(terms),
         head_is_embedding=_ends_are_one(base, terms),
-        files=(*base.files, *(adapter.weights for adapter in adapters)),
     )
 
 
@@ -58,11 +58,11 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
         terms[name] = saved
 
     for name, key in others.items():
-        if not is_old_buffer(name, base.model_type):
+        if not is_old_buffer(name, bool(base.naming)):
             put(find(name, key), Stored(adapter.weights, key))
     for entry in modules:
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
-        if is_old_buffer(f"{entry.module}.{part}", base.model_type):
+        if is_old_buffer(f"{entry.module}.{part}", bool(base.naming)):
             continue
         module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
         edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))

@@ -9,7 +9,7 @@ from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
-from llmconv.hf.naming import layer_of
+from llmconv.hf.names import layer_of
 from llmconv.text import listing
 from llmconv.weights.source import FLOAT_NAMES
 

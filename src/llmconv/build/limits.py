@@ -6,6 +6,7 @@ from llmconv.build.flags import Flags, take_number
 from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.options import BuildOptions
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 
 DEFAULT_BATCH_SIZE = 8
@@ -71,9 +72,7 @@ def _check_positions(config: CheckpointConfig, total: int) -> None:
         return
     tabled = config.position_embedding_type in ("learned_absolute", "long_rope")
     # Past its table the kernel computes the angles itself; not every class has it scale them.
-    scales_alike = config.scaling_type == "linear" and not config.architecture.startswith(
-        ("Falcon", "GPTNeoX")
-    )
+    scales_alike = config.scaling_type == "linear" and graph_of(config).scales_rope_past_table
     if tabled or (config.scaling_type and not scales_alike):
         raise InputError(
             f"--max-seq-len {total} is more than the model's {positions} positions",

@@ -10,8 +10,8 @@ from llmconv.events import warn
 from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
+from llmconv.trtllm.classes import class_of, graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import CLASSES, MANDATORY_KEYS, graph_of, unmodelled
 from llmconv.trtllm.memory import kv_bytes_per_token, logit_bytes
 
 HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
@@ -59,7 +59,7 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
         warn(f"{label} uses {part}, so llmconv cannot check its tensors; trtllm-build will")
         return
     check_tensors(checkpoint)
-    needed = MANDATORY_KEYS.get(CLASSES[config.architecture], ())
+    needed = model_class.mandatory_keys if (model_class := class_of(config)) else ()
     stated = config.model_fields_set | set(config.model_extra or ())
     if missing := [key for key in needed if key not in stated]:
         raise InputError(

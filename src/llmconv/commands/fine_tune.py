@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
 from llmconv.files.folders import Folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
-from llmconv.hf.model import Model, open_model, tie_stored_copy
+from llmconv.hf.model import Model, named_model, tie_stored_copy
+from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
 from llmconv.store.manifest import Input
 from llmconv.text import counted
@@ -14,7 +16,8 @@ from llmconv.text import counted
 class FineTune:
     """Opening one reads only configs and headers, so that nothing large is downloaded in vain.
 
-    `base` is the model as it is stored, and `merged` is the base with the adapters overlaid.
+    The reference reads `stored` and `adapters`. The converting side reads `base`, which has the
+    family's tensor names, and `merged`, which is the base with the adapters overlaid.
     """
 
     def __init__(self, options: FineTuneOptions) -> None:
@@ -32,13 +35,16 @@ class FineTune:
         )
         self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
         labels = [folder.label for folder in self.adapter_folders]
-        self.stored = self.base = self.merged = open_model(self.base_folder, labels)
+        self.stored = open_stored_model(self.base_folder, labels, model_type_of)
+        self._named = self.base = self.merged = named_model(
+            self.stored, naming_of(self.stored.config)
+        )
         if self.adapters:
             from llmconv.adapters.vetting import (
                 warn_of_gaps,  # without adapters, numpy stays unloaded
             )
 
-            self._overlay(tie_stored_copy(self.stored, compare=False))
+            self._overlay(tie_stored_copy(self._named, compare=False))
             for adapter in self.adapters:
                 warn_of_gaps(self.base, adapter)
 
@@ -46,14 +52,15 @@ class FineTune:
         """Download the weights, and make the checks that need their values."""
         if self._fetched:
             return
-        self.merged.fetch()
+        self.stored.files.fetch()
         if self.adapters:
             from llmconv.adapters.vetting import check_values
 
             for adapter in self.adapters:
+                adapter.weights.fetch()
                 check_values(adapter)
-            if self.base.head_is_embedding and not tie_stored_copy(self.stored).head_is_embedding:
-                self._overlay(self.stored)  # the config says "tied", but the stored head differs
+            if self.base.head_is_embedding and not tie_stored_copy(self._named).head_is_embedding:
+                self._overlay(self._named)  # the config says "tied", but the stored head differs
         self._fetched = True
 
     def as_options(self) -> dict[str, Any]:

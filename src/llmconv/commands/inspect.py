@@ -11,15 +11,15 @@ from llmconv.files.documents import Json
 from llmconv.files.folders import Folder, open_folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, kind_of
 from llmconv.hf.adapter import open_adapter
-from llmconv.hf.naming import layer_of
+from llmconv.hf.names import layer_of
 from llmconv.options import BuildOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import InspectResult
 from llmconv.store.manifest import read_manifest
 from llmconv.text import command
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
+from llmconv.trtllm.classes import graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import engine_files, open_engine
-from llmconv.trtllm.graph import graph_of, unmodelled
 from llmconv.trtllm.memory import kv_bytes_per_token
 from llmconv.weights.files import find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 
-from llmconv.convert.families import describe
+from llmconv.convert.families import describe, model_type_of, naming_of
 from llmconv.convert.layouts import most_stages, valid_tp_sizes
 from llmconv.convert.plan import rank_pieces, runtime_windows
 from llmconv.convert.source_check import check_all_used, check_needed, needed_tensors
@@ -12,9 +12,10 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
 from llmconv.files.kinds import MODEL_WEIGHTS
-from llmconv.hf.model import open_model, read_config, repair_command, says_tied
-from llmconv.hf.naming import HEAD_NAMES
+from llmconv.hf.config import read_config
+from llmconv.hf.model import HEAD_NAMES, named_model, says_tied
 from llmconv.hf.quantization import find_quantization
+from llmconv.hf.stored import open_stored_model, repair_command
 from llmconv.options import ConvertOptions, Layout
 from llmconv.trtllm.memory import kv_bytes_per_token
 from llmconv.weights.files import WeightFiles, find_entry
@@ -26,7 +27,7 @@ _BYTES_PER_WEIGHT = 2
 
 
 def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str | None]:
-    config, entry = read_config(folder), find_entry(folder, MODEL_WEIGHTS)
+    config, entry = read_config(folder, model_type_of), find_entry(folder, MODEL_WEIGHTS)
     # A pickle has no header to read, so on the Hub its config must do.
     tensors = WeightFiles(folder, entry).tensors if folder.root or "safetensors" in entry else {}
     quantization = find_quantization(config, tensors)
@@ -40,9 +41,9 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
     converting: Json = {"model_dir": folder.label}
     try:
         spec = describe(config, folder.describe("config.json"))
-        facts |= _from_spec(spec, config, folder)
+        facts |= _from_spec(spec, config)
         if tensors and not quantization:
-            model = open_model(folder)
+            model = named_model(open_stored_model(folder, (), model_type_of), naming_of(config))
             check_needed(model, spec)
             check_all_used(model, spec)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
@@ -58,10 +59,12 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
     return facts, ConvertOptions.command_line(**converting)
 
 
-def _from_spec(spec: ModelSpec, config: Json, folder: Folder) -> Json:
+def _from_spec(spec: ModelSpec, config: Json) -> Json:
     sizes = spec.sizes
     shapes = {name: shape for _, name, shape in needed_tensors(spec)}
-    shared = [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config) else []
+    shared = (
+        [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config, naming_of(config)) else []
+    )
     return {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in shared),
         "layers": sizes.layers,
@@ -72,7 +75,7 @@ def _from_spec(spec: ModelSpec, config: Json, folder: Folder) -> Json:
             **asdict(sizes.heads),
             "evidence": spec.head_evidence,
         },
-        "attention_windows": runtime_windows(config, spec, folder.describe("config.json")),
+        "attention_windows": runtime_windows(spec),
         "tp_sizes": valid_tp_sizes(spec),
         "max_pp_size": most_stages(spec),
         "gpu_memory": {

@@ -9,7 +9,6 @@ from llmconv.convert.families import describe
 from llmconv.convert.source_check import check_needed
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
-from llmconv.hf.naming import NAMINGS
 from llmconv.merge.folder import plan_folder
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, MergeOptions, ValidateOptions
@@ -58,7 +57,7 @@ class MergeJob(FolderJob[MergeResult]):
         with staged(self.destination, self._plan.nbytes) as staging:
             self._plan.write(staging, model.weights, self.options.threads)
             staging.publish(self.provenance.manifest(staging.path))
-        if model.model_type in NAMINGS:
+        if model.naming:
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
+from llmconv.convert.families import MODEL_TYPES
 from llmconv.events import note, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
-from llmconv.hf.naming import NAMINGS
 from llmconv.hf.prompt_file import read_prompts
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
@@ -140,6 +140,6 @@ def _next_command(subject: Subject, golden: Golden) -> str:
         if golden.has_adapter:
             note(OWN_TOKENIZER)
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
-    if subject.on_gpu or golden.facts.model_type not in NAMINGS:
+    if subject.on_gpu or golden.facts.model_type not in MODEL_TYPES:
         return command("trtllm-serve", label)
     return ConvertOptions.command_line(model_dir=label)

@@ -12,7 +12,6 @@ from llmconv.convert.spec import ModelSpec
 from llmconv.events import note, warn
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
-from llmconv.hf.windows import layer_windows
 from llmconv.options import ConvertOptions, Layout
 from llmconv.results import RankSummary
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
@@ -65,7 +64,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     check_needed(model, spec)
     check_all_used(model, spec)
     check_layout(spec, layout, model.model_type)
-    windows = runtime_windows(model.config, spec, model.config_label)
+    windows = runtime_windows(spec)
     code = FLOAT_CODES[dtype]
     ranks = [dict(rank_pieces(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
@@ -101,13 +100,11 @@ def announce(plan: Plan) -> None:
         )
 
 
-def runtime_windows(config: Json, spec: ModelSpec, where: str) -> list[int] | None:
+def runtime_windows(spec: ModelSpec) -> list[int] | None:
     """The shortest list that gives each layer its window when it is repeated."""
     longest = spec.sizes.positions
-    windows = [
-        min(size or longest, longest) for size in layer_windows(config, spec.sizes.layers, where)
-    ]
-    if min(windows) == longest:
+    windows = [min(size or longest, longest) for size in spec.windows]
+    if min(windows, default=longest) == longest:
         return None
     periods = (windows[:length] for length in range(1, len(windows) + 1))
     return next(period for period in periods if period * (len(windows) // len(period)) == windows)

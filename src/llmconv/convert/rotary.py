@@ -8,7 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert.spec import HFConfig
 from llmconv.files.documents import Document, Json, parse_as
-from llmconv.hf.rope import Rope
+from llmconv.hf.config import UNSCALED_ROPE_KEYS, RopeKeys
 from llmconv.text import listing
 
 SCALINGS = ("linear", "llama3", "yarn")
@@ -46,15 +46,46 @@ class _LongRope(_Extended):
 
 
 @dataclass(frozen=True)
+class Rope:
+    """Hugging Face's settings."""
+
+    kind: str  # "default" without scaling
+    base: float
+    fraction: float  # of each head's channels that rotate
+    scaling: Json  # the settings of that kind
+
+
+@dataclass(frozen=True)
 class Rotary:
+    """TensorRT-LLM's settings."""
+
     config: Json
     positions: int  # the rows that the table needs
 
 
+def read_rope(hf: HFConfig, base: float = 10000.0, fraction: float = 1.0) -> Rope:
+    """The settings in either spelling. `base` and `fraction` apply where the config has none."""
+    keys = hf.read(RopeKeys)
+    stated = keys.rope_scaling or keys.rope_parameters or {}
+    inner = parse_as(RopeKeys, (keys.rope_parameters or {}) | stated, hf.where)
+    kind = str(stated.get("rope_type") or stated.get("type") or "default")
+    read_apart = ("type", "rope_type", *UNSCALED_ROPE_KEYS)
+    scaling = {k: v for k, v in stated.items() if k not in read_apart and v is not None}
+    if keys.original_max_position_embeddings:
+        scaling["original_max_position_embeddings"] = keys.original_max_position_embeddings
+    fraction = inner.partial_rotary_factor or keys.partial_rotary_factor or fraction
+    return Rope(kind, inner.rope_theta or keys.rope_theta or base, fraction, scaling)
+
+
 def rotary(
-    hf: HFConfig, head_size: int, positions: int, scalings: Collection[str], partial: bool = False
+    hf: HFConfig,
+    rope: Rope,
+    head_size: int,
+    positions: int,
+    scalings: Collection[str] = SCALINGS,
+    partial: bool = False,
 ) -> Rotary:
-    rope = hf.rope()
+    """`scalings` are the rope types that the class has; `partial`, whether it reads rotary_pct."""
     channels = int(head_size * rope.fraction)
     if rope.fraction != 1 and not partial:
         raise hf.unsupported(f"partial_rotary_factor = {rope.fraction}", "it rotates whole heads")

@@ -1,5 +1,6 @@
 """What a family says about a model, and the checks that families share."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ from llmconv.convert.heads import HeadLayout
 from llmconv.convert.rules import Rule, Sizes
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, Json, parse_as
-from llmconv.hf.rope import Rope, read_rope
+from llmconv.hf.model import Naming
 from llmconv.text import listing
 
 D = TypeVar("D", bound=Document)
@@ -31,6 +32,8 @@ class ModelSpec:
     last: dict[str, Rule]  # on the last stage
     # The class to use with several stages: None if there is none.
     pipeline_architecture: str | None
+    # For each layer, how many keys a query sees, itself included. None, or no list, means all.
+    windows: Sequence[int | None] = ()
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,6 @@ class HFConfig:
 
     def read(self, keys: type[D]) -> D:
         return parse_as(keys, self.values, self.where)
-
-    def rope(self) -> Rope:
-        return read_rope(self.values, self.where)
 
     def unsupported(self, setting: str, cause: str) -> InputError:
         return InputError(
@@ -72,7 +72,22 @@ class HFConfig:
             )
         return HeadLayout(query, kv, size or hidden // query)
 
+    def windows(self, size: int | None, limited: Sequence[bool], layers: int) -> list[int | None]:
+        """Give the window to the layers that `limited` marks."""
+        if len(limited) != layers:
+            raise InputError(
+                f"{self.where} does not give one attention type for each of its {layers} layers",
+                fix="restore the config.json that came with the model",
+            )
+        return [size if is_limited else None for is_limited in limited]
+
     def kv_evidence(self) -> str:
         if stated := self.values.get("num_key_value_heads"):
             return f"num_key_value_heads is {stated}"
         return "num_key_value_heads is unset, so transformers' default applies"
+
+
+@dataclass(frozen=True)
+class Family:
+    naming: Naming
+    describe: Callable[[HFConfig], ModelSpec]

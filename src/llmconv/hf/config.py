@@ -1,10 +1,16 @@
-"""A model's config.json, in a spelling that transformers 4.57 and 5 read alike."""
+"""A model's config.json, and the translation of spellings that some transformers cannot read."""
+
+from collections.abc import Callable
+
+from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.errors import InputError
-from llmconv.files.documents import MAX_LAYERS, Json
-from llmconv.hf.naming import NAMINGS
-from llmconv.hf.rope import with_both_spellings
+from llmconv.events import warn
+from llmconv.files.documents import MAX_LAYERS, Document, Json, parse_as
+from llmconv.files.folders import Folder
+from llmconv.files.kinds import require_kind
 
+UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
 _LEGACY_FALCON_TYPES = ("RefinedWeb", "RefinedWebModel")
 _LEGACY_FALCON_KEYS = {
@@ -15,7 +21,20 @@ _LEGACY_FALCON_KEYS = {
 }
 
 
-def portable_config(stored: Json, where: str) -> Json:
+class RopeKeys(Document):
+    """transformers 5 keeps everything in rope_parameters. 4 has the other keys."""
+
+    rope_parameters: Json | None = None
+    rope_scaling: Json | None = None
+    rope_theta: PositiveFloat | None = None
+    partial_rotary_factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+
+
+def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -> Json:
+    """`model_type_of` is given the config's architectures if it lacks a model_type."""
+    require_kind(folder, "model")
+    stored, where = folder.json("config.json"), folder.describe("config.json")
     for key in _LAYER_KEYS:
         if isinstance(count := stored.get(key), int) and count > MAX_LAYERS:
             raise InputError(
@@ -23,27 +42,62 @@ def portable_config(stored: Json, where: str) -> Json:
                 found=f"{key} is {count}",
                 fix="correct it, or fetch it again",
             )
-    config = stored | {"model_type": _model_type(stored, where)}
-    if config["model_type"] in ("falcon", *_LEGACY_FALCON_TYPES):
-        config = _native_falcon(config, where)
-    if naming := NAMINGS.get(config["model_type"]):
-        config.pop("auto_map", None)  # transformers has these models itself
-        if not config.get("architectures"):
-            config["architectures"] = [naming.architecture]
-    return with_both_spellings(config, where)
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str):
+        model_type = model_type_of(stored.get("architectures"))
+    if model_type is None:
+        raise InputError(
+            f"{where} does not say which kind of model it describes",
+            found="no model_type",
+            fix="restore the config.json that came with the model",
+        )
+    config = stored | {"model_type": model_type}
+    is_falcon = model_type in ("falcon", *_LEGACY_FALCON_TYPES)
+    return _native_falcon(config, where) if is_falcon else config
 
 
-def _model_type(config: Json, where: str) -> str:
-    if isinstance(stated := config.get("model_type"), str):
-        return stated
-    for model_type, naming in NAMINGS.items():
-        if config.get("architectures") == [naming.architecture]:
-            return model_type
-    raise InputError(
-        f"{where} does not say which kind of model it describes",
-        found="no model_type",
-        fix="restore the config.json that came with the model",
-    )
+def with_both_rope_spellings(config: Json, where: str) -> Json:
+    """Add transformers 4's keys to a config from 5. Without them, 4 silently uses its defaults."""
+    keys, model_type = parse_as(RopeKeys, config, where), config["model_type"]
+    if not (stated := keys.rope_parameters):
+        return config
+    if any(isinstance(value, dict) for value in stated.values()):
+        return _with_rope_by_layer_type(config, stated, where)
+    # A rope_scaling that was added by hand replaces the scaling, but not the base.
+    scaling = {k: v for k, v in (keys.rope_scaling or stated).items() if v is not None}
+    inner = parse_as(RopeKeys, stated | scaling, where)
+    old = inner.model_dump(include=set(UNSCALED_ROPE_KEYS) & stated.keys(), exclude_none=True)
+    if model_type == "gpt_neox":
+        names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+        old |= {names[key]: value for key, value in old.items()}
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if kind == "default":
+        return config | old | {"rope_scaling": None}
+    spelled_apart = ("type", "rope_type", *UNSCALED_ROPE_KEYS)
+    scaling = {"rope_type": kind} | {k: v for k, v in scaling.items() if k not in spelled_apart}
+    original = "original_max_position_embeddings"
+    if config.get(original) and kind in ("llama3", "yarn", "longrope"):
+        scaling[original] = config[original]
+    if model_type == "phi3":  # 4.57 takes just the type and the two lists
+        old[original] = config.get(original) or 4096
+        scaling = {k: v for k, v in scaling.items() if k not in ("rope_type", original)}
+        scaling["type"] = "longrope" if kind in ("su", "yarn") else kind
+    elif kind == "longrope" and original in scaling:
+        old[original] = scaling[original]
+    return config | old | {"rope_scaling": scaling}
+
+
+def _with_rope_by_layer_type(config: Json, stated: Json, where: str) -> Json:
+    full, sliding = stated.get("full_attention"), stated.get("sliding_attention")
+    if not (config["model_type"] == "gemma3_text" and full and sliding):
+        warn(f"{where} sets rope_parameters by layer type, which only transformers 5 reads")
+        return config
+    scaling = {key: value for key, value in full.items() if key not in UNSCALED_ROPE_KEYS}
+    return config | {
+        "rope_theta": full.get("rope_theta"),
+        "rope_local_base_freq": sliding.get("rope_theta"),
+        "rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling,
+    }
 
 
 def _native_falcon(config: Json, where: str) -> Json:

@@ -8,7 +8,7 @@ from llmconv.errors import InputError
 from llmconv.events import note, task, warn
 from llmconv.files.documents import Json, json_bytes
 from llmconv.files.folders import Folder
-from llmconv.hf.model import Model, says_tied
+from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.tokens import check_vocabulary, configs_with_tokens
 from llmconv.store.output import Staging
@@ -56,7 +56,7 @@ class MergedFolder:
 
     def with_tying_settled(self, base: Model, merged: Model) -> "MergedFolder":
         """Tie the head and the embedding exactly if their values, as written, are equal."""
-        if not (merged.embedding and merged.head and says_tied(merged.config)):
+        if not (merged.embedding and merged.head and merged.says_tied):
             return self
         with tuned_for_blocks():  # so that this sees the very bytes that will be written
             tied = merged.head_is_embedding or merged.weights.equal(merged.embedding, merged.head)
@@ -84,7 +84,7 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
         companions["generation_config.json"] = json_bytes(generation)
     tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
     head = merged.head if merged.embedding else None
-    tied = says_tied(config) and merged.head_is_embedding
+    tied = merged.says_tied and merged.head_is_embedding
     return MergedFolder(tensors, head, tied, config, companions)
 
 

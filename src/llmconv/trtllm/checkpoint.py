@@ -9,8 +9,9 @@ from llmconv.files.folders import Folder
 from llmconv.files.kinds import require_kind
 from llmconv.store.manifest import Manifest, read_manifest
 from llmconv.text import counted, listing
+from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import CLASSES, PIPELINED, Graph, graph_of, unmodelled
+from llmconv.trtllm.graph import Graph
 from llmconv.trtllm.tensors import is_computed, required_tensors
 from llmconv.weights.safetensors_file import SafetensorsFile
 from llmconv.weights.source import FLOAT_CODES, Renamed, TensorSource
@@ -69,12 +70,11 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
             f"the manifest of {folder.label} has the attention windows "
             f"{manifest.attention_windows}, but its config has {config.windows}; the config counts"
         )
-    return Checkpoint(folder, config, graph_of(config), ranks, manifest)
+    return Checkpoint(folder, config, graph_of(config, where), ranks, manifest)
 
 
 def check_tensors(checkpoint: Checkpoint) -> None:
     config, graph = checkpoint.config, checkpoint.graph
-    assert unmodelled(config) is None
     _check_layout(checkpoint)
     for rank, source in enumerate(checkpoint.ranks):
         where = checkpoint.folder.describe(f"rank{rank}.safetensors")
@@ -103,7 +103,7 @@ def check_tensors(checkpoint: Checkpoint) -> None:
 
 def _check_layout(checkpoint: Checkpoint) -> None:
     config, graph = checkpoint.config, checkpoint.graph
-    ranks, stages = config.mapping.tp_size, config.mapping.pp_size
+    ranks, stages, model_class = config.mapping.tp_size, config.mapping.pp_size, class_of(config)
     faults = {
         f"{graph.heads} heads or an MLP of {graph.intermediate} over {ranks} ranks": (
             graph.heads % ranks or graph.intermediate % ranks
@@ -113,7 +113,7 @@ def _check_layout(checkpoint: Checkpoint) -> None:
         ),
         f"{config.num_hidden_layers} layers in {stages} stages": stages > config.num_hidden_layers,
         f"pipeline stages, which {config.architecture} does not connect": (
-            stages > 1 and CLASSES[config.architecture] not in PIPELINED
+            stages > 1 and not (model_class and model_class.pipelined)
         ),
         f"{graph.rotary_dim} rotary channels in heads of {graph.head_size}": (
             graph.rotary_dim % 2 or graph.rotary_dim > graph.head_size

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_valida
 from llmconv.files.documents import MAX_LAYERS, Document, Json
 
 
-class _Section(Document):
+class Section(Document):
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="before")
@@ -21,23 +21,25 @@ class _Section(Document):
         return (self.model_extra or {}).get(key)
 
 
-class Mapping(_Section):
+class Mapping(Section):
     world_size: PositiveInt = Field(1, le=4096)
     tp_size: PositiveInt = 1
     pp_size: PositiveInt = 1
     cp_size: PositiveInt = 1
 
 
-class Quantization(_Section):
+class Quantization(Section):
     quant_algo: str | None = None
     kv_cache_quant_algo: str | None = None
 
 
-class RuntimeDefaults(_Section):
+class RuntimeDefaults(Section):
     max_attention_window: list[PositiveInt] | None = None
 
 
-class CheckpointConfig(_Section):
+class CheckpointConfig(Section):
+    """The keys that act on every model class. Each class declares its own besides."""
+
     architecture: str
     dtype: Literal["float16", "bfloat16", "float32"]
     vocab_size: PositiveInt
@@ -64,22 +66,6 @@ class CheckpointConfig(_Section):
     original_max_position_embeddings: PositiveInt = 4096
     longrope_scaling_short_factors: list[PositiveFloat] | None = None
     longrope_scaling_long_factors: list[PositiveFloat] | None = None
-
-    # Each of these is read by only some of the model classes.
-    bias: bool | None = None
-    attn_bias: bool | None = None
-    mlp_bias: bool = False
-    parallel_attention: bool = False
-    new_decoder_architecture: bool = False
-    num_ln_in_parallel_attn: int = 2
-    do_layer_norm_before: bool = False
-    qwen_type: str | None = None
-    q_scaling: PositiveFloat = 1.0
-    apply_query_key_layer_scaling: bool = False
-    embedding_scale: float = 1.0
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    attention_multiplier: PositiveFloat = 1.0
     output_multiplier_scale: float = 1.0
     mup_width_multiplier: PositiveFloat = 1.0
 

@@ -1,40 +1,42 @@
-"""One file for each family: its config keys, with transformers' defaults, and a rule per tensor."""
+"""One file for each family, named after its model_type. Its FAMILY is all that registers it."""
 
+import pkgutil
 from importlib import import_module
 
-from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
+from llmconv.hf.model import Naming
 from llmconv.text import listing
 
-# By model_type, the file and its function. Only the one that is needed is imported.
-FAMILIES = {
-    "falcon": "falcon.describe",
-    "gpt2": "gpt2.describe",
-    "gpt_bigcode": "gpt_bigcode.describe",
-    "gpt_neo": "gpt_neo.describe",
-    "gpt_neox": "gpt_neox.describe",
-    "gptj": "gptj.describe",
-    "llama": "llama.describe",
-    "mistral": "llama.describe_mistral",
-    "opt": "opt.describe",
-    "phi3": "phi3.describe",
-    "qwen2": "qwen.describe_qwen2",
-    "qwen3": "qwen.describe_qwen3",
-}
+MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def naming_of(config: Json) -> Naming | None:
+    model_type = config["model_type"]
+    return _family(model_type).naming if model_type in MODEL_TYPES else None
+
+
+def model_type_of(architectures: object) -> str | None:
+    """The model_type for a config that states only its architectures."""
+    types = (name for name in MODEL_TYPES if architectures == [_family(name).naming.architecture])
+    return next(types, None)
 
 
 def describe(config: Json, where: str) -> ModelSpec:
-    if config["model_type"] not in FAMILIES:
+    if config["model_type"] not in MODEL_TYPES:
         raise InputError(
             f"{where} describes a {config['model_type']} model, "
             "a family that llmconv cannot convert",
-            cause=f"the known families are {listing(FAMILIES)}",
+            cause=f"the known families are {listing(MODEL_TYPES)}",
             fix="`llmconv merge` still works on it; convert its output with NVIDIA's script",
         )
     hf = HFConfig(config, where)
     if config.get("is_causal") is False:
         raise hf.unsupported("is_causal = false", "its decoders mask later tokens")
-    file, function = FAMILIES[config["model_type"]].split(".")
-    spec: ModelSpec = getattr(import_module(f"{__name__}.{file}"), function)(hf)
-    return spec
+    return _family(config["model_type"]).describe(hf)
+
+
+def _family(model_type: str) -> Family:
+    family: Family = import_module(f"{__name__}.{model_type}").FAMILY
+    return family

@@ -1,12 +1,17 @@
 """GPT-Neo. TensorRT-LLM has no class for it, but its GPT class computes the same."""
 
+from dataclasses import replace
+from itertools import islice
+from typing import Literal
+
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.files.documents import Document
+from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -18,6 +23,8 @@ class Keys(Document):
     max_position_embeddings: PositiveInt = 2048
     activation_function: str = "gelu_new"
     layer_norm_epsilon: PositiveFloat = 1e-5
+    window_size: PositiveInt = 256
+    attention_types: list[tuple[list[Literal["global", "local"]], PositiveInt]] | None = None
 
 
 def describe(hf: HFConfig) -> ModelSpec:
@@ -28,4 +35,11 @@ def describe(hf: HFConfig) -> ModelSpec:
         "attention.qkv": SeparateQKV("attn.attention", zero_bias=True),
         "attention.dense": rules.AttentionOutput("attn.attention.out_proj", True),
     }
-    return gpt_like(hf, as_gpt2, as_gpt2.sizes(hf), attention)
+    patterns = c.attention_types or [(["global", "local"], 12)]
+    kinds = (kind for kinds, times in patterns if kinds for _ in range(times) for kind in kinds)
+    local = [kind == "local" for kind in islice(kinds, c.num_layers + 1)]
+    windows = hf.windows(c.window_size, local, c.num_layers)
+    return replace(gpt_like(hf, as_gpt2, as_gpt2.sizes(hf), attention), windows=windows)
+
+
+FAMILY = Family(Naming("GPTNeoForCausalLM", "transformer", "wte", tied=True), describe)

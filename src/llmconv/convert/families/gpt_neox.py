@@ -1,12 +1,15 @@
 """GPT-NeoX and Pythia. TensorRT-LLM's class is always parallel; its GPT class takes the rest."""
 
+from dataclasses import replace
+
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import GroupedQKV
-from llmconv.convert.rotary import SCALINGS, TABLE_SCALINGS, rotary
-from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.convert.rotary import SCALINGS, TABLE_SCALINGS, read_rope, rotary
+from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.files.documents import Document, Json
+from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -20,6 +23,8 @@ class Keys(Document):
     max_position_embeddings: PositiveInt = 2048
     use_parallel_residual: bool = True
     attention_bias: bool = True
+    rotary_emb_base: PositiveFloat | None = None
+    rotary_pct: PositiveFloat | None = None
 
 
 def describe(hf: HFConfig) -> ModelSpec:
@@ -27,7 +32,9 @@ def describe(hf: HFConfig) -> ModelSpec:
     parallel, bias, width = c.use_parallel_residual, c.attention_bias, c.intermediate_size
     heads = hf.heads(c.hidden_size, c.num_attention_heads, None)
     scalings = TABLE_SCALINGS if parallel else SCALINGS
-    rope = rotary(hf, heads.head_size, c.max_position_embeddings, scalings, partial=True)
+    own_keys = replace(hf, values=hf.values | {"rope_theta": c.rotary_emb_base})
+    stated = read_rope(own_keys, fraction=c.rotary_pct or 0.25)
+    rope = rotary(hf, stated, heads.head_size, c.max_position_embeddings, scalings, partial=True)
     config: Json = {"hidden_act": hf.activation(c.hidden_act), "norm_epsilon": c.layer_norm_eps}
     config |= rope.config
     if parallel:
@@ -36,9 +43,7 @@ def describe(hf: HFConfig) -> ModelSpec:
             raise hf.unsupported(
                 f"intermediate_size = {width}", "its NeoX fixes it at 4 times hidden"
             )
-        config["rotary_emb_base"] = config[
-            "rotary_base"
-        ]  # the layer reads one, the table the other
+        config["rotary_emb_base"] = stated.base  # the layer reads this, and the table rotary_base
     second_norm = "post_attention_layernorm" if parallel else "post_layernorm"
     return ModelSpec(
         architecture="GPTNeoXForCausalLM" if parallel else "GPTForCausalLM",
@@ -63,3 +68,6 @@ def describe(hf: HFConfig) -> ModelSpec:
             "lm_head": rules.Head("embed_out"),
         },
     )
+
+
+FAMILY = Family(Naming("GPTNeoXForCausalLM", "gpt_neox", "embed_in", head="embed_out"), describe)

@@ -1,12 +1,13 @@
-"""Llama and Mistral. Qwen and Phi-3 start from this table too."""
+"""Llama. Mistral, Qwen and Phi-3 start from this table too."""
 
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.rotary import SCALINGS, rotary
-from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.convert.rotary import Rotary, read_rope, rotary
+from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.files.documents import Document
+from llmconv.hf.model import Naming
 
 
 class SharedKeys(Document):
@@ -27,28 +28,21 @@ class Keys(SharedKeys):
     mlp_bias: bool = False
 
 
-class MistralKeys(SharedKeys):
-    intermediate_size: PositiveInt = 14336
-    num_key_value_heads: PositiveInt | None = 8
-    max_position_embeddings: PositiveInt = 131072
-
-
 def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     return llama_like(hf, c, "LlamaForCausalLM", c.attention_bias, c.mlp_bias)
 
 
-def describe_mistral(hf: HFConfig) -> ModelSpec:
-    return llama_like(hf, hf.read(MistralKeys), "MistralForCausalLM")
-
-
 def llama_like(
-    hf: HFConfig, c: SharedKeys, architecture: str, bias: bool = False, mlp_bias: bool = False
+    hf: HFConfig,
+    c: SharedKeys,
+    architecture: str,
+    bias: bool = False,
+    mlp_bias: bool = False,
+    rope: Rotary | None = None,
 ) -> ModelSpec:
     heads = hf.heads(c.hidden_size, c.num_attention_heads, c.num_key_value_heads, c.head_dim)
-    is_phi3 = architecture == "Phi3ForCausalLM"
-    scalings = ("longrope",) if is_phi3 else SCALINGS
-    rope = rotary(hf, heads.head_size, c.max_position_embeddings, scalings, partial=is_phi3)
+    rope = rope or rotary(hf, read_rope(hf), heads.head_size, c.max_position_embeddings)
     layers = c.num_hidden_layers
     return ModelSpec(
         architecture=architecture,
@@ -78,3 +72,6 @@ def llama_like(
         },
         last={"transformer.ln_f": rules.RMSNorm("model.norm"), "lm_head": rules.Head()},
     )
+
+
+FAMILY = Family(Naming("LlamaForCausalLM"), describe)

@@ -7,7 +7,9 @@ from pydantic import PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families.llama import SharedKeys, llama_like
 from llmconv.convert.qkv import StackedQKV
-from llmconv.convert.spec import HFConfig, ModelSpec
+from llmconv.convert.rotary import read_rope, rotary
+from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.hf.model import Naming
 
 
 class Keys(SharedKeys):
@@ -16,11 +18,19 @@ class Keys(SharedKeys):
     intermediate_size: PositiveInt = 8192
     rms_norm_eps: PositiveFloat = 1e-5
     max_position_embeddings: PositiveInt = 4096
+    original_max_position_embeddings: PositiveInt | None = None
+    sliding_window: PositiveInt | None = None
 
 
 def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
-    spec = llama_like(hf, c, "Phi3ForCausalLM")
+    original = {"original_max_position_embeddings": c.original_max_position_embeddings or 4096}
+    stated = read_rope(hf)
+    kind = "longrope" if stated.kind in ("su", "yarn") else stated.kind  # its earlier names here
+    stated = replace(stated, kind=kind, scaling=stated.scaling | original)
+    head_size = c.hidden_size // c.num_attention_heads
+    rope = rotary(hf, stated, head_size, c.max_position_embeddings, ["longrope"], partial=True)
+    spec = llama_like(hf, c, "Phi3ForCausalLM", rope=rope)
     if spec.config["hidden_act"] != "silu":
         raise hf.unsupported(f"hidden_act = {c.hidden_act}", "its Phi-3 gates with SiLU only")
     if spec.sizes.heads.query_rows != c.hidden_size:
@@ -31,6 +41,8 @@ def describe(hf: HFConfig) -> ModelSpec:
         "mlp.fc": rules.FusedGateUp("mlp.gate_up_proj"),
     }
     del layer["mlp.gate"]
-    return replace(
-        spec, pipeline_architecture=None, config=config | {"hidden_act": "swiglu"}, layer=layer
-    )
+    config["hidden_act"], windows = "swiglu", [c.sliding_window] * c.num_hidden_layers
+    return replace(spec, pipeline_architecture=None, config=config, layer=layer, windows=windows)
+
+
+FAMILY = Family(Naming("Phi3ForCausalLM"), describe)

@@ -15,6 +15,7 @@ from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
 from llmconv.files.documents import Json, json_bytes
 from llmconv.files.folders import Folder
+from llmconv.hf.config import with_both_rope_spellings
 from llmconv.hf.tokenizer import tokenizer_files
 
 
@@ -41,6 +42,13 @@ def require_device(device: str) -> None:
             found=f"torch {torch.__version__}",
             fix="use --device cpu, or install a CUDA build of torch on a machine with a GPU",
         )
+
+
+def readable_config(config: Json, where: str) -> Json:
+    """The config as it was saved, unless this transformers would lose rope settings from it."""
+    is_too_old = transformers.__version__.startswith("4.")
+    needs_both = is_too_old or config.get("rope_scaling")
+    return with_both_rope_spellings(config, where) if needs_both else config
 
 
 def load_config(config: Json, where: str) -> Any:

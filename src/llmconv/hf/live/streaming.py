@@ -12,6 +12,7 @@ from torch import nn
 
 from llmconv.files.documents import Json
 from llmconv.hf.live.loading import load_config, unusable
+from llmconv.hf.live.structure import decoder_layers
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 
 
@@ -29,8 +30,8 @@ class StreamedModel:
     ) -> None:
         self.weights = weights
         self.device = torch.device("cpu")
-        self.module = _skeleton(config | {"tie_word_embeddings": tied}, where, dtype, fused)
-        self.layers = _decoder_layers(self.module)
+        self.module = skeleton(config, where, tied, dtype, fused)
+        self.layers = decoder_layers(self.module)
         self.shapes = {
             name: tuple(parameter.shape)
             for name, parameter in self.module.named_parameters(remove_duplicate=False)
@@ -107,8 +108,11 @@ def _uses_weights(module: nn.Module) -> bool:
     return is_wrapper or next(module.parameters(recurse=False), None) is not None
 
 
-def _skeleton(config: Json, where: str, dtype: str, fused: bool) -> Any:
-    loaded = load_config(config, where)
+def skeleton(
+    config: Json, where: str, tied: bool = False, dtype: str = "float32", fused: bool = False
+) -> Any:
+    """The model's modules, with weights that are zero and take no memory."""
+    loaded = load_config(config | {"tie_word_embeddings": tied}, where)
     # In transformers 4.57, eager Falcon adds ALiBi twice, and SDPA GPT-2 ignores its scaling flags.
     attention: str | None = (
         "sdpa" if config["model_type"] == "falcon" and config.get("alibi") else "eager"
@@ -130,12 +134,6 @@ def _skeleton(config: Json, where: str, dtype: str, fused: bool) -> Any:
             # Zeros that take no memory until written. Unlike meta tensors, they are real to PEFT.
             zeros = torch.from_numpy(np.zeros(meta.numel() * meta.element_size(), np.uint8))
             setattr(module, name, nn.Parameter(zeros.view(meta.dtype).view(meta.shape), False))
-    if config["tie_word_embeddings"]:
+    if tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     return model
-
-
-def _decoder_layers(model: Any) -> Any:
-    count = model.config.get_text_config().num_hidden_layers
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == count), nn.ModuleList())

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import graph_of
 from llmconv.validate.executor.positions import alibi_slopes, rotate
 from llmconv.validate.golden.trace import Prompt, site_of
 from llmconv.weights.source import TensorSource

@@ -4,15 +4,8 @@ from itertools import cycle
 
 from llmconv.errors import InputError
 from llmconv.files.documents import Document
+from llmconv.trtllm.classes import class_of, has_class_for
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import CLASSES
-
-# The TensorRT-LLM classes that can compute each family.
-_CLASSES_OF = {
-    "falcon": ("falcon",), "gpt2": ("gpt",), "gpt_bigcode": ("gpt",), "gpt_neo": ("gpt",),
-    "gpt_neox": ("gpt_neox", "gpt"), "gptj": ("gptj",), "llama": ("llama",), "mistral": ("llama",),
-    "opt": ("opt", "gpt"), "phi3": ("phi3",), "qwen2": ("qwen",), "qwen3": ("qwen",),
-}  # fmt: skip
 
 
 class Facts(Document):
@@ -46,8 +39,8 @@ class Facts(Document):
 
 
 def check_config_fits(facts: Facts, config: CheckpointConfig, subject: str) -> None:
-    known = facts.model_type in _CLASSES_OF and config.architecture in CLASSES
-    same = not known or CLASSES[config.architecture] in _CLASSES_OF[facts.model_type]
+    model_class = class_of(config) if has_class_for(facts.model_type) else None
+    same = model_class is None or facts.model_type in model_class.computes
     sizes = (
         config.vocab_size,
         config.hidden_size,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.hf.naming import layer_of
+from llmconv.hf.names import layer_of
 from llmconv.validate.golden.file import BASE, EXACT, Golden
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds

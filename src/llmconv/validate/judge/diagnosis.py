@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.hf.naming import HEAD_NAMES, layer_of
+from llmconv.hf.names import layer_of
 from llmconv.results import LayerError
 from llmconv.text import listing
-from llmconv.trtllm.graph import graph_of
+from llmconv.trtllm.classes import graph_of
 from llmconv.validate.golden.facts import Facts
 from llmconv.validate.golden.measures import finite, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import Rows, Trace
@@ -155,5 +155,5 @@ def causes_in_adapter(lost: list[Share], probed: int) -> list[str]:
 def _place(tensor: str) -> tuple[int | None, str]:
     layer = layer_of(tensor)
     if layer is None:
-        return None, "head" if tensor.startswith(HEAD_NAMES) else "embedding"
+        return None, "head" if tensor.startswith(("lm_head", "embed_out")) else "embedding"
     return layer, "attention" if "attn" in tensor or "attention" in tensor else "mlp"

@@ -11,23 +11,23 @@ from peft.utils import ModulesToSaveWrapper
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
 from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
-from llmconv.hf.naming import HEAD_NAMES, is_old_buffer
+from llmconv.hf.names import is_old_buffer
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
 
 
-def attach(model: StreamedModel, adapter: Adapter, model_type: str) -> None:
+def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
-    names = dict(model.module.named_children())
-    head = next((name for name in HEAD_NAMES if name in names), HEAD_NAMES[0])
+    head = name_of(model.module.get_output_embeddings(), model.module)
+    live_name = live_namer(model.module)
     state = {
-        KEY_PREFIX + _live_name(key.removeprefix(KEY_PREFIX), model.module, head): (
-            read_tensor(adapter.weights, key).float()
-        )
+        KEY_PREFIX + live_name(key.removeprefix(KEY_PREFIX)): read_tensor(
+            adapter.weights, key
+        ).float()
         for key in adapter.weights.tensors
-        if not is_old_buffer(key, model_type)
     }
     try:
         wrapped = peft.get_peft_model(model.module, _config(adapter, head))
@@ -36,7 +36,8 @@ def attach(model: StreamedModel, adapter: Adapter, model_type: str) -> None:
     except Exception as error:  # PEFT has no error type of its own
         raise _unloadable(adapter, str(error)) from error
     copies = (".original_module.", ".modules_to_save.", f"{head}.token_adapter.trainable_tokens")
-    if stray := [key for key in outcome.unexpected_keys if not any(part in key for part in copies)]:
+    unexpected = [key for key in outcome.unexpected_keys if not is_old_buffer(key, True)]
+    if stray := [key for key in unexpected if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"it would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
 
@@ -92,19 +93,12 @@ def _config(adapter: Adapter, head: str) -> Any:
     values = {k: v for k, v in adapter.config.items() if k in known and v is not None}
     for key in ("target_modules", "modules_to_save"):
         if isinstance(values.get(key), list):
-            values[key] = [head if name in HEAD_NAMES else name for name in values[key]]
+            values[key] = [
+                head if name in ("lm_head", "embed_out") else name for name in values[key]
+            ]
     if "init_lora_weights" in known:
-        values["init_lora_weights"] = (
-            True  # the other kinds would look at weights that are not there
-        )
+        values["init_lora_weights"] = True  # the other kinds look at weights that are not loaded
     return kind(**values | {"task_type": None, "inference_mode": True})
-
-
-def _live_name(name: str, model: Any, head: str) -> str:
-    first, _, rest = name.partition(".")
-    if first in HEAD_NAMES:
-        return f"{head}.{rest}"
-    return name if hasattr(model, first) else f"{model.base_model_prefix}.{name}"
 
 
 def _unloadable(adapter: Adapter, found: str) -> InputError:

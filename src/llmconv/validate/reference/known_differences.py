@@ -13,7 +13,8 @@ from transformers.activations import GELUActivation
 
 from llmconv.files.documents import Json
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
-from llmconv.hf.naming import NAMINGS, layer_of
+from llmconv.hf.names import layer_of
+from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.reference.weights import Rounded, round_in_place
 
 _OPT_EMBEDDING = "model.decoder.embed_tokens.weight"
@@ -22,12 +23,12 @@ _OPT_EMBEDDING = "model.decoder.embed_tokens.weight"
 def adopt(model: Any, config: Json) -> list[str]:
     """Change the model in place. Returns the names of the differences that apply to it."""
     adopted = ["exact ALiBi"] if _has_alibi(config) else []
-    for parent in model.modules() if config["model_type"] in NAMINGS else ():
+    for parent in model.modules() if has_class_for(config["model_type"]) else ():
         for name, child in list(parent.named_children()):
             if isinstance(child, GELUActivation | nn.GELU):
                 setattr(parent, name, nn.GELU(approximate="tanh"))
                 adopted.append("tanh GELU")
-            elif config["model_type"] == "qwen3" and name in ("q_norm", "k_norm"):
+            elif name in ("q_norm", "k_norm"):
                 child.variance_epsilon = 1e-5
                 adopted.append("a QK-norm epsilon of 1e-5")
     return sorted(set(adopted))

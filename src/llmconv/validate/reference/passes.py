@@ -10,10 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from llmconv.events import task
 from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.structure import attention_of, mlp_of
 from llmconv.validate.golden.trace import Recorder, batches, site_of
 
-_ATTENTIONS = ("self_attn", "self_attention", "attn", "attention")
-_MLPS = ("mlp", "fc2")  # OPT has no MLP module; fc2 ends it
 _PRODUCTS = (
     "linear",
     "matmul",
@@ -145,10 +144,8 @@ def _watch(
         if number == 0:
             hooks.enter_context(layer.register_forward_pre_hook(embedded, with_kwargs=True))
         hooks.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
-        for part, names in (("attention", _ATTENTIONS), ("mlp", _MLPS)):
-            if name := next((name for name in names if hasattr(layer, name)), None):
+        for part, module in (("attention", attention_of(layer)), ("mlp", mlp_of(layer))):
+            if module is not None:
                 site = site_of(number, part)
-                hook = getattr(layer, name).register_forward_hook(
-                    lambda _, __, output, site=site: sketch(site, output)
-                )
+                hook = module.register_forward_hook(lambda _, __, out, at=site: sketch(at, out))
                 hooks.enter_context(hook)

@@ -12,7 +12,7 @@ from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
-from llmconv.hf.naming import is_conv1d
+from llmconv.hf.live.structure import transposed_weights
 from llmconv.hf.prompt_file import Entry
 from llmconv.store.manifest import Origin, timestamp
 from llmconv.trtllm.machine import package_version
@@ -142,12 +142,13 @@ def _probe_adapters(reference: Reference) -> tuple[list[Probe], Array]:
     shapes = reference.exact.shapes if reference.adapters else {}
     matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
     probes: list[Probe] = []
+    conv1d = transposed_weights(reference.skeleton)
     values = np.zeros((len(matrices), 2, PROBE_ROWS, PROBE_COLUMNS), np.float32)
     if not matrices:
         return [], values
     with task("reference: the adapter's change", len(matrices)) as advance:
         for name, shape in matrices.items():
-            transposed = is_conv1d(name.removesuffix(".weight"), reference.base.model_type)
+            transposed = name in conv1d
 
             def leading_columns(whole: torch.Tensor, transposed: bool = transposed) -> torch.Tensor:
                 return (whole.T if transposed else whole)[:, :PROBE_COLUMNS].clone()

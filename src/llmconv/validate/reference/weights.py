@@ -1,11 +1,13 @@
 """Where a streamed model gets its weights. Each provider fills a tensor that it is handed."""
 
+from typing import Any
+
 import torch
 
 from llmconv.errors import InputError
+from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
-from llmconv.hf.model import Model
-from llmconv.hf.naming import match_name
+from llmconv.hf.stored import StoredModel
 from llmconv.weights.torch_io import read_tensor
 
 _CHUNK = 1 << 20
@@ -14,30 +16,31 @@ _CHUNK = 1 << 20
 class StoredWeights(Weights):
     """A model's files. Rows for tokens that an adapter added are left as they are."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def check(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        """Refuse a folder that transformers would fill with random weights, or not load."""
-        tensors = self._model.weights.tensors
-        for name, shape in shapes.items():
-            stored = match_name(name, tensors)
-            if stored is None or tensors[stored].shape != shape:
-                found = f"{stored} is {tensors[stored]}" if stored else f"no {name}"
+    def __init__(self, stored: StoredModel, model: Any, says_tied: bool) -> None:
+        self.files = files = stored.files
+        live_name = live_namer(model)
+        self.stored_names = names = {live_name(name): name for name in files.tensors}
+        modules = (model.get_input_embeddings(), model.get_output_embeddings())
+        self.embedding, self.head = ends = [f"{name_of(m, model)}.weight" for m in modules]
+        found = [names[name] for name in ends if name in names]
+        # A stored head that differs from the embedding counts, whatever the config says.
+        self.tied = says_tied and (len(found) == 1 or (len(found) == 2 and files.equal(*found)))
+        if self.tied:
+            names[self.embedding] = names[self.head] = found[0]
+        for name, parameter in model.named_parameters():
+            info = files.tensors.get(names.get(name, ""))
+            if info is None or info.shape != parameter.shape:
                 raise InputError(
-                    f"{self._model.folder.label} does not hold the tensors that its "
-                    "config describes",
-                    found=f"{found}, expected {list(shape)}",
-                    cause="a tensor is missing, the config is another model's, "
-                    "or this transformers "
-                    "rearranges the weights as it loads them, which llmconv cannot stream",
+                    f"{stored.folder.label} does not hold the tensors that its config describes",
+                    found=f"{name} is {info or 'missing'}, expected {list(parameter.shape)}",
+                    cause="a tensor is missing, the config is another model's, or this "
+                    "transformers rearranges the weights as it loads them",
                     fix="save or fetch the model again; for a mixture of experts, "
                     "use transformers 4.57",
                 )
 
     def fill(self, name: str, out: torch.Tensor) -> None:
-        source = self._model.weights
-        stored = match_name(name, source.tensors) or name
+        source, stored = self.files, self.stored_names[name]
         info = source.tensors[stored]
         matrix = out.view(-1, info.columns)
         for block in info.blocks(joined=4):

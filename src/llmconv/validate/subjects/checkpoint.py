@@ -11,10 +11,10 @@ import numpy as np
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.files.folders import Folder
-from llmconv.hf.naming import HEAD_NAMES, layer_of
+from llmconv.hf.names import layer_of
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
+from llmconv.trtllm.classes import unmodelled
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import unmodelled
 from llmconv.validate.executor.model import ACTIVATIONS, Executor
 from llmconv.validate.executor.positions import SCALING_TYPES
 from llmconv.validate.golden.facts import Facts, check_config_fits
@@ -100,7 +100,10 @@ class CheckpointSubject(Subject):
         matrices = lru_cache(maxsize=1)(lambda part: list(self._matrices(part)))
         found = []
         for probe, values in zip(golden.description.probes, golden.probe_values, strict=True):
-            layer, is_head = layer_of(probe.tensor), probe.tensor.startswith(HEAD_NAMES)
+            layer, is_head = (
+                layer_of(probe.tensor),
+                probe.tensor.startswith(("lm_head", "embed_out")),
+            )
             part = layer if layer is not None else "lm_head" if is_head else "_embedding"
             fitting = [rows for width, rows in matrices(part) if width == probe.width]
             before, after = values[:, : len(probe.rows), : min(probe.width, PROBE_COLUMNS)]

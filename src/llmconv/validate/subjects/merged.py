@@ -7,51 +7,37 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llmconv.files.folders import Folder
-from llmconv.hf.model import open_model, tie_stored_copy
-from llmconv.hf.naming import is_conv1d, match_name
+from llmconv.hf.live.structure import live_namer, transposed_weights
+from llmconv.hf.stored import open_stored_model
 from llmconv.store.manifest import read_manifest
 from llmconv.validate.golden.facts import Facts, check_model_fits
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden, Probe
-from llmconv.validate.reference.facts import facts_of
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.subjects.base import Outcome, Subject, recorder_for
 from llmconv.weights.floats import effective_precision
-from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from llmconv.weights.source import Array
 
-_OLD_ROPE_KEYS = (
-    "rope_theta",
-    "rope_scaling",
-    "partial_rotary_factor",
-    "rotary_pct",
-    "rotary_emb_base",
-)
-
 
 class MergedSubject(Subject):
     kind = "merged"
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
-        model = open_model(folder)
-        model.fetch()
-        self.model, self._device = tie_stored_copy(model), device
+        stored = open_stored_model(folder)
+        stored.files.fetch()
+        # The config goes in untranslated, so that it is read as the user's own transformers does.
+        self._model = Reference(stored, stored.config, [], device)
+        self._live_name = live_namer(self._model.skeleton)
         self.folder, self.manifest = folder, read_manifest(folder)
-        self.dtype = FLOAT_NAMES[main_dtype(model.weights.tensors)]
-        self.precision = effective_precision(model.weights)
-        # Keys that only our reader adds would hide what the user's own transformers makes of it.
-        stored = folder.json("config.json")
-        self._config = {
-            k: v for k, v in model.config.items() if k in stored or k not in _OLD_ROPE_KEYS
-        }
+        self.dtype, self.precision = self._model.facts.dtype, effective_precision(stored.files)
 
     def check_fits(self, facts: Facts) -> None:
-        check_model_fits(facts, facts_of(self.model, self._config), self.folder.label)
+        check_model_fits(facts, self._model.facts, self.folder.label)
 
     def run(self, golden: Golden) -> Outcome:
         prompts, recorder, edge = (
@@ -59,14 +45,14 @@ class MergedSubject(Subject):
             recorder_for(golden),
             golden.facts.longrope_length,
         )
-        model = Reference(self.model, [], [self._config], self._device).with_weights(self.precision)
+        model = self._model.with_weights(self.precision)
 
         def follow(index: int, step: int, logits: Tensor) -> int:
             if step:
                 recorder.add_logits(index, len(prompts[index].ids) - 1 + step, logits[None].numpy())
             return prompts[index].continuation[step]
 
-        with exact_alibi(self._config):
+        with exact_alibi(self._model.config):
             score(model, recorder, edge, "merged folder: prompts")
             steps = [len(prompt.continuation) for prompt in prompts]
             decode(
@@ -79,15 +65,16 @@ class MergedSubject(Subject):
             )
         return Outcome(
             recorder.trace(),
-            "the CPU" if self._device == "cpu" else "the GPU",
+            "the CPU" if self._model.device == "cpu" else "the GPU",
             [len(prompt.ids) for prompt in prompts],
             probed=[self._probed_rows(probe) for probe in golden.description.probes],
         )
 
     def _probed_rows(self, probe: Probe) -> Array:
-        weights = self.model.weights
-        name = match_name(probe.tensor, weights.tensors) or probe.tensor
-        if is_conv1d(name.removesuffix(".weight"), self.model.model_type):
+        skeleton, weights = self._model.skeleton, self._model.base.files
+        live_name = self._live_name(probe.tensor)
+        name = self._model.stored.stored_names[live_name]
+        if live_name in transposed_weights(skeleton):
             leading = weights.read_float32(name, range(min(probe.width, PROBE_COLUMNS)))
             return leading.T[probe.rows]
         rows = [weights.read_float32(name, range(row, row + 1)) for row in probe.rows]

@@ -111,9 +111,9 @@ class PyTorchBackendSubject(MergedSubject):
         super().__init__(folder)
         self._timeout, self._tp_size = timeout, tp_size
         self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
-        if self.model.model_type in _NOT_IN_PYTORCH_BACKEND:
+        if self._model.facts.model_type in _NOT_IN_PYTORCH_BACKEND:
             raise InputError(
-                f"TensorRT-LLM's PyTorch backend has no {self.model.model_type} model",
+                f"TensorRT-LLM's PyTorch backend has no {self._model.facts.model_type} model",
                 fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
             )
 

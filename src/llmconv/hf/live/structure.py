@@ -1,0 +1,78 @@
+"""Finds the parts of a transformers model by looking at it, whatever its family."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+
+def decoder_layers(model: Any) -> Any:
+    count = model.config.get_text_config().num_hidden_layers
+    lists = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
+    return next((layers for layers in lists if len(layers) == count), nn.ModuleList())
+
+
+def attention_of(layer: nn.Module) -> nn.Module | None:
+    return next((child for child in layer.children() if _is_a("Attention", child)), None)
+
+
+def mlp_of(layer: nn.Module) -> nn.Module | None:
+    """The module whose output the MLP adds to the hidden state. In OPT that is a bare linear."""
+    others = (m for m in layer.children() if not _is_a("Attention", m) and not _is_a("Norm", m))
+    return next((m for m in reversed(list(others)) if list(m.parameters())), None)
+
+
+def name_of(module: nn.Module, model: nn.Module) -> str:
+    return next(str(name) for name, candidate in model.named_modules() if candidate is module)
+
+
+def transposed_weights(model: nn.Module) -> set[str]:
+    """The matrices that are stored as [in, out]."""
+    return {f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Conv1D)}
+
+
+def live_namer(model: Any) -> Callable[[str], str]:
+    """A function from a name in a file to the name that this model gives the same thing."""
+    modules = {name for name, _ in model.named_modules()}
+    head, rename = name_of(model.get_output_embeddings(), model), _renaming_on_load(model)
+
+    def depth(name: str) -> int:
+        parts = name.split(".")
+        return sum(".".join(parts[:end]) in modules for end in range(1, len(parts) + 1))
+
+    def live_name(stored: str) -> str:
+        name = stored.removeprefix("_orig_mod.")
+        name = re.sub(r"^(lm_head|embed_out)\b", head, name)  # NeoX's differs between releases
+        return max((name, rename(name), f"{model.base_model_prefix}.{name}"), key=depth)
+
+    return live_name
+
+
+def _renaming_on_load(model: Any) -> Callable[[str], str]:
+    """What from_pretrained does to the names in a file."""
+    if transformers.__version__.startswith("4."):
+        patterns = getattr(model, "_checkpoint_conversion_mapping", {})
+
+        def by_pattern(name: str) -> str:
+            renamed = (re.sub(old, new, name) for old, new in patterns.items())
+            return next((other for other in renamed if other != name), name)
+
+        return by_pattern
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+
+    def in_turn(name: str) -> str:
+        for renaming in renamings:
+            name = renaming.rename_source_key(name)[0]
+        return name
+
+    return in_turn
+
+
+def _is_a(kind: str, module: nn.Module) -> bool:
+    return kind in type(getattr(module, "original_module", module)).__name__  # PEFT may wrap it

@@ -1,0 +1,51 @@
+"""One file for each of TensorRT-LLM's model classes, written from the upstream file that it names.
+
+None of this is shared with convert/families/: a checkpoint is checked by how TensorRT-LLM reads
+it, not by how llmconv meant it.
+"""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from llmconv.files.documents import parse_as
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
+
+_UNMODELLED_SWITCHES = (
+    "qk_layernorm", "inner_layernorm", "norm_before_bmm1", "residual_mlp", "use_logn_attn",
+    "remove_duplicated_kv_heads", "is_pruned", "fc_after_embed",
+)  # fmt: skip
+
+
+@cache
+def all_classes() -> list[ModelClass]:
+    return [import_module(f"{__name__}.{m.name}").CLASS for m in pkgutil.iter_modules(__path__)]
+
+
+def class_of(config: CheckpointConfig) -> ModelClass | None:
+    return next((c for c in all_classes() if config.architecture in c.architectures), None)
+
+
+def has_class_for(model_type: str) -> bool:
+    return any(model_type in model_class.computes for model_class in all_classes())
+
+
+def graph_of(config: CheckpointConfig, where: str = "the checkpoint's config") -> Graph:
+    if model_class := class_of(config):
+        return model_class.graph(config, parse_as(model_class.keys, config.model_extra, where))
+    return plain_graph(config)
+
+
+def unmodelled(config: CheckpointConfig) -> str | None:
+    """The part of a config for which we do not know TensorRT-LLM's graph, if there is one."""
+    if class_of(config) is None:
+        return f"the architecture {config.architecture}"
+    if algorithm := config.quantization.quant_algo or config.quantization.kv_cache_quant_algo:
+        return f"{algorithm} quantization"
+    moe = config.other("moe")
+    if (isinstance(moe, dict) and moe.get("num_experts")) or config.other("moe_num_experts"):
+        return "a mixture of experts"
+    if config.mapping.cp_size > 1:
+        return "context parallelism"
+    return next((key for key in _UNMODELLED_SWITCHES if config.other(key)), None)

@@ -1,0 +1,36 @@
+"""Llama. Follows tensorrt_llm/models/llama/model.py."""
+
+from dataclasses import replace
+
+from pydantic import PositiveFloat
+
+from llmconv.trtllm.config import CheckpointConfig, Section
+from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
+
+
+class Keys(Section):
+    attn_bias: bool = False
+    mlp_bias: bool = False
+    attention_multiplier: PositiveFloat = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+
+
+def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
+    return replace(
+        plain_graph(config).with_biases(keys.attn_bias, keys.attn_bias, keys.mlp_bias),
+        rms=True,
+        mlp="gated",
+        q_scaling=1 / keys.attention_multiplier,
+        embedding_scale=keys.embedding_multiplier,
+        residual_scale=keys.residual_multiplier,
+    )
+
+
+CLASS = ModelClass(
+    architectures=("LlamaForCausalLM", "MistralForCausalLM"),
+    computes=("llama", "mistral"),
+    pipelined=True,
+    graph=_graph,
+    keys=Keys,
+)
