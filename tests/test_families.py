@@ -56,8 +56,9 @@ TANH = {"falcon": {"activation": "gelu_new"}, "gpt_neox": {"hidden_act": "gelu_n
 def execute(folder, ids, prompt_length):
     checkpoint = open_checkpoint(local_folder(folder))
     prompt = Prompt(tuple(ids[:prompt_length]), (*ids[prompt_length:], 0))
-    (found,) = Executor(checkpoint.config, checkpoint.ranks).run([prompt])
-    return found[:, : checkpoint.config.vocab_size]
+    config = checkpoint.config
+    (found,) = Executor(config, checkpoint.graph, checkpoint.ranks, config.windows).run([prompt])
+    return found[:, : config.vocab_size]
 
 
 @pytest.mark.parametrize("seed", range(48))

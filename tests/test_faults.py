@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support.models import edit_json, edited_tensors, make_adapter, make_model
 
 import llmconv
-from llmconv.validate.executor.model import Executor
+from llmconv.validate.executor import positions
 
 LAYER = "transformer.layers.1."
 Q, K, V = slice(0, 64), slice(64, 96), slice(96, 128)
@@ -150,11 +150,11 @@ def test_a_fault_in_the_config(models, family, changes, part, cause):
 
 
 def test_a_wrong_decode_position(models, monkeypatch):
-    def off_by_one(self, prompt):
+    def off_by_one(prompt):
         places = torch.arange(len(prompt.fed))
         return places + (places >= len(prompt.ids))
 
-    monkeypatch.setattr(Executor, "positions", off_by_one)
+    monkeypatch.setattr(positions, "of", off_by_one)
     llmconv.convert(model_dir=models / "llama")
     caught(models, "llama", 0, "attention", "only decoding is wrong")
 

@@ -7,31 +7,32 @@ from pathlib import Path
 import torch
 from double_log import record, setting
 
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.validate.executor.model import Executor
+from llmconv.validate.executor import attention, linear, model, norm, positions
 from llmconv.validate.golden.trace import Prompt
 from llmconv.weights.safetensors_file import SafetensorsFile
 from tensorrt_llm import mpi_rank, mpi_world_size
 
 
-class SixteenBits(Executor):
-    def rounded(self, values):
-        return values.to(getattr(torch, self.config.dtype)).float()
+def compute_in(dtype):
+    """Makes this process's executor round wherever a kernel stores its result."""
 
-    def linear(self, shard, name, x, bias):
-        return self.rounded(super().linear(shard, name, self.rounded(x), bias))
+    def rounded(value):
+        return value.to(dtype).float() if isinstance(value, torch.Tensor) else value
 
-    def norm(self, shard, name, x, epsilon):
-        return self.rounded(super().norm(shard, name, self.rounded(x), epsilon))
+    def rounding(function):
+        return lambda *given, **named: rounded(function(*map(rounded, given), **named))
 
-    def attend(self, q, k, v, window, slopes):
-        return super().attend(self.rounded(q), self.rounded(k), v, window, slopes)
+    linear.linear = rounding(linear.linear)
+    model.norm = attention.norm = rounding(norm.norm)
+    attend = attention.attend
+    attention.attend = lambda q, k, *others: attend(rounded(q), rounded(k), *others)
 
-    def positions(self, prompt):
-        places = super().positions(prompt)
-        if setting("runner") == "wrong decode position":
-            places[len(prompt.ids) :] += 1
-        return places
+
+def one_too_far_when_decoding(prompt):
+    places = torch.arange(len(prompt.fed))
+    return places + (places >= len(prompt.ids))
 
 
 class ModelRunnerCpp:
@@ -62,8 +63,11 @@ class ModelRunnerCpp:
         if setting("runner") == "crashes":
             raise RuntimeError("The engine plan file is generated on an incompatible device")
         files = [Path(engine_dir) / f"rank{index}.engine" for index in range(mpi_world_size())]
-        self.model = SixteenBits(config, [SafetensorsFile(file) for file in files])
-        self.model.windows = max_attention_window_size
+        ranks = [SafetensorsFile(file) for file in files]
+        self.model = model.Executor(config, graph_of(config), ranks, max_attention_window_size)
+        compute_in(getattr(torch, config.dtype))
+        if setting("runner") == "wrong decode position":
+            positions.of = one_too_far_when_decoding
         self.gathers = gather_generation_logits or self.build["gather_generation_logits"]
         self.reuses_blocks = kv_cache_enable_block_reuse
         return self

@@ -7,23 +7,23 @@ import torch
 from llmconv.files.documents import Json
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
+from llmconv.validate.golden.trace import Prompt
 
 SCALING_TYPES = (None, "linear", "llama3", "yarn")
 
 
-def rotate(
-    x: torch.Tensor,
-    positions: torch.Tensor,
-    prompt_length: int,
-    config: CheckpointConfig,
-    graph: Graph,
-) -> torch.Tensor:
-    """x is [tokens, heads, head size]."""
+def of(prompt: Prompt) -> torch.Tensor:
+    """The position of each token that is fed."""
+    return torch.arange(len(prompt.fed))
+
+
+def rotate(x: torch.Tensor, prompt: Prompt, config: CheckpointConfig, graph: Graph) -> torch.Tensor:
+    """Turn pairs of channels by position * frequency. x is [tokens, heads, head size]."""
     channels = graph.rotary_dim
     if not channels:
         return x
-    frequencies, magnitude = _frequencies(config, channels, prompt_length)
-    angles = positions[:, None, None].float() * frequencies
+    frequencies, magnitude = rotary_table(config, channels, len(prompt.ids))
+    angles = of(prompt)[:, None, None].float() * frequencies
     cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
     if config.position_embedding_type == "rope_gptj":
         first, second = slice(0, channels, 2), slice(1, channels, 2)
@@ -35,10 +35,10 @@ def rotate(
     return rotated
 
 
-def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor | None:
-    """One for each head of the whole model."""
+def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor:
+    """One for each head of the whole model; zeros without ALiBi."""
     if not config.position_embedding_type.startswith("alibi"):
-        return None
+        return torch.zeros(graph.heads)
     power = 2 ** int(math.log2(graph.heads))
     exponents = [
         8 * (head + 1) / power if head < power else 4 * (2 * (head - power) + 1) / power
@@ -48,9 +48,10 @@ def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor | None:
     return torch.tensor([scale * 2**-exponent for exponent in exponents])
 
 
-def _frequencies(
+def rotary_table(
     config: CheckpointConfig, channels: int, prompt_length: int
 ) -> tuple[torch.Tensor, float]:
+    """Each channel pair's angle per position, and the factor on the cosines and sines."""
     periods = config.rotary_base ** (torch.arange(0, channels, 2).float() / channels)
     plain, scaling = 1 / periods, config.rotary_scaling or {}
     if config.position_embedding_type == "long_rope":

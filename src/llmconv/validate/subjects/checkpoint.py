@@ -15,7 +15,8 @@ from llmconv.hf.names import layer_of
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.validate.executor.model import ACTIVATIONS, Executor
+from llmconv.validate.executor.mlp import ACTIVATIONS
+from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import SCALING_TYPES
 from llmconv.validate.golden.facts import Facts, check_config_fits
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
@@ -61,7 +62,9 @@ class CheckpointSubject(Subject):
 
     def run(self, golden: Golden) -> Outcome:
         prompts, recorder = golden.rows.prompts, recorder_for(golden)
-        executor = Executor(self.config, self._checkpoint.ranks)
+        executor = Executor(
+            self.config, self._checkpoint.graph, self._checkpoint.ranks, self.windows
+        )
         groups = list(batches([len(prompt.fed) for prompt in prompts]))
         sites = 1 + 2 * self.config.num_hidden_layers
         with task("checkpoint: running on the CPU", len(groups) * sites) as advance:

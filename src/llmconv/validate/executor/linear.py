@@ -1,0 +1,74 @@
+"""A rank's stored tensors, and the linear layers and embeddings that use them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import Graph
+from llmconv.weights.source import TensorSource
+from llmconv.weights.torch_io import read_tensor, row_blocks
+
+
+@dataclass(frozen=True)
+class Module:
+    """The tensors under one name, such as transformer.layers.0.mlp, on each rank of a stage."""
+
+    ranks: Sequence[TensorSource]
+    path: str
+
+    def __truediv__(self, child: str) -> "Module":
+        return Module(self.ranks, f"{self.path}.{child}")
+
+    def copies(self, kind: str) -> Tensor:
+        """[copies, width]: a vector that every rank holds whole."""
+        name = f"{self.path}.{kind}"
+        return distinct([read_tensor(rank, name).float() for rank in self.ranks])
+
+
+def distinct(copies: list[Tensor]) -> Tensor:
+    """Stack the ranks' copies, or only the first if all are equal."""
+    return copies[0][None] if all(map(copies[0].equal, copies)) else torch.stack(copies)
+
+
+def linear(module: Module, rank: int, x: Tensor, bias: bool) -> Tensor:
+    """x @ weight.T + bias, with one rank's weight, which is read a block of rows at a time."""
+    source, name = module.ranks[rank], f"{module.path}.weight"
+    out = torch.empty(len(x), source.tensors[name].rows)
+    for rows in row_blocks(source.tensors[name].shape):
+        out[:, rows.start : rows.stop] = x @ read_tensor(source, name, rows).float().T
+    return out.add_(read_tensor(source, f"{module.path}.bias")) if bias else out
+
+
+def column_parallel(module: Module, x: Tensor, bias: bool) -> list[Tensor]:
+    """Each rank computes some of the outputs, from its copy of the hidden state."""
+    return [linear(module, rank, x[rank % len(x)], bias) for rank in range(len(module.ranks))]
+
+
+def row_parallel(module: Module, inputs: list[Tensor], bias: bool, graph: Graph) -> Tensor:
+    """Each rank takes some of the inputs, and an all-reduce sums their outputs."""
+    before_sum = bias and graph.bias_on_every_rank
+    total = linear(module, 0, inputs[0], before_sum)
+    for rank in range(1, len(inputs)):
+        total += linear(module, rank, inputs[rank], before_sum)
+    if not bias or before_sum:
+        return total[None]
+    return total + module.copies("bias")[: 1 if graph.first_rank_bias else None, None]
+
+
+def embed(module: Module, ids: Tensor, config: CheckpointConfig) -> Tensor:
+    """Look up rows. A table that is split by rows gives zeros for the other ranks' ids."""
+    name, split = f"{module.path}.weight", config.use_parallel_embedding
+    by_rows = split and config.embedding_sharding_dim == 0
+    parts = []
+    for rank, source in enumerate(module.ranks):
+        info = source.tensors[name]
+        parts.append(part := torch.zeros(len(ids), info.columns))
+        for token, row in enumerate((ids - by_rows * rank * info.rows).tolist()):
+            if 0 <= row < info.rows:
+                part[token] = read_tensor(source, name, range(row, row + 1))
+    if not split:
+        return distinct(parts)
+    return (torch.stack(parts).sum(0) if by_rows else torch.cat(parts, dim=-1))[None]
