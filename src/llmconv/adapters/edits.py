@@ -18,6 +18,8 @@ _RESIZE_FIX = (
 
 @dataclass(frozen=True)
 class ModuleEdit:
+    """What one adapter does to one module. `weight` and `bias` wrap that module's terms."""
+
     adapter: Adapter
     settings: Settings
     entry: ModuleKeys

@@ -32,7 +32,7 @@ class ModuleKeys:
 
 
 def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
-    """The modules, and by name the saved parameters that are neither a weight nor a bias."""
+    """Returns each module's keys; and the keys of any other saved parameters, by parameter name."""
     modules: dict[str, ModuleKeys] = {}
     others = {}
     for key in adapter.weights.tensors:

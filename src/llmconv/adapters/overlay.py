@@ -1,4 +1,4 @@
-"""Lays adapters over a base model. The result is a Model too, and nothing is computed yet."""
+"""Applies adapters to a base model lazily: the result's rows are merged as they are read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
         base,
         config=config,
         weights=Overlay(terms),
-        head_is_embedding=_ends_are_one(base, terms),
+        head_is_embedding=_still_tied(base, terms),
     )
 
 
@@ -84,7 +84,7 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
             fix="save the adapter again with save_pretrained(), or use a trainer checkpoint",
         )
 
-    tied = _ends_are_one(base, before)
+    tied = _still_tied(base, before)
     ends = [
         (name, edits.get(name.removesuffix(".weight")))
         for name in (base.embedding, base.head)
@@ -103,11 +103,11 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
     return terms
 
 
-Ends = list[tuple[str, ModuleEdit | None]]
+EmbeddingAndHead = list[tuple[str, ModuleEdit | None]]
 
 
-def _share_saved_matrix(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
-    """A saved matrix is loaded into the one tied parameter, unless PEFT made it a copy."""
+def _share_saved_matrix(ends: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
+    """With tied ends, a matrix saved for one replaces both, unless modules_to_save untied it."""
     for (_, edit), (other, other_edit) in (ends, ends[::-1]):
         saved = edit.saved("weight") if edit else None
         has_own = other_edit and other_edit.saved("weight")
@@ -115,7 +115,7 @@ def _share_saved_matrix(ends: Ends, terms: dict[str, Term], settings: Settings) 
             terms[other] = saved
 
 
-def _share_token_rows(ends: Ends, terms: dict[str, Term], settings: Settings) -> None:
+def _share_token_rows(ends: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
     """PEFT gives a tied head the embedding's trained rows, without saving them a second time."""
     (_, edit), (head, head_edit) = ends
     if (
@@ -133,7 +133,7 @@ def _share_token_rows(ends: Ends, terms: dict[str, Term], settings: Settings) ->
     terms[head] = edit.with_token_rows(terms[head])
 
 
-def _ends_are_one(base: Model, terms: dict[str, Term]) -> bool:
+def _still_tied(base: Model, terms: dict[str, Term]) -> bool:
     return bool(base.embedding and base.head and terms[base.embedding] == terms[base.head])
 
 

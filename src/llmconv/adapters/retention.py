@@ -25,8 +25,8 @@ _ENOUGH_KEPT = 0.8
 @dataclass(frozen=True)
 class Retention:
     tensors_changed: int
-    kept: float | None  # the stored change, projected on the true one
-    error: float | None  # the distance between the two, relative to the true one
+    kept: float | None  # <stored, true> / <true, true>, of the change after and before rounding
+    error: float | None  # |stored - true| / |true|
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
 
 
 def _measure(base: TensorSource, merged: TensorSource, name: str, dtype: str) -> _Sums:
-    """Sample evenly spaced blocks, and search the others only until one shows a change."""
+    """Estimate the sums from a few blocks. Others are read only if those show no change."""
 
     def rounded(values: Array) -> Array:
         return widen(narrow(values, dtype, name), dtype)

@@ -1,4 +1,8 @@
-"""The arithmetic of merging: a tensor is a term that yields float32 rows on demand."""
+"""The arithmetic of merging, as lazy expressions.
+
+Each tensor of the merged model is a tree of terms, such as LowRank(Stored(W), B, A) for
+W + scale * B @ A. A term computes a few float32 rows when it is asked, so no tensor is held whole.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ class Stored(Term):
 
 @lru_cache(maxsize=8)
 def _small(tensor: Stored, transposed: bool = False) -> Array:
-    """An adapter's factor or vector. Only those of the tensors now being merged stay loaded."""
+    """Load an adapter's factor or vector whole. The cache keeps those that are in use."""
     values = tensor.source.read_float32(tensor.name)
     return np.ascontiguousarray(values.T) if transposed else values
 
@@ -70,7 +74,8 @@ class LowRank(Edit):
         left = _small(first, self.transposed)[rows.start : rows.stop]
         if self.singular_values:
             left = left * _small(self.singular_values).T
-        # Scaling the small factor saves a pass, but rounds as PEFT does only for a power of two.
+        # Scaling the small factor instead of the product saves a pass over the block. It rounds
+        # exactly as PEFT does only if the scale is a power of two.
         early = math.frexp(self.scale)[0] == 0.5
         delta: Array = (left * np.float32(self.scale if early else 1)) @ _small(
             second, self.transposed
@@ -83,6 +88,8 @@ class LowRank(Edit):
 
 @dataclass(frozen=True)
 class Added(Edit):
+    """inner + scale * vector, for a bias."""
+
     vector: Stored
     scale: float
 
@@ -127,6 +134,8 @@ class Normalised(Edit):
 
 @dataclass(frozen=True)
 class RowsReplaced(Edit):
+    """inner, with row indices[i] replaced by values[i]: PEFT's trainable tokens."""
+
     indices: tuple[int, ...]
     values: Stored
 

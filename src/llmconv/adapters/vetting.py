@@ -46,7 +46,7 @@ def check_values(adapter: Adapter) -> None:
 
 
 def warn_of_gaps(base: Model, adapter: Adapter) -> None:
-    """Tensors that the config promises and the file lacks. PEFT would load it all the same."""
+    """Warn of tensors that the config calls for and the file lacks; PEFT would not notice."""
     config, label = adapter.config, adapter.folder.label
     ours, theirs = base.weights.tensors, adapter.weights.tensors
     if (

@@ -23,7 +23,7 @@ class Limits:
 
 
 def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags) -> Limits:
-    """Takes the limits out of `flags`, where they count as if given to llmconv itself."""
+    """Fill in the limits that are not given. Any among trtllm-build's `flags` are moved out."""
     batch = take_number(flags, "--max_batch_size", options.max_batch_size)
     prompt = take_number(flags, "--max_input_len", options.max_input_len)
     total = take_number(flags, "--max_seq_len", options.max_seq_len)
@@ -71,7 +71,7 @@ def _check_positions(config: CheckpointConfig, total: int) -> None:
     if total <= positions:
         return
     tabled = config.position_embedding_type in ("learned_absolute", "long_rope")
-    # Past its table the kernel computes the angles itself; not every class has it scale them.
+    # Beyond the rotary table the kernel computes the angles, and only some classes scale those.
     scales_alike = config.scaling_type == "linear" and graph_of(config).scales_rope_past_table
     if tabled or (config.scaling_type and not scales_alike):
         raise InputError(

@@ -1,4 +1,4 @@
-"""All that can be known about a build before TensorRT-LLM starts."""
+"""Plans a build without TensorRT-LLM: checks the checkpoint, and chooses flags and limits."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path

@@ -23,7 +23,7 @@ from llmconv.trtllm.process import run_logged
 LOG = "build.log"
 TIMING_CACHE = "timing.cache"
 
-# The weights loaded, but not as they were written.
+# Log lines which show that TensorRT-LLM dropped a tensor, or misread its dtype.
 _DROPPED = ("Provided but not required tensors", "Provided but not expected tensors")
 _MISCAST = "Parameter was initialized as"
 

@@ -20,7 +20,7 @@ _PLAIN_PROGRESS_SECONDS = 10
 
 
 def write(text: str, stream: TextIO | None = None, label: str = "", colour: str = "") -> None:
-    """Prose is wrapped for a terminal. Commands never are, and nothing is in a log."""
+    """Print `label: text`. On a terminal prose is wrapped; commands and logs never are."""
     stream = stream or sys.stdout
     lines = printable(f"{label}: {text}" if label else text).split("\n")
     if stream.isatty() and label not in ("next", "serve"):

@@ -15,7 +15,7 @@ from llmconv.files.folders import local_folder
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
-from llmconv.store.manifest import Input, Manifest, Provenance
+from llmconv.store.manifest import InputSnapshot, Manifest, Provenance
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
@@ -36,7 +36,7 @@ class BuildJob(FolderJob[BuildResult]):
 
     @cached_property
     def provenance(self) -> Provenance:
-        snapshot = Input.of("checkpoint", local_folder(self.options.checkpoint_dir))
+        snapshot = InputSnapshot.of("checkpoint", local_folder(self.options.checkpoint_dir))
         return Provenance("engine", (snapshot,), self.options.values(Scope.MANIFEST))
 
     @cached_property

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
-from llmconv.convert.mpi import MPITeam, Team
+from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import announce, plan_checkpoint
 from llmconv.events import Silent, listening
 from llmconv.hf.model import Model
@@ -18,9 +18,9 @@ from llmconv.weights.source import FLOAT_CODES
 
 def convert_in_group(options: ConvertOptions) -> ConvertResult:
     """Convert in this process alone or, with --mpi, in every process of the MPI job."""
-    group = MPITeam() if options.mpi and not options.dry_run else Team()
+    group = MPIProcessGroup() if options.mpi and not options.dry_run else ProcessGroup()
     with listening(Silent()) if group.index else nullcontext():
-        return group.everyone(lambda: ConvertJob(options, group=group)).execute()
+        return group.run_in_all(lambda: ConvertJob(options, group=group)).execute()
 
 
 class ConvertJob(FolderJob[ConvertResult]):
@@ -31,10 +31,10 @@ class ConvertJob(FolderJob[ConvertResult]):
         options: ConvertOptions,
         fine_tune: FineTune | None = None,
         after: Model | None = None,
-        group: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         """`after` is the model that a merge is yet to write to `options.model_dir`."""
-        self.options, self._opened, self._group = options, fine_tune, group or Team()
+        self.options, self._opened, self._group = options, fine_tune, group or ProcessGroup()
         model = after or self._fine_tune.merged
         self._family = model.model_type
         self.plan = plan_checkpoint(model, after or self._fine_tune.base, options)
@@ -58,7 +58,7 @@ class ConvertJob(FolderJob[ConvertResult]):
     def run(self) -> ConvertResult:
         from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
 
-        self._group.everyone(self._fetch_and_check)
+        self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
         write_checkpoint(
             self.plan,

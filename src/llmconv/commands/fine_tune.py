@@ -9,7 +9,7 @@ from llmconv.hf.adapter import base_folder, open_adapter
 from llmconv.hf.model import Model, named_model, tie_stored_copy
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
-from llmconv.store.manifest import Input
+from llmconv.store.manifest import InputSnapshot
 from llmconv.text import counted
 
 
@@ -30,8 +30,8 @@ class FineTune:
         else:
             raise InputError("no model was given", fix="pass --model-dir, --adapter-dir or both")
         self.snapshots = (
-            Input.of("model", self.base_folder),
-            *(Input.of("adapter", folder) for folder in self.adapter_folders),
+            InputSnapshot.of("model", self.base_folder),
+            *(InputSnapshot.of("adapter", folder) for folder in self.adapter_folders),
         )
         self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
         labels = [folder.label for folder in self.adapter_folders]

@@ -10,7 +10,7 @@ from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
 from llmconv.store.output import check_file_destination, write_whole_file
 from llmconv.validate.golden.file import is_golden
-from llmconv.validate.golden.prompts import Room
+from llmconv.validate.golden.prompts import LengthLimits
 
 _DTYPES = ("float16", "bfloat16")
 
@@ -34,7 +34,9 @@ class GoldenJob(Job[GoldenResult]):
         output = self.options.output
         with quietly():
             live = LiveReference(self._fine_tune, self._entries, self.options.device)
-            golden = live.record(Room(live.facts.positions, live.facts.positions), _DTYPES, _DTYPES)
+            golden = live.record(
+                LengthLimits(live.facts.positions, live.facts.positions), _DTYPES, _DTYPES
+            )
         data = golden.to_bytes()
         write_whole_file(output, data)
         return GoldenResult(

@@ -5,8 +5,12 @@ from dataclasses import asdict
 
 from llmconv.convert.families import describe, model_type_of, naming_of
 from llmconv.convert.layouts import most_stages, valid_tp_sizes
-from llmconv.convert.plan import rank_pieces, runtime_windows
-from llmconv.convert.source_check import check_all_used, check_needed, needed_tensors
+from llmconv.convert.plan import rank_shards, runtime_windows
+from llmconv.convert.source_check import (
+    check_all_used,
+    check_required_tensors,
+    required_source_tensors,
+)
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
@@ -44,7 +48,7 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
         facts |= _from_spec(spec, config)
         if tensors and not quantization:
             model = named_model(open_stored_model(folder, (), model_type_of), naming_of(config))
-            check_needed(model, spec)
+            check_required_tensors(model, spec)
             check_all_used(model, spec)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
     except InputError as error:
@@ -61,7 +65,7 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
 
 def _from_spec(spec: ModelSpec, config: Json) -> Json:
     sizes = spec.sizes
-    shapes = {name: shape for _, name, shape in needed_tensors(spec)}
+    shapes = {name: shape for _, name, shape in required_source_tensors(spec)}
     shared = (
         [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config, naming_of(config)) else []
     )
@@ -86,7 +90,7 @@ def _from_spec(spec: ModelSpec, config: Json) -> Json:
 
 
 def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
-    """The fewest GPUs, and among those the fewest stages."""
+    """The layout that fits in `memory` bytes a GPU with the fewest GPUs, then the fewest stages."""
     tokens, whole = min(spec.sizes.positions, _CONTEXT_TOKENS), _weight_bytes(spec, Layout())
     stages = range(1, most_stages(spec) + 1)
     layouts = [Layout(tp_size=tp, pp_size=pp) for tp in valid_tp_sizes(spec) for pp in stages]
@@ -102,9 +106,9 @@ def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
 
 
 def _weight_bytes(spec: ModelSpec, layout: Layout) -> int:
-    """Of the largest rank, which is the first or the last."""
+    """The 16-bit size of the largest rank, which is the first or the last."""
     return _BYTES_PER_WEIGHT * max(
-        sum(math.prod(piece.shape) for _, piece in rank_pieces(spec, layout, rank))
+        sum(math.prod(shard.shape) for _, shard in rank_shards(spec, layout, rank))
         for rank in {0, layout.world_size - 1}
     )
 

@@ -6,7 +6,7 @@ from llmconv.adapters.retention import Retention, adapted_tensors, measure_reten
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.convert.families import describe
-from llmconv.convert.source_check import check_needed
+from llmconv.convert.source_check import check_required_tensors
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
 from llmconv.merge.folder import plan_folder
@@ -85,4 +85,4 @@ def _check_complete(model: Model) -> None:
     except InputError:
         return  # a model that llmconv cannot convert can still be merged
     if str(model.config["architectures"][0]).endswith(("CausalLM", "LMHeadModel")):
-        check_needed(model, spec)
+        check_required_tensors(model, spec)

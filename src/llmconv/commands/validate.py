@@ -14,7 +14,7 @@ from llmconv.hf.prompt_file import read_prompts
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
-from llmconv.store.manifest import Input, Provenance, file_digest
+from llmconv.store.manifest import InputSnapshot, Provenance, file_digest
 from llmconv.text import command
 from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
 from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
@@ -66,7 +66,9 @@ class ValidateJob(Job[ValidationResult]):
             gpus = [gpu.compute_capability for gpu in visible_gpus()]
             settings["toolchain"] = [package_version("tensorrt_llm"), *gpus[:1]]
         live = self._reference.snapshots if isinstance(self._reference, FineTune) else ()
-        return Provenance("validation", (*live, Input.of("subject", self._folder)), settings)
+        return Provenance(
+            "validation", (*live, InputSnapshot.of("subject", self._folder)), settings
+        )
 
     def check_machine(self) -> None:
         if isinstance(self._after, BuildPlan):
@@ -114,7 +116,7 @@ class ValidateJob(Job[ValidationResult]):
         subject.check_fits(live.facts)
         subject.check_machine()
         runs = noise_dtypes(live.facts, subject)
-        golden = live.record(subject.room(live.facts), [subject.precision], runs)
+        golden = live.record(subject.limits(live.facts), [subject.precision], runs)
         adapters = "".join(f" + {folder.label}, unmerged" for folder in reference.adapter_folders)
         place = "the GPU" if device == "cuda" else "the CPU"
         return golden, f"{reference.base_folder.label}{adapters}, in transformers on {place}"

@@ -22,7 +22,7 @@ def most_stages(spec: ModelSpec) -> int:
 
 
 def stage_layers(layers: int, pp_size: int, pp_rank: int) -> range:
-    """The earlier stages take the layers that are left over."""
+    """The layers of one pipeline stage. With an uneven split, the first stages get one more."""
     each, over = divmod(layers, pp_size)
     start = pp_rank * each + min(pp_rank, over)
     return range(start, start + each + (pp_rank < over))
@@ -32,7 +32,7 @@ def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
     sizes, valid = spec.sizes, valid_tp_sizes(spec)
     use_tp = f"use a --tp-size among {listing(valid)}"
     if layout.tp_size not in valid:
-        # Falcon-7B's 71 heads could go on 71 GPUs, but nobody wants to hear only that.
+        # Falcon-7B's 71 heads could go on 71 GPUs, so suggest pipeline stages first.
         stages_only = most_stages(spec) > 1 and not any(1 < size <= 16 for size in valid)
         raise InputError(
             f"this model cannot be split with --tp-size {layout.tp_size}",

@@ -8,12 +8,14 @@ from llmconv.errors import LlmconvError, MachineError, RunError
 T = TypeVar("T")
 
 
-class Team:
+class ProcessGroup:
+    """A group of one. MPIProcessGroup has the same methods for several."""
+
     index = 0
     size = 1
 
-    def everyone(self, work: Callable[[], T]) -> T:
-        """Do this in every process. If it fails in one, it raises in all."""
+    def run_in_all(self, work: Callable[[], T]) -> T:
+        """Call `work` in every process, and wait for all. If it fails in one, it raises in all."""
         return work()
 
     def gather(self, value: T) -> list[T]:
@@ -27,7 +29,7 @@ class _AnotherFailed(Exception):
     pass
 
 
-class MPITeam(Team):
+class MPIProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         try:
             from mpi4py import MPI
@@ -40,7 +42,7 @@ class MPITeam(Team):
         self._world: Any = MPI.COMM_WORLD.Dup()
         self.index, self.size = self._world.rank, self._world.size
 
-    def everyone(self, work: Callable[[], T]) -> T:
+    def run_in_all(self, work: Callable[[], T]) -> T:
         results, failure, alerts = [], None, []
         try:
             results.append(work())

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from llmconv.convert.mpi import Team
+from llmconv.convert.mpi import ProcessGroup
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
 from llmconv.events import task
@@ -18,33 +18,33 @@ def write_checkpoint(
     weights: TensorSource,
     destination: Destination,
     provenance: Provenance,
-    team: Team,
+    group: ProcessGroup,
     threads: int | None,
 ) -> None:
     with ExitStack() as stack:
 
         def begin() -> Staging | None:
             return (
-                stack.enter_context(staged(destination, plan.nbytes)) if team.index == 0 else None
+                stack.enter_context(staged(destination, plan.nbytes)) if group.index == 0 else None
             )
 
-        staging = team.everyone(begin)
+        staging = group.run_in_all(begin)
         # Modification times may differ between machines, so the key cannot be compared.
-        job = [[item.origin().digest for item in provenance.inputs], provenance.options]
-        folder, first_job = team.gather((staging.path if staging else None, job))[0]
+        job = [[item.record().digest for item in provenance.inputs], provenance.options]
+        folder, first_job = group.gather((staging.path if staging else None, job))[0]
 
         def write_share() -> None:
             if folder is None or not folder.is_dir() or job != first_job:
                 raise InputError(
-                    f"MPI process {team.index} does not see the same files as process 0",
+                    f"MPI process {group.index} does not see the same files as process 0",
                     fix="give every process the same command, with paths on a shared file system",
                 )
-            files = plan.files[team.index :: team.size]
+            files = plan.files[group.index :: group.size]
             with task("converting", sum(file.nbytes for file in files)) as advance:
 
                 def advance_or_stop(nbytes: float) -> None:
                     advance(nbytes)
-                    team.stop_if_another_failed()
+                    group.stop_if_another_failed()
 
                 with disk_errors(destination.label):
                     write_files(folder, files, plan.source(weights), advance_or_stop, threads)
@@ -59,5 +59,5 @@ def write_checkpoint(
                         provenance.manifest(staging.path, attention_windows=plan.windows)
                     )
 
-        team.everyone(write_share)
-        team.everyone(publish)
+        group.run_in_all(write_share)
+        group.run_in_all(publish)

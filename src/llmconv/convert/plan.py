@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llmconv.convert.derived import Derived
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import check_layout, stage_layers
-from llmconv.convert.rules import Operand, Piece, Place
-from llmconv.convert.source_check import check_all_used, check_needed
+from llmconv.convert.rules import Operand, Shard, ShardContext
+from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.spec import ModelSpec
+from llmconv.convert.transforms import TransformedTensors
 from llmconv.events import note, warn
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
@@ -33,7 +33,7 @@ class Plan:
 
     def source(self, weights: TensorSource) -> TensorSource:
         """The tensors that the files' spans refer to, computed from a model's weights."""
-        return Derived(Cast(weights, FLOAT_CODES[self.dtype]), self.operands)
+        return TransformedTensors(Cast(weights, FLOAT_CODES[self.dtype]), self.operands)
 
     @property
     def nbytes(self) -> int:
@@ -61,27 +61,27 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     if dtype == "auto":
         dtype = "bfloat16" if main_dtype(base.weights.tensors) == "BF16" else "float16"
     spec = describe(model.config, model.config_label)
-    check_needed(model, spec)
+    check_required_tensors(model, spec)
     check_all_used(model, spec)
     check_layout(spec, layout, model.model_type)
     windows = runtime_windows(spec)
     code = FLOAT_CODES[dtype]
-    ranks = [dict(rank_pieces(spec, layout, rank)) for rank in range(layout.world_size)]
+    ranks = [dict(rank_shards(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
         OutputFile(
             f"rank{rank}.safetensors",
-            {name: _output(piece, code) for name, piece in pieces.items()},
+            {name: _output(shard, code) for name, shard in shards.items()},
         )
-        for rank, pieces in enumerate(ranks)
+        for rank, shards in enumerate(ranks)
     ]
     operands = {
-        operand for pieces in ranks for piece in pieces.values() for operand, _ in piece.rows
+        operand for shards in ranks for shard in shards.values() for operand, _ in shard.rows
     }
     return Plan(spec, layout, _config(spec, layout, dtype, windows), files, operands, windows)
 
 
 def announce(plan: Plan) -> None:
-    """Tell the user what they could not guess from the output."""
+    """Report the head layout, attention windows and any difference from transformers."""
     note(f"{plan.spec.sizes.heads} ({plan.spec.head_evidence})")
     if plan.windows:
         note(
@@ -101,7 +101,7 @@ def announce(plan: Plan) -> None:
 
 
 def runtime_windows(spec: ModelSpec) -> list[int] | None:
-    """The shortest list that gives each layer its window when it is repeated."""
+    """Each layer's window, as the shortest list that repeats to cover them. None without any."""
     longest = spec.sizes.positions
     windows = [min(size or longest, longest) for size in spec.windows]
     if min(windows, default=longest) == longest:
@@ -110,24 +110,24 @@ def runtime_windows(spec: ModelSpec) -> list[int] | None:
     return next(period for period in periods if period * (len(windows) // len(period)) == windows)
 
 
-def rank_pieces(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[str, Piece]]:
+def rank_shards(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[str, Shard]]:
     pp_rank, tp_rank = divmod(rank, layout.tp_size)
-    outside = Place(spec.sizes, layout=layout, tp_rank=tp_rank)
+    outside = ShardContext(spec.sizes, layout=layout, tp_rank=tp_rank)
     groups = [("", spec.first, outside)] if pp_rank == 0 else []
     for index, layer in enumerate(stage_layers(spec.sizes.layers, layout.pp_size, pp_rank)):
-        place = Place(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer, layout, tp_rank)
-        groups.append((f"transformer.layers.{index}.", spec.layer, place))
+        context = ShardContext(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer, layout, tp_rank)
+        groups.append((f"transformer.layers.{index}.", spec.layer, context))
     if pp_rank == layout.pp_size - 1:
         groups.append(("", spec.last, outside))
-    for prefix, rules, place in groups:
+    for prefix, rules, context in groups:
         for name, rule in rules.items():
-            for kind, piece in rule.pieces(place):
-                yield f"{prefix}{name}.{kind}", piece
+            for kind, shard in rule.shards(context):
+                yield f"{prefix}{name}.{kind}", shard
 
 
-def _output(piece: Piece, dtype: str) -> OutputTensor:
-    spans = tuple(Span(operand.key, rows, piece.columns) for operand, rows in piece.rows if rows)
-    return OutputTensor(TensorInfo(dtype, piece.shape), spans)
+def _output(shard: Shard, dtype: str) -> OutputTensor:
+    spans = tuple(Span(operand.key, rows, shard.columns) for operand, rows in shard.rows if rows)
+    return OutputTensor(TensorInfo(dtype, shard.shape), spans)
 
 
 def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | None) -> Json:

@@ -1,11 +1,14 @@
-"""The three ways that HF stores Q, K and V. A rank gets [its Q; its K; its V] from each."""
+"""The three ways in which Hugging Face stores Q, K and V.
+
+From each, a rank gets one matrix: [its query heads; its key heads; its value heads].
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from llmconv.convert.heads import HeadLayout
-from llmconv.convert.rules import Linear, Piece, Place, Rows, Sizes, stacked
+from llmconv.convert.rules import Linear, Rows, Shard, ShardContext, Sizes, stacked
 
 
 @dataclass(frozen=True)
@@ -22,22 +25,22 @@ class QKV(Linear):
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
         return [(self.module, sizes.heads.fused_rows, sizes.hidden)]
 
-    def piece(self, place: Place, kind: str) -> Piece:
-        heads, rank, ranks = place.sizes.heads, place.tp_rank, place.layout.tp_size
+    def shard(self, context: ShardContext, kind: str) -> Shard:
+        heads, rank, ranks = context.sizes.heads, context.tp_rank, context.layout.tp_size
 
         def rows(part: str, head: int) -> Rows:
             module, index = self.locate(heads, part, head)
-            divisor = place.layer + 1 if self.divide_by_depth and part == "q" else 1
+            divisor = context.layer + 1 if self.divide_by_depth and part == "q" else 1
             run = range(index * heads.head_size, (index + 1) * heads.head_size)
-            return self.operand(place, kind, module, divisor), run
+            return self.operand(context, kind, module, divisor), run
 
         queries = [rows("q", head) for head in heads.query_heads_of(rank, ranks)]
         keys = [rows("k", head) for head in heads.kv_heads_of(rank, ranks)]
         values = [rows("v", head) for head in heads.kv_heads_of(rank, ranks)]
         if self.qk_norm and len(queries) == len(keys):
             by_head = zip(queries, keys, values, strict=True)
-            return stacked((run for head in by_head for run in head), place, kind)
-        return stacked(queries + keys + values, place, kind)
+            return stacked((run for head in by_head for run in head), context, kind)
+        return stacked(queries + keys + values, context, kind)
 
 
 class SeparateQKV(QKV):

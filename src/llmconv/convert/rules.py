@@ -1,4 +1,8 @@
-"""The rules that a family is written in. Each knows the shapes it needs, and how it splits."""
+"""The rules that a family is written in.
+
+A rule stands for one module of the checkpoint. It names the Hugging Face tensors that the module
+is made from, and says which of their rows and columns each tensor-parallel rank gets.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -10,7 +14,7 @@ from llmconv.options import Layout
 
 @dataclass(frozen=True)
 class Operand:
-    """A source tensor, perhaps changed before its rows are taken."""
+    """A Hugging Face tensor, and what is done to it before it is split: (W.T / divisor) @ times."""
 
     name: str
     transposed: bool = False
@@ -33,17 +37,17 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a rule is applied: in which layer, for which rank."""
+class ShardContext:
+    """The layer and the tensor-parallel rank that a rule is applied for."""
 
     sizes: Sizes
-    prefix: str = ""
+    prefix: str = ""  # of the layer's Hugging Face names, such as "model.layers.3."
     layer: int = 0
     layout: Layout = field(default_factory=Layout)
     tp_rank: int = 0
 
-    def share(self, total: int) -> range:
-        """This rank's part of an axis. The last may reach past the end, into padding."""
+    def slice_of(self, total: int) -> range:
+        """This rank's run of ceil(total / ranks) indices. The last rank's may end in padding."""
         count = -(-total // self.layout.tp_size)
         return range(self.tp_rank * count, (self.tp_rank + 1) * count)
 
@@ -52,21 +56,21 @@ Rows = tuple[Operand, range]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One output tensor: source rows, one run below the other, then zeros."""
+class Shard:
+    """One rank's tensor: runs of source rows, stacked, then zero rows to fill `shape`."""
 
     shape: tuple[int, ...]
     rows: tuple[Rows, ...] = ()
-    columns: range | None = None
+    columns: range | None = None  # None for whole rows
 
 
 class Rule(ABC):
     @abstractmethod
-    def needs(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
         """The source tensors, with the shapes that the config implies."""
 
     @abstractmethod
-    def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
         """One rank's "weight", and its "bias" if there is one."""
 
 
@@ -80,13 +84,13 @@ class _Norm(Rule):
     def width(self, sizes: Sizes) -> int:
         return sizes.hidden
 
-    def needs(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
         for kind in self.kinds():
-            yield f"{place.prefix}{self.module}.{kind}", (self.width(place.sizes),)
+            yield f"{context.prefix}{self.module}.{kind}", (self.width(context.sizes),)
 
-    def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
-        for kind, (name, shape) in zip(self.kinds(), self.needs(place), strict=True):
-            yield kind, Piece(shape, ((Operand(name), range(shape[0])),))
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
+        for kind, (name, shape) in zip(self.kinds(), self.source_shapes(context), strict=True):
+            yield kind, Shard(shape, ((Operand(name), range(shape[0])),))
 
 
 class RMSNorm(_Norm):
@@ -105,89 +109,91 @@ class LayerNorm(_Norm):
 
 @dataclass(frozen=True)
 class Linear(Rule):
-    """A linear layer, fed by the module of that name or by those that `modules` lists."""
+    """A linear layer, with a weight of [outputs, inputs] and an optional bias of [outputs]."""
 
     module: str
     bias: bool = False
-    zero_bias: bool = field(default=False, kw_only=True)  # TensorRT-LLM needs one; HF has none
+    zero_bias: bool = field(default=False, kw_only=True)  # write zeros where HF has no bias
     conv1d: bool = field(default=False, kw_only=True)  # stored as [in, out]
 
     @abstractmethod
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
-        """Each source module, with its outputs and inputs."""
+        """The name, output count and input count of each Hugging Face module that it is made of."""
 
     @abstractmethod
-    def piece(self, place: Place, kind: str) -> Piece: ...
+    def shard(self, context: ShardContext, kind: str) -> Shard: ...
 
-    def needs(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for module, outputs, inputs in self.modules(place.sizes):
-            name = place.prefix + module
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
+        for module, outputs, inputs in self.modules(context.sizes):
+            name = context.prefix + module
             yield f"{name}.weight", (inputs, outputs) if self.conv1d else (outputs, inputs)
             if self.bias:
                 yield f"{name}.bias", (outputs,)
 
-    def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
-        weight = self.piece(place, "weight")
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
+        weight = self.shard(context, "weight")
         yield "weight", weight
         if self.bias:
-            yield "bias", self.piece(place, "bias")
+            yield "bias", self.shard(context, "bias")
         elif self.zero_bias:
-            yield "bias", Piece(weight.shape[:1])
+            yield "bias", Shard(weight.shape[:1])
 
-    def operand(self, place: Place, kind: str, module: str = "", divisor: int = 1) -> Operand:
-        name = f"{place.prefix}{module or self.module}.{kind}"
+    def operand(
+        self, context: ShardContext, kind: str, module: str = "", divisor: int = 1
+    ) -> Operand:
+        name = f"{context.prefix}{module or self.module}.{kind}"
         return Operand(name, self.conv1d and kind == "weight", divisor)
 
 
-def stacked(rows: Iterable[Rows], place: Place, kind: str) -> Piece:
-    """Whole rows of a layer that reads the hidden state, with adjoining runs joined."""
+def stacked(rows: Iterable[Rows], context: ShardContext, kind: str) -> Shard:
+    """Stack runs of rows as [rows, hidden], or [rows] for a bias. Adjacent runs are joined."""
     runs: list[Rows] = []
     for operand, run in rows:
         if runs and runs[-1][0] == operand and runs[-1][1].stop == run.start:
             run = range(runs.pop()[1].start, run.stop)
         runs.append((operand, run))
     count = sum(len(run) for _, run in runs)
-    return Piece((count, place.sizes.hidden) if kind == "weight" else (count,), tuple(runs))
+    return Shard((count, context.sizes.hidden) if kind == "weight" else (count,), tuple(runs))
 
 
 class ColumnParallel(Linear):
-    """From the hidden state into the MLP. Each rank takes some of the outputs."""
+    """[intermediate, hidden], split by output: each rank gets intermediate / ranks rows."""
 
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
         return [(self.module, sizes.intermediate, sizes.hidden)]
 
-    def piece(self, place: Place, kind: str) -> Piece:
-        share = place.share(place.sizes.intermediate)
-        return stacked([(self.operand(place, kind), share)], place, kind)
+    def shard(self, context: ShardContext, kind: str) -> Shard:
+        share = context.slice_of(context.sizes.intermediate)
+        return stacked([(self.operand(context, kind), share)], context, kind)
 
 
 class FusedGateUp(Linear):
-    """HF stores [gate; up]. Each rank needs [its up; its gate]."""
+    """HF stores [gate; up]. Each rank gets [its slice of up; its slice of gate]."""
 
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
         return [(self.module, 2 * sizes.intermediate, sizes.hidden)]
 
-    def piece(self, place: Place, kind: str) -> Piece:
-        width, operand = place.sizes.intermediate, self.operand(place, kind)
-        gate = place.share(width)
+    def shard(self, context: ShardContext, kind: str) -> Shard:
+        width, operand = context.sizes.intermediate, self.operand(context, kind)
+        gate = context.slice_of(width)
         up = range(width + gate.start, width + gate.stop)
-        return stacked([(operand, up), (operand, gate)], place, kind)
+        return stacked([(operand, up), (operand, gate)], context, kind)
 
 
 @dataclass(frozen=True)
 class _RowParallel(Linear):
-    """Back into the hidden state. Each rank takes some of the inputs."""
+    """[hidden, inputs], split by input: each rank gets inputs / ranks columns, and the bias."""
 
     # Parallel blocks add the bias before the ranks are summed, so only one rank may hold it.
     bias_once: bool = field(default=False, kw_only=True)
 
-    def piece(self, place: Place, kind: str) -> Piece:
-        ((_, outputs, inputs),) = self.modules(place.sizes)
-        rows = ((self.operand(place, kind), range(outputs)),)
+    def shard(self, context: ShardContext, kind: str) -> Shard:
+        ((_, outputs, inputs),) = self.modules(context.sizes)
+        rows = ((self.operand(context, kind), range(outputs)),)
         if kind == "bias":
-            return Piece((outputs,), () if self.bias_once and place.tp_rank else rows)
-        share = place.share(inputs)
-        return Piece((outputs, len(share)), rows, share if len(share) < inputs else None)
+            return Shard((outputs,), () if self.bias_once and context.tp_rank else rows)
+        share = context.slice_of(inputs)
+        return Shard((outputs, len(share)), rows, share if len(share) < inputs else None)
 
 
 class AttentionOutput(_RowParallel):
@@ -202,7 +208,7 @@ class MLPOutput(_RowParallel):
 
 @dataclass(frozen=True)
 class Projection:
-    """A matrix between a narrower table and the hidden state, to be folded into the table."""
+    """OPT-350m's matrix between its narrow tables and the hidden state. It is multiplied in."""
 
     module: str
     width: int
@@ -216,27 +222,27 @@ class Embedding(Rule):
     def rows(self, sizes: Sizes) -> range:
         return range(sizes.vocabulary)
 
-    def needs(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
-        width = self.projection.width if self.projection else place.sizes.hidden
-        yield f"{self.module}.weight", (self.rows(place.sizes).stop, width)
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
+        width = self.projection.width if self.projection else context.sizes.hidden
+        yield f"{self.module}.weight", (self.rows(context.sizes).stop, width)
         if self.projection:
-            yield f"{self.projection.module}.weight", (place.sizes.hidden, width)
+            yield f"{self.projection.module}.weight", (context.sizes.hidden, width)
 
-    def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
         times = Operand(f"{self.projection.module}.weight", True) if self.projection else None
         operand = Operand(f"{self.module}.weight", times=times)
-        rows, hidden, layout = self.rows(place.sizes), place.sizes.hidden, place.layout
+        rows, hidden, layout = self.rows(context.sizes), context.sizes.hidden, context.layout
         if not layout.use_parallel_embedding or layout.tp_size == 1:
-            yield "weight", Piece((len(rows), hidden), ((operand, rows),))
+            yield "weight", Shard((len(rows), hidden), ((operand, rows),))
         elif layout.embedding_sharding_dim == 0:
-            share = place.share(len(rows))
+            share = context.slice_of(len(rows))
             yield (
                 "weight",
-                Piece((len(share), hidden), ((operand, rows[share.start : share.stop]),)),
+                Shard((len(share), hidden), ((operand, rows[share.start : share.stop]),)),
             )
         else:
-            share = place.share(hidden)
-            yield "weight", Piece((len(rows), len(share)), ((operand, rows),), share)
+            share = context.slice_of(hidden)
+            yield "weight", Shard((len(rows), len(share)), ((operand, rows),), share)
 
 
 @dataclass(frozen=True)
@@ -255,19 +261,19 @@ class Head(Rule):
     bias: bool = False
     projection: Projection | None = None
 
-    def needs(self, place: Place) -> Iterator[tuple[str, tuple[int, ...]]]:
-        width = self.projection.width if self.projection else place.sizes.hidden
-        yield f"{self.module}.weight", (place.sizes.vocabulary, width)
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
+        width = self.projection.width if self.projection else context.sizes.hidden
+        yield f"{self.module}.weight", (context.sizes.vocabulary, width)
         if self.bias:
-            yield f"{self.module}.bias", (place.sizes.vocabulary,)
+            yield f"{self.module}.bias", (context.sizes.vocabulary,)
         if self.projection:
-            yield f"{self.projection.module}.weight", (width, place.sizes.hidden)
+            yield f"{self.projection.module}.weight", (width, context.sizes.hidden)
 
-    def pieces(self, place: Place) -> Iterator[tuple[str, Piece]]:
-        share = place.share(place.sizes.vocabulary)
-        rows = range(place.sizes.vocabulary)[share.start : share.stop]
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
+        share = context.slice_of(context.sizes.vocabulary)
+        rows = range(context.sizes.vocabulary)[share.start : share.stop]
         times = Operand(f"{self.projection.module}.weight") if self.projection else None
         weight = Operand(f"{self.module}.weight", times=times)
-        yield "weight", Piece((len(share), place.sizes.hidden), ((weight, rows),))
+        yield "weight", Shard((len(share), context.sizes.hidden), ((weight, rows),))
         if self.bias:
-            yield "bias", Piece((len(share),), ((Operand(f"{self.module}.bias"), rows),))
+            yield "bias", Shard((len(share),), ((Operand(f"{self.module}.bias"), rows),))

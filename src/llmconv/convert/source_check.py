@@ -1,9 +1,9 @@
-"""Holds a model's tensors against what its config implies. The tensors are believed."""
+"""Checks each tensor's shape against the config. If they disagree, the config is blamed."""
 
 from collections.abc import Iterator
 
 from llmconv.convert.qkv import QKV, SeparateQKV
-from llmconv.convert.rules import Place, Rule
+from llmconv.convert.rules import Rule, ShardContext
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
@@ -12,18 +12,20 @@ from llmconv.text import counted, listing
 _RESTORE = "restore the config.json that was saved with these weights"
 
 
-def needed_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[int, ...]]]:
-    places = [(rule, Place(spec.sizes)) for rule in (*spec.first.values(), *spec.last.values())]
+def required_source_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[int, ...]]]:
+    contexts = [
+        (rule, ShardContext(spec.sizes)) for rule in (*spec.first.values(), *spec.last.values())
+    ]
     for layer in range(spec.sizes.layers):
-        place = Place(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer)
-        places += [(rule, place) for rule in spec.layer.values()]
-    for rule, place in places:
-        for name, shape in rule.needs(place):
+        context = ShardContext(spec.sizes, f"{spec.layer_prefix}.{layer}.", layer)
+        contexts += [(rule, context) for rule in spec.layer.values()]
+    for rule, context in contexts:
+        for name, shape in rule.source_shapes(context):
             yield rule, name, shape
 
 
-def check_needed(model: Model, spec: ModelSpec) -> None:
-    tensors, needed = model.weights.tensors, list(needed_tensors(spec))
+def check_required_tensors(model: Model, spec: ModelSpec) -> None:
+    tensors, needed = model.weights.tensors, list(required_source_tensors(spec))
     for rule, name, shape in needed:
         if name in tensors and tensors[name].shape != shape:
             found = f"{name} is {tensors[name]}, expected {list(shape)}"
@@ -45,7 +47,7 @@ def check_needed(model: Model, spec: ModelSpec) -> None:
 
 
 def check_all_used(model: Model, spec: ModelSpec) -> None:
-    needed = {name for _, name, _ in needed_tensors(spec)}
+    needed = {name for _, name, _ in required_source_tensors(spec)}
     if unused := sorted(model.weights.tensors.keys() - needed):
         raise InputError(
             f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config "

@@ -1,4 +1,4 @@
-"""What a family says about a model, and the checks that families share."""
+"""Family, and the ModelSpec that it derives from a Hugging Face config."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class HFConfig:
-    """A config.json, and the means to refuse it by name."""
+    """A model's config.json, with the checks and errors that families share."""
 
     values: Json
     where: str

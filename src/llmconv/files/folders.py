@@ -110,7 +110,7 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
 
 @contextmanager
 def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
-    """Say what a failed Hub call means. The HTTP library behind it differs between releases."""
+    """Turn a failed Hub call into our errors, whichever HTTP library the client uses."""
     from huggingface_hub import errors
 
     try:

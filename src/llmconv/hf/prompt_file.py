@@ -15,14 +15,14 @@ _FORMS = (
 
 
 @dataclass(frozen=True)
-class Entry:
+class PromptEntry:
     where: str
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
     ids: list[int] | None = None
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path) -> list[PromptEntry]:
     content = read_text(path)
     # Not splitlines(): a prompt may hold a form feed or a Unicode line separator.
     lines = [
@@ -34,7 +34,7 @@ def read_prompts(path: Path) -> list[Entry]:
         raise InputError(f"{path} holds no prompts", fix="put one prompt on each line")
     suffix = path.suffix.lower()
     if suffix not in (".json", ".jsonl", ".ndjson") and not _looks_like_json(lines[0][1]):
-        return [Entry(where, text=line) for where, line in lines]
+        return [PromptEntry(where, text=line) for where, line in lines]
     whole = _json_or_none(content)
     if isinstance(whole, list) and whole and not _is_one_prompt(whole):
         return [_entry(f"{path} item {number}", item) for number, item in enumerate(whole, 1)]
@@ -72,14 +72,14 @@ def _is_chat(value: object) -> bool:
     )
 
 
-def _entry(where: str, record: Any) -> Entry:
+def _entry(where: str, record: Any) -> PromptEntry:
     value = record
     if isinstance(record, dict):
         value = next((record[key] for key in _KEYS if record.get(key) is not None), None)
     if isinstance(value, str) and value:
-        return Entry(where, text=value)
+        return PromptEntry(where, text=value)
     if _is_ids(value):
-        return Entry(where, ids=value)
+        return PromptEntry(where, ids=value)
     if _is_chat(value):
-        return Entry(where, messages=value)
+        return PromptEntry(where, messages=value)
     raise InputError(f"{where} is not a prompt", found=f"{record!r:.100}", fix=_FORMS)

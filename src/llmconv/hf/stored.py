@@ -54,7 +54,7 @@ def open_stored_model(
 
 
 def repair_command(config: Json, adapters: Sequence[str] = ()) -> str:
-    """The merge that makes a float model of what a quantized folder was meant to be."""
+    """The command that merges the adapters into the float model behind a quantized folder."""
     origin = str(config.get("_name_or_path") or "")
     is_float_hub_id = re.fullmatch(r"[\w-]+/[\w.-]+", origin) and not _QUANTIZED_SUFFIX.search(
         origin
@@ -82,7 +82,7 @@ def _refuse_quantized(
     folder: Folder, config: Json, files: WeightFiles | None, adapters: Sequence[str]
 ) -> None:
     if files is None and folder.root and not folder.names.isdisjoint(MODEL_WEIGHTS):
-        return  # the tensors are at hand, and make better evidence
+        return  # check again once the headers are read, to name a quantized tensor
     if found := find_quantization(config, files.tensors if files else {}):
         raise InputError(
             f"{folder.label} holds {found.kind} weights, "

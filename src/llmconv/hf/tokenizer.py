@@ -86,7 +86,11 @@ class TokenizerFiles:
 
 
 def tokenizer_files(folders: Sequence[Folder]) -> TokenizerFiles:
-    """Later folders win. A vocabulary comes whole, so that no stale file is left beside it."""
+    """Choose the folder that each tokenizer file comes from: the last that has it.
+
+    A folder with its own vocabulary replaces all the earlier vocabulary files, since a leftover
+    merges.txt would belong to another tokenizer.
+    """
     owners: dict[str, Folder] = {}
     inherited = None
     for folder in folders:

@@ -21,7 +21,7 @@ from llmconv.weights.safetensors_file import changed_midway
 MANIFEST = "llmconv.json"
 FORMAT = 1
 
-# What a stage may read. Logs and notes beside these change freely.
+# The files that a stage may read. Changes to others, such as logs, do not count.
 _INPUT_NAME = re.compile(
     r".*\.(safetensors|bin|engine|jinja|model)|"
     r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
@@ -30,8 +30,8 @@ _HASHED_WHOLE = 1 << 22
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
 
 
-class Origin(Document):
-    """One input of a stage."""
+class InputRecord(Document):
+    """How a manifest or golden file identifies one of its inputs."""
 
     role: str  # model, adapter or checkpoint
     location: str
@@ -44,7 +44,7 @@ class Manifest(Document):
     kind: str  # merged, checkpoint or engine
     key: str
     created: str
-    inputs: list[Origin]
+    inputs: list[InputRecord]
     options: Json
     versions: dict[str, str]
     files: dict[str, int]  # sizes in bytes
@@ -75,24 +75,24 @@ class Manifest(Document):
 
 
 @dataclass(frozen=True)
-class Input:
-    """An input folder, with the state that it had when it was opened."""
+class InputSnapshot:
+    """An input folder, with its files' sizes and modification times when it was opened."""
 
     role: str
     folder: Folder
     stamps: dict[str, tuple[int, int]]
 
     @classmethod
-    def of(cls, role: str, folder: Folder) -> "Input":
+    def of(cls, role: str, folder: Folder) -> "InputSnapshot":
         return cls(role, folder, _stamps(folder))
 
-    def origin(self) -> Origin:
+    def record(self) -> InputRecord:
         folder = self.folder
         location = folder.label if folder.commit or not folder.root else str(folder.root.resolve())
         digest = _hash(
             folder.commit or {name: _sampled_digest(folder.path(name)) for name in self.stamps}
         )
-        return Origin(role=self.role, location=location, commit=folder.commit, digest=digest)
+        return InputRecord(role=self.role, location=location, commit=folder.commit, digest=digest)
 
     def check_unchanged(self) -> None:
         for name, stamp in self.stamps.items():
@@ -102,17 +102,17 @@ class Input:
 
 @dataclass(frozen=True)
 class Provenance:
-    """All that decides what a stage writes."""
+    """The inputs and options of a job. Two jobs with the same `key` write the same output."""
 
     kind: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[InputSnapshot, ...]
     options: Json
 
     @property
     def key(self) -> str:
         # A digest only samples a large file, so its modification time counts as well.
         inputs = [
-            (item.origin().digest, [s for s in item.stamps.values() if s[0] > _HASHED_WHOLE])
+            (item.record().digest, [s for s in item.stamps.values() if s[0] > _HASHED_WHOLE])
             for item in self.inputs
         ]
         return _hash([self.kind, __version__, inputs, self.options])
@@ -125,7 +125,7 @@ class Provenance:
                 "kind": self.kind,
                 "key": self.key,
                 "created": timestamp(),
-                "inputs": [item.origin() for item in self.inputs],
+                "inputs": [item.record() for item in self.inputs],
                 "options": self.options,
                 "versions": {"llmconv": __version__, "python": platform.python_version()}
                 | dict(versions or {}),

@@ -17,20 +17,20 @@ from pathlib import Path
 
 from llmconv.errors import InputError, MachineError, RunError
 from llmconv.files.documents import json_bytes, parse_as, read_json
-from llmconv.store.manifest import MANIFEST, Input, Manifest
+from llmconv.store.manifest import MANIFEST, InputSnapshot, Manifest
 from llmconv.text import byte_size, listing
 
 _HIDDEN = ".llmconv-"
 _NOT_CONTENT = ("lost+found", ".DS_Store")
-# Without these two a folder is of no use, so they leave first and arrive last.
-_KEYSTONES = ("config.json", MANIFEST)
+# Files that are replaced one by one: no tool takes the folder for whole before these two are there.
+_MOVED_LAST = ("config.json", MANIFEST)
 
 
 @dataclass(frozen=True)
 class Destination:
     label: Path  # as the user wrote it
     force: bool
-    inputs: tuple[Input, ...]
+    inputs: tuple[InputSnapshot, ...]
 
     @property
     def path(self) -> Path:
@@ -69,6 +69,8 @@ class Destination:
 
 @dataclass(frozen=True)
 class Staging:
+    """The hidden folder in which an output is written: beside its destination, or `inside` it."""
+
     destination: Destination
     inside: bool
 
@@ -106,7 +108,7 @@ class Staging:
         _sync(final if self.inside else final.parent)
 
     def clear_up(self) -> None:
-        """Finish or undo whatever step an earlier run, or this one, stopped in."""
+        """Recover from an interrupted run: finish its move or restore the old output, then tidy."""
         old, final = self.hidden("old"), self.destination.path
         if self.hidden("whole").is_dir():
             self._move_in()
@@ -133,7 +135,7 @@ class Staging:
 
 @contextmanager
 def staged(destination: Destination, nbytes: int) -> Iterator[Staging]:
-    """An empty folder to fill and publish. Unless it is published, nothing remains."""
+    """Give an empty hidden folder to fill and publish. It is removed unless it is published."""
     destination.check()
     staging = Staging(destination, inside=_cannot_be_renamed(destination.path))
     with ExitStack() as stack:
@@ -258,7 +260,7 @@ def _mount_points() -> set[str]:
     return {re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), line.split()[4]) for line in lines}
 
 
-def _holds(path: Path, item: Input) -> bool:
+def _holds(path: Path, item: InputSnapshot) -> bool:
     root = item.folder.root
     places = [] if root is None else [root, *(root / name for name in item.stamps)]
     return any(place.resolve().is_relative_to(path) for place in places)
@@ -281,7 +283,7 @@ def _contents(path: Path) -> list[str]:
 
 
 def _arrival_order(name: str) -> int:
-    return _KEYSTONES.index(name) if name in _KEYSTONES else -1
+    return _MOVED_LAST.index(name) if name in _MOVED_LAST else -1
 
 
 def _nearest_existing(path: Path) -> Path:

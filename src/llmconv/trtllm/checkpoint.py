@@ -1,4 +1,4 @@
-"""Opens a checkpoint from any converter, and holds its tensors against its config."""
+"""Opens a checkpoint from any converter, and checks its tensors against its config."""
 
 from dataclasses import dataclass
 
@@ -128,7 +128,7 @@ def _check_layout(checkpoint: Checkpoint) -> None:
 
 
 def _with_shared_head(source: TensorSource) -> TensorSource:
-    """The loader takes the embedding for a head that is missing. Its shape must then fit."""
+    """Where the head is missing, use the embedding for it, as TensorRT-LLM's loader does."""
     if _HEAD in source.tensors or _EMBEDDING not in source.tensors:
         return source
     return Renamed(source, {name: name for name in source.tensors} | {_HEAD: _EMBEDDING})

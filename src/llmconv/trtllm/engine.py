@@ -51,7 +51,7 @@ class Engine:
         return (self.manifest and self.manifest.attention_windows) or self.config.windows
 
     def serve_command(self, tokenizer: str) -> str:
-        """trtllm-serve's own limits are larger than the engine's, and it knows no windows."""
+        """The trtllm-serve command. It must be told the engine's limits and attention windows."""
         words = [self.folder.label, "--backend", "tensorrt", "--tokenizer", tokenizer]
         words += ["--max_batch_size", str(self.build.max_batch_size)]
         words += ["--max_num_tokens", str(self.build.max_num_tokens or self.build.max_seq_len)]

@@ -67,7 +67,7 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
 
 
 def explain(tool: str, status: int | None, log: Path) -> RunError:
-    """The error for a tool that failed, ran out of time (None), or exited 0 empty-handed."""
+    """Explain a failed run. `status` is None after a timeout, and 0 if output is missing."""
     lines = log.read_text(errors="replace").splitlines()[1:]
     where = f"; the full log is {log}"
     if status is None:

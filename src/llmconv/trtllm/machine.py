@@ -49,7 +49,7 @@ def package_version(name: str) -> str | None:
 
 
 def find_program(name: str) -> str | None:
-    """Our own environment comes first, since it need not be activated."""
+    """Look beside this Python first, since its environment may not be on PATH."""
     return shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
 
 

@@ -24,7 +24,7 @@ def run_logged(
     environment: Mapping[str, str] | None = None,
     folder: Path | None = None,
 ) -> int | None:
-    """The exit status, or None if time ran out."""
+    """Run a program, passing each line of its output to `on_line`. Gives None after a timeout."""
     log.write_text(f"$ {command(*arguments)}\n", errors="replace")
     deadline = None if timeout is None else time.monotonic() + timeout
     # A file, not a pipe: a worker that outlives its parent would hold a pipe open.
@@ -64,13 +64,13 @@ def last_lines(log: Path, count: int = 6) -> str:
 
 
 def _ending_with_us() -> Callable[[], object] | None:
-    """If we are killed outright, an orphan would go on writing into the next run's folder."""
+    """A pre-exec hook that has Linux stop the child if we are killed, so it writes no more."""
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     return None if prctl is None else lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
-    """Ask first, since mpirun must pass the signal on to its ranks."""
+    """Stop the child's process group. SIGTERM comes first, so that mpirun can stop its ranks."""
     try:
         with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
             os.killpg(child.pid, signal.SIGTERM)

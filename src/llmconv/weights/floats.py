@@ -23,7 +23,7 @@ _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
 
 
 def tuned_for_blocks() -> AbstractContextManager[object]:
-    """Sets the process up for arithmetic on many small blocks."""
+    """Tune glibc's allocator and BLAS for arithmetic on many small blocks."""
     # glibc returns freed memory to the kernel, to fault it in again for the next block, until it
     # has seen a large allocation freed. This one is never touched, so it costs nothing.
     np.empty(1 << 24, np.uint8)

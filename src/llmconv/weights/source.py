@@ -28,18 +28,21 @@ _FEWEST_BLOCK_ROWS = 16
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A tensor without its data. It is read as a matrix: its first axis by all the others."""
+    """A tensor without its data. It is read as a matrix, whose rows are all axes but the last.
+
+    A vector of n values is n rows of one column.
+    """
 
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
 
     @property
     def columns(self) -> int:
-        return math.prod(self.shape[1:])
+        return self.shape[-1] if len(self.shape) > 1 else 1
 
     @property
     def elements(self) -> int:
@@ -78,7 +81,7 @@ class TensorSource(ABC):
         """A [rows, columns] array in the tensor's own dtype, with bfloat16 held as uint16."""
 
     def is_stored(self, name: str) -> bool:
-        """Whether reading it involves no arithmetic, and so gains nothing from small blocks."""
+        """True if reading it only copies bytes; the writer then reads it in larger runs."""
         return True
 
     def read_float32(self, name: str, rows: range | None = None) -> Array:

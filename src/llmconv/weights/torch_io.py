@@ -1,19 +1,19 @@
 """From tensor sources to torch."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 
-from llmconv.weights.source import TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 _BLOCK_ELEMENTS = 1 << 22  # large enough for fast products, and small enough to reuse its memory
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
     """The runs of rows in which torch should read a tensor of this shape."""
-    rows, step = shape[0], max(1, _BLOCK_ELEMENTS // max(1, math.prod(shape[1:])))
-    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
+    info = TensorInfo("F32", shape)
+    step = max(1, _BLOCK_ELEMENTS // max(1, info.columns))
+    return (range(start, min(start + step, info.rows)) for start in range(0, info.rows, step))
 
 
 def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> torch.Tensor:

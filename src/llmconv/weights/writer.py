@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llmconv.weights.direct_io import OutputWriter, scratch
 from llmconv.weights.floats import storage_type, tuned_for_blocks
 from llmconv.weights.layout import OutputFile, Span
-from llmconv.weights.sink import Sink, scratch
 from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
@@ -25,10 +25,10 @@ _MOST_THREADS = 4  # each holds a job in memory, and more would only wait for th
 
 @dataclass(frozen=True)
 class _Target:
-    """A span, and where its first row goes."""
+    """A span of source rows, and the file offset at which its first row is written."""
 
     span: Span
-    sink: Sink
+    writer: OutputWriter
     offset: int
     row_bytes: int
 
@@ -36,7 +36,7 @@ class _Target:
         kept = range(max(rows.start, self.span.rows.start), min(rows.stop, self.span.rows.stop))
         offset = self.offset + (kept.start - self.span.rows.start) * self.row_bytes
         span = Span(self.span.tensor, kept, self.span.columns)
-        return _Target(span, self.sink, offset, self.row_bytes)
+        return _Target(span, self.writer, offset, self.row_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -69,12 +69,12 @@ def write_files(
     with ExitStack() as stack:
         stack.enter_context(tuned_for_blocks())
         targets: dict[str, list[_Target]] = defaultdict(list)
-        sinks = []
+        writers = []
         for file in files:
-            sinks.append(sink := stack.enter_context(closing(Sink(folder / file.name))))
-            sink.allocate(file.nbytes)
-            sink.write(memoryview(file.encoded[0]), 0)
-            for target in _targets(file, sink):
+            writers.append(writer := stack.enter_context(closing(OutputWriter(folder / file.name))))
+            writer.allocate(file.nbytes)
+            writer.write(memoryview(file.encoded[0]), 0)
+            for target in _targets(file, writer):
                 targets[target.span.tensor].append(target)
 
         pool = ThreadPoolExecutor(threads)
@@ -86,15 +86,15 @@ def write_files(
                 advance(pending.popleft().result())
         for future in pending:
             advance(future.result())
-        for sink in sinks:
-            sink.sync()
+        for writer in writers:
+            writer.sync()
 
 
-def _targets(file: OutputFile, sink: Sink) -> Iterator[_Target]:
+def _targets(file: OutputFile, writer: OutputWriter) -> Iterator[_Target]:
     for name, tensor in file.tensors.items():
         offset = file.encoded[1].offsets[name]
         for span in tensor.spans:
-            target = _Target(span, sink, offset, tensor.info.row_bytes)
+            target = _Target(span, writer, offset, tensor.info.row_bytes)
             offset += target.nbytes
             yield target
 
@@ -114,7 +114,7 @@ def _run(job: _Job, source: TensorSource) -> int:
         part = block[rows.start - job.rows.start : rows.stop - job.rows.start]
         if columns is not None:
             part = part[:, columns.start : columns.stop].copy()
-        target.sink.write(part.data.cast("B"), target.offset)
+        target.writer.write(part.data.cast("B"), target.offset)
     return sum(target.nbytes for target in job.targets)
 
 

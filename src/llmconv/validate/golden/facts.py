@@ -8,7 +8,7 @@ from llmconv.trtllm.classes import class_of, has_class_for
 from llmconv.trtllm.config import CheckpointConfig
 
 
-class Facts(Document):
+class ModelFacts(Document):
     model_type: str
     dtype: str  # in which the model is stored
     vocab_size: int
@@ -38,7 +38,7 @@ class Facts(Document):
         return sum(min(size or longest, longest) != min(given, longest) for size, given in pairs)
 
 
-def check_config_fits(facts: Facts, config: CheckpointConfig, subject: str) -> None:
+def check_config_fits(facts: ModelFacts, config: CheckpointConfig, subject: str) -> None:
     model_class = class_of(config) if has_class_for(facts.model_type) else None
     same = model_class is None or facts.model_type in model_class.computes
     sizes = (
@@ -50,7 +50,7 @@ def check_config_fits(facts: Facts, config: CheckpointConfig, subject: str) -> N
     _check(facts, facts.model_type if same else config.architecture, sizes, subject)
 
 
-def check_model_fits(facts: Facts, other: Facts, subject: str) -> None:
+def check_model_fits(facts: ModelFacts, other: ModelFacts, subject: str) -> None:
     _check(
         facts,
         other.model_type,
@@ -59,7 +59,7 @@ def check_model_fits(facts: Facts, other: Facts, subject: str) -> None:
     )
 
 
-def _check(facts: Facts, architecture: str, sizes: tuple[int, ...], subject: str) -> None:
+def _check(facts: ModelFacts, architecture: str, sizes: tuple[int, ...], subject: str) -> None:
     names = ("architecture", "vocabulary", "hidden size", "layer count", "head count")
     expected = (facts.model_type, facts.vocab_size, facts.hidden_size, facts.layers, facts.heads)
     for name, ours, theirs in zip(names, expected, (architecture, *sizes), strict=True):

@@ -15,10 +15,10 @@ from safetensors.numpy import save
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, Json, parse_as, parse_json
 from llmconv.options import DTYPES
-from llmconv.store.manifest import Origin
-from llmconv.validate.golden.facts import Facts
+from llmconv.store.manifest import InputRecord
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
-from llmconv.validate.golden.trace import SKETCH_WIDTH, Prompt, Rows, Trace, top_count
+from llmconv.validate.golden.trace import SKETCH_WIDTH, Prompt, ScoredPositions, Trace, top_count
 from llmconv.weights.safetensors_file import SafetensorsFile
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _KEY = "llmconv_golden"
 
 EXACT = "exact"  # float32, with the adapter unmerged
 BASE = "base"  # the same without the adapter
-NUDGED = "run_float32"  # a second float32 run that rounds differently
+PERTURBED = "run_float32"  # a second float32 run that rounds differently
 PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
 
@@ -55,9 +55,9 @@ class Description(Document):
     format: int = FORMAT
     created: str
     versions: dict[str, str]
-    inputs: list[Origin]
+    inputs: list[InputRecord]
     device: str
-    facts: Facts
+    facts: ModelFacts
     prompts: list[list[int]]
     continuations: list[list[int]]
     token_texts: dict[int, str]
@@ -73,7 +73,7 @@ class Golden:
     probe_values: Array  # [probes, before and after, PROBE_ROWS, PROBE_COLUMNS]
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> ModelFacts:
         return self.description.facts
 
     @property
@@ -85,9 +85,11 @@ class Golden:
         return any(origin.role == "adapter" for origin in self.description.inputs)
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> ScoredPositions:
         pairs = zip(self.description.prompts, self.description.continuations, strict=True)
-        return Rows([Prompt(tuple(ids), tuple(continuation)) for ids, continuation in pairs])
+        return ScoredPositions(
+            [Prompt(tuple(ids), tuple(continuation)) for ids, continuation in pairs]
+        )
 
     def with_weights(self, dtype: str) -> Trace:
         """Where rounding to the dtype changes no weight, no separate trace is kept."""

@@ -7,8 +7,8 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 from llmconv.errors import InputError
-from llmconv.hf.prompt_file import Entry
-from llmconv.validate.golden.facts import Facts
+from llmconv.hf.prompt_file import PromptEntry
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.passages import PASSAGES
 
 PROMPT_TOKENS = 512  # in all; fewer hide faults in the positions
@@ -28,27 +28,29 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Room:
-    """What the subject can take."""
+class LengthLimits:
+    """The most tokens that a subject takes: in a prompt, and in a prompt with its answer."""
 
-    prompt: int
-    total: int
+    max_prompt: int
+    max_total: int
 
 
-def built_in(facts: Facts, tokenizer: Any, room: Room) -> list[Request]:
-    total = min(room.total, facts.longrope_length or room.total)
+def built_in(facts: ModelFacts, tokenizer: Any, limits: LengthLimits) -> list[Request]:
+    total = min(limits.max_total, facts.longrope_length or limits.max_total)
     new_tokens = max(1, min(NEW_TOKENS, total // 4))
-    length = max(1, min(_PROMPT_LENGTH, room.prompt, total - new_tokens))
+    length = max(1, min(_PROMPT_LENGTH, limits.max_prompt, total - new_tokens))
     lengths = [length] * math.ceil(PROMPT_TOKENS / length)
     for edge in sorted(facts.edges.values()):
-        longer = min(edge + _PAST_THE_EDGE, room.prompt, room.total - new_tokens)
+        longer = min(edge + _PAST_THE_EDGE, limits.max_prompt, limits.max_total - new_tokens)
         if max(lengths) <= edge < longer and _affordable(facts, longer):
             lengths.append(longer)
     prompts = [_passage(facts, tokenizer, index, size) for index, size in enumerate(lengths)]
-    return [Request(ids, _new_tokens(facts, len(ids), room, new_tokens)) for ids in prompts]
+    return [Request(ids, _new_tokens(facts, len(ids), limits, new_tokens)) for ids in prompts]
 
 
-def from_entries(entries: list[Entry], facts: Facts, tokenizer: Any, room: Room) -> list[Request]:
+def from_entries(
+    entries: list[PromptEntry], facts: ModelFacts, tokenizer: Any, limits: LengthLimits
+) -> list[Request]:
     requests = []
     for entry in entries:
         ids = tuple(entry.ids or _encode(entry, tokenizer))
@@ -57,15 +59,15 @@ def from_entries(entries: list[Entry], facts: Facts, tokenizer: Any, room: Room)
                 f"{entry.where} has no tokens, or ids outside the vocabulary of {facts.vocab_size}",
                 fix="tokenize it with this model's tokenizer",
             )
-        if len(ids) > (longest := min(room.prompt, room.total - 1)):
+        if len(ids) > (longest := min(limits.max_prompt, limits.max_total - 1)):
             raise InputError(
                 f"{entry.where} has {len(ids)} tokens, and at most {longest} fit", fix="shorten it"
             )
-        requests.append(Request(ids, _new_tokens(facts, len(ids), room, NEW_TOKENS)))
+        requests.append(Request(ids, _new_tokens(facts, len(ids), limits, NEW_TOKENS)))
     return requests
 
 
-def untested(facts: Facts, lengths: list[int]) -> list[str]:
+def untested(facts: ModelFacts, lengths: list[int]) -> list[str]:
     """What prompts of these lengths cannot show."""
     return [
         f"No prompt passes the {name} of {edge} tokens, so it was not tested; "
@@ -75,21 +77,21 @@ def untested(facts: Facts, lengths: list[int]) -> list[str]:
     ]
 
 
-def _new_tokens(facts: Facts, length: int, room: Room, wanted: int) -> int:
+def _new_tokens(facts: ModelFacts, length: int, limits: LengthLimits, wanted: int) -> int:
     # HF switches its longrope table as a sequence grows; TensorRT-LLM keeps the prompt's.
     edge = facts.longrope_length
     if facts.parameters > _LARGE_MODEL:
         wanted = min(wanted, NEW_TOKENS // 2)
-    limit = min(edge, room.total) if edge and length <= edge else room.total
+    limit = min(edge, limits.max_total) if edge and length <= edge else limits.max_total
     return max(1, min(wanted, limit - length))
 
 
-def _affordable(facts: Facts, length: int) -> bool:
+def _affordable(facts: ModelFacts, length: int) -> bool:
     flops, scores = 2 * facts.parameters * length, facts.heads * length**2
     return flops <= _AFFORDABLE_FLOPS and scores <= _AFFORDABLE_SCORES
 
 
-def _passage(facts: Facts, tokenizer: Any, index: int, length: int) -> tuple[int, ...]:
+def _passage(facts: ModelFacts, tokenizer: Any, index: int, length: int) -> tuple[int, ...]:
     if tokenizer is None:
         generator = random.Random(index)
         return tuple(int(generator.random() * facts.vocab_size) for _ in range(length))
@@ -103,7 +105,7 @@ def _passage(facts: Facts, tokenizer: Any, index: int, length: int) -> tuple[int
     return tuple(islice(chain(ids[:1], islice(cycle(ids[1:] or ids), skip, None)), length))
 
 
-def _encode(entry: Entry, tokenizer: Any) -> list[int]:
+def _encode(entry: PromptEntry, tokenizer: Any) -> list[int]:
     if tokenizer is None:
         raise InputError(
             f"{entry.where} is text, but the model has no tokenizer that loads",

@@ -40,7 +40,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoredPositions:
     """A row for each scored position of each prompt, in order."""
 
     prompts: Sequence[Prompt]
@@ -118,7 +118,9 @@ def batches(lengths: Sequence[int], edge: int | None = None) -> Iterator[list[in
 class Recorder:
     """Builds a trace. Without `columns` it chooses them, as the reference's first run must."""
 
-    def __init__(self, rows: Rows, vocab_size: int, layers: int, columns: Array | None) -> None:
+    def __init__(
+        self, rows: ScoredPositions, vocab_size: int, layers: int, columns: Array | None
+    ) -> None:
         self.rows = rows
         self._vocab_size, self._top = vocab_size, top_count(vocab_size)
         self._choosing = columns is None

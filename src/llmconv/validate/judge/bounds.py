@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.validate.golden.facts import Facts
-from llmconv.validate.golden.file import EXACT, NUDGED, Golden, computed_in
+from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.file import EXACT, PERTURBED, Golden, computed_in
 from llmconv.validate.golden.measures import Distance, distance, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.subjects.base import Subject
@@ -41,7 +41,7 @@ class Bounds:
 
     @cached_property
     def _float32_noise(self) -> Distance:
-        return distance(self.golden.traces[EXACT], self.golden.traces[NUDGED], self.golden.top)
+        return distance(self.golden.traces[EXACT], self.golden.traces[PERTURBED], self.golden.top)
 
     @cached_property
     def float32_error(self) -> float:
@@ -78,7 +78,7 @@ class Bounds:
     def hidden_error(self) -> Array:
         """One for each site."""
         traces = self.golden.traces
-        pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[NUDGED])]
+        pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[PERTURBED])]
         pairs += [(NOISE_FACTOR, self.expected, trace) for trace in self.noisy]
         bounds = np.full(1 + 2 * self.golden.facts.layers, FLOAT32_HIDDEN_ERROR)
         for factor, first, second in pairs:
@@ -98,7 +98,7 @@ def bounds_for(golden: Golden, subject: Subject) -> Bounds:
     return Bounds(golden, exact, noisy, subject.on_gpu)
 
 
-def noise_dtypes(facts: Facts, subject: Subject) -> list[str]:
+def noise_dtypes(facts: ModelFacts, subject: Subject) -> list[str]:
     """The 16-bit runs of the reference that judging this subject takes."""
     if subject.on_gpu:
         # A float32 engine may multiply in TF32, which is as coarse as float16.

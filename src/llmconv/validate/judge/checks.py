@@ -10,13 +10,13 @@ import numpy as np
 
 from llmconv.options import ValidateOptions
 from llmconv.results import Check, LayerError
-from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import BASE, EXACT, Golden
 from llmconv.validate.golden.measures import Distance, distance, finite
 from llmconv.validate.golden.trace import shared_length
 from llmconv.validate.judge import arrival
 from llmconv.validate.judge.bounds import Bounds
-from llmconv.validate.subjects.base import Outcome, Subject
+from llmconv.validate.subjects.base import Subject, SubjectOutput
 
 if TYPE_CHECKING:
     from llmconv.weights.source import Array
@@ -80,11 +80,11 @@ def hidden_check(layers: list[LayerError]) -> Check:
     return _at_most("hidden_error", worst.error, worst.bound, "--max-hidden-error", max(errors))
 
 
-def window_checks(facts: Facts, subject: Subject) -> list[Check]:
+def window_checks(facts: ModelFacts, subject: Subject) -> list[Check]:
     """A prompt that passes the window may cost too much, but settings can always be compared."""
     if subject.config is None or not (subject.windows or any(facts.windows)):
         return []
-    wrong = facts.wrong_windows(subject.windows, subject.room(facts).total)
+    wrong = facts.wrong_windows(subject.windows, subject.limits(facts).max_total)
     return [_at_most("layers_with_wrong_window", wrong, 0)]
 
 
@@ -111,7 +111,7 @@ def check_tokens(
 
 
 def check_adapter(
-    bounds: Bounds, subject: Subject, outcome: Outcome, covered: Array, findings: Findings
+    bounds: Bounds, subject: Subject, outcome: SubjectOutput, covered: Array, findings: Findings
 ) -> list[arrival.Share]:
     golden = bounds.golden
     if not golden.has_adapter:
@@ -156,7 +156,7 @@ def note_rounding(golden: Golden, subject: Subject, findings: Findings) -> None:
         )
 
 
-def token_choices(golden: Golden, outcome: Outcome) -> tuple[dict[int, int], Array]:
+def token_choices(golden: Golden, outcome: SubjectOutput) -> tuple[dict[int, int], Array]:
     """By row, each prompt's first token that differs; and the rows that were tested at all."""
     choices, covered = {}, outcome.trace.present.copy()
     for index, tokens in (outcome.tokens or {}).items():

@@ -16,14 +16,18 @@ from llmconv.validate.golden.prompts import untested
 from llmconv.validate.golden.trace import site_of
 from llmconv.validate.judge import checks, diagnosis
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
-from llmconv.validate.subjects.base import Outcome, Subject
+from llmconv.validate.subjects.base import Subject, SubjectOutput
 
 _MOST_DISAGREEMENTS = 50
 _CONTEXT_TOKENS = 8
 
 
 def compare(
-    golden: Golden, subject: Subject, outcome: Outcome, overrides: ValidateOptions, reference: str
+    golden: Golden,
+    subject: Subject,
+    outcome: SubjectOutput,
+    overrides: ValidateOptions,
+    reference: str,
 ) -> ValidationResult:
     bounds = bounds_for(golden, subject)
     rows, compared = golden.rows, outcome.trace.present
@@ -86,7 +90,9 @@ def compare(
     )
 
 
-def _causes_in_states(bounds: Bounds, outcome: Outcome, first: LayerError | None) -> list[str]:
+def _causes_in_states(
+    bounds: Bounds, outcome: SubjectOutput, first: LayerError | None
+) -> list[str]:
     expected, found = bounds.expected.hidden, outcome.trace.hidden
     if first is None or first.part == "head" or expected is None or found is None:
         return []
@@ -94,7 +100,9 @@ def _causes_in_states(bounds: Bounds, outcome: Outcome, first: LayerError | None
     return diagnosis.causes_in_states(bounds.golden.rows, expected[site], found[site], first)
 
 
-def _summary(verdict: str, subject: Subject, outcome: Outcome, first: LayerError | None) -> str:
+def _summary(
+    verdict: str, subject: Subject, outcome: SubjectOutput, first: LayerError | None
+) -> str:
     name = "merged folder" if subject.kind == "merged" else subject.kind
     if verdict == "verified":
         how = "" if outcome.trace.present.any() else ", by its greedy tokens only"

@@ -11,9 +11,9 @@ from llmconv.hf.names import layer_of
 from llmconv.results import LayerError
 from llmconv.text import listing
 from llmconv.trtllm.classes import graph_of
-from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import finite, hidden_errors, root_mean_square
-from llmconv.validate.golden.trace import Rows, Trace
+from llmconv.validate.golden.trace import ScoredPositions, Trace
 from llmconv.validate.judge.arrival import Share
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.subjects.base import Subject
@@ -64,7 +64,7 @@ def describe_place(site: LayerError) -> str:
     )
 
 
-def causes_in_config(facts: Facts, subject: Subject) -> list[str]:
+def causes_in_config(facts: ModelFacts, subject: Subject) -> list[str]:
     config, causes = subject.config, []
     if config is None:
         return []
@@ -79,7 +79,7 @@ def causes_in_config(facts: Facts, subject: Subject) -> list[str]:
             for name, (ours, theirs) in settings.items()
             if ours != theirs
         ]
-    if facts.wrong_windows(subject.windows, subject.room(facts).total):
+    if facts.wrong_windows(subject.windows, subject.limits(facts).max_total):
         causes.append(
             "A lost or wrong attention window: "
             f"the model's is {facts.edges.get('attention window')} "
@@ -109,7 +109,9 @@ def causes_in_config(facts: Facts, subject: Subject) -> list[str]:
     return causes
 
 
-def causes_in_states(rows: Rows, expected: Array, found: Array, site: LayerError) -> list[str]:
+def causes_in_states(
+    rows: ScoredPositions, expected: Array, found: Array, site: LayerError
+) -> list[str]:
     """`expected` and `found` are the sketches at the first site that diverges."""
     if not np.isfinite(found).all():
         return ["Its values there are not finite: a weight is NaN or infinite."]
@@ -132,7 +134,7 @@ def causes_in_states(rows: Rows, expected: Array, found: Array, site: LayerError
     return []
 
 
-def causes_in_positions(rows: Rows, compared: Array, wrong: Array) -> list[str]:
+def causes_in_positions(rows: ScoredPositions, compared: Array, wrong: Array) -> list[str]:
     if (compared & ~rows.decoding).any() and wrong.any() and not (wrong & ~rows.decoding).any():
         return [
             "The prompt is right and only decoding is wrong: "

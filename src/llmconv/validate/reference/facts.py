@@ -11,7 +11,7 @@ from torch import nn
 from llmconv.files.documents import Json
 from llmconv.hf.live.loading import unusable
 from llmconv.hf.live.structure import attention_of, decoder_layers, mlp_of
-from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.reference.weights import StoredWeights
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
@@ -22,13 +22,13 @@ class _Stop(Exception):
     pass
 
 
-def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str) -> Facts:
+def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str) -> ModelFacts:
     """`final_config` has the vocabulary after the adapters; `model` is the base's skeleton."""
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = weights.tied * model.get_output_embeddings().weight.numel()
     parts = {"QKV": attention_of, "MLP": mlp_of}
     try:
-        return Facts(
+        return ModelFacts(
             model_type=model.config.model_type,
             dtype=FLOAT_NAMES[main_dtype(weights.files.tensors)],
             vocab_size=final_config.get_text_config().vocab_size,

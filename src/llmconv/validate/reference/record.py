@@ -13,15 +13,15 @@ from llmconv.events import task
 from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.structure import transposed_weights
-from llmconv.hf.prompt_file import Entry
-from llmconv.store.manifest import Origin, timestamp
+from llmconv.hf.prompt_file import PromptEntry
+from llmconv.store.manifest import InputRecord, timestamp
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import file as golden
 from llmconv.validate.golden import prompts
-from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import PROBE_COLUMNS, PROBE_ROWS, Description, Golden, Probe
 from llmconv.validate.golden.measures import distance
-from llmconv.validate.golden.trace import Prompt, Recorder, Rows, Trace, top_count
+from llmconv.validate.golden.trace import Prompt, Recorder, ScoredPositions, Trace, top_count
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
@@ -36,10 +36,10 @@ _MOST_FLOAT32_KL = 1e-5
 
 def record(
     reference: Reference,
-    facts: Facts,
-    entries: list[Entry] | None,
-    room: prompts.Room,
-    origins: list[Origin],
+    facts: ModelFacts,
+    entries: list[PromptEntry] | None,
+    limits: prompts.LengthLimits,
+    origins: list[InputRecord],
     weight_dtypes: Sequence[str],
     run_dtypes: Sequence[str],
 ) -> Golden:
@@ -48,9 +48,9 @@ def record(
     tokenizer = load_tokenizer(reference.config, folders)
     notes = []
     if entries:
-        requests = prompts.from_entries(entries, facts, tokenizer, room)
+        requests = prompts.from_entries(entries, facts, tokenizer, limits)
     else:
-        requests = prompts.built_in(facts, tokenizer, room)
+        requests = prompts.built_in(facts, tokenizer, limits)
         if tokenizer is None:
             notes.append(
                 "The model has no tokenizer that loads, so the prompts are seeded token ids."
@@ -77,7 +77,7 @@ def record(
                 cause="its weights hold NaN or infinite values, so it cannot serve as a reference",
                 fix="fetch the model again, or use an earlier checkpoint",
             )
-        add(golden.NUDGED, reference.nudged(), "float32 noise")
+        add(golden.PERTURBED, reference.perturbed(), "float32 noise")
         _check_agreement(reference, traces, top_count(facts.vocab_size))
         for dtype in filter(reference.rounding_changes, weight_dtypes):
             add(golden.rounded(dtype), reference.with_weights(dtype), f"{dtype} weights")
@@ -113,7 +113,7 @@ def record(
 
 def _check_agreement(reference: Reference, traces: dict[str, Trace], top: int) -> None:
     """Noise is measured on PEFT's merge of each layer. A wrong one would widen every bound."""
-    kl = distance(traces[golden.EXACT], traces[golden.NUDGED], top).kl.mean()
+    kl = distance(traces[golden.EXACT], traces[golden.PERTURBED], top).kl.mean()
     if not kl <= _MOST_FLOAT32_KL:
         raise InputError(
             f"two float32 runs of {reference.base.folder.label} disagree, "
@@ -125,7 +125,9 @@ def _check_agreement(reference: Reference, traces: dict[str, Trace], top: int) -
         )
 
 
-def _continue_greedily(reference: Reference, facts: Facts, requests: list[prompts.Request]) -> Rows:
+def _continue_greedily(
+    reference: Reference, facts: ModelFacts, requests: list[prompts.Request]
+) -> ScoredPositions:
     chosen: list[list[int]] = [[] for _ in requests]
 
     def choose(index: int, step: int, logits: torch.Tensor) -> int:
@@ -134,7 +136,9 @@ def _continue_greedily(reference: Reference, facts: Facts, requests: list[prompt
 
     ids, steps = [r.ids for r in requests], [r.new_tokens for r in requests]
     decode(reference.exact, ids, steps, choose, facts.longrope_length, "reference: greedy tokens")
-    return Rows([Prompt(start, tuple(tokens)) for start, tokens in zip(ids, chosen, strict=True)])
+    return ScoredPositions(
+        [Prompt(start, tuple(tokens)) for start, tokens in zip(ids, chosen, strict=True)]
+    )
 
 
 def _probe_adapters(reference: Reference) -> tuple[list[Probe], Array]:
@@ -166,7 +170,7 @@ def _probe_adapters(reference: Reference) -> tuple[list[Probe], Array]:
     return probes, values[: len(probes)]
 
 
-def _token_texts(tokenizer: Any, rows: Rows, columns: Array) -> dict[int, str]:
+def _token_texts(tokenizer: Any, rows: ScoredPositions, columns: Array) -> dict[int, str]:
     """The tokens that a report may show, so that it needs no tokenizer."""
     if tokenizer is None:
         return {}

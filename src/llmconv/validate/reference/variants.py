@@ -15,7 +15,7 @@ from llmconv.hf.live.weights import Weights
 from llmconv.hf.stored import StoredModel
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.facts import read_facts
-from llmconv.validate.reference.weights import Nudged, Resized, StoredWeights
+from llmconv.validate.reference.weights import Perturbed, Resized, StoredWeights
 from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES
 
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
@@ -104,8 +104,8 @@ class Reference:
             return self.exact
         return self._plain(*known_differences.as_stored(self.config, self.merged, dtype))
 
-    def nudged(self) -> StreamedModel:
-        return self._plain(self.config, Nudged(self.merged))
+    def perturbed(self) -> StreamedModel:
+        return self._plain(self.config, Perturbed(self.merged))
 
     def computed_in(self, dtype: str, fused: bool = False) -> StreamedModel:
         model = StreamedModel(self.config, self._where, self.merged, False, dtype, fused)

@@ -69,7 +69,7 @@ class Rounded(Weights):
         round_in_place(out, self._dtype)
 
 
-class Nudged(Weights):
+class Perturbed(Weights):
     """Every weight moved in its last bits, so that each float32 operation rounds anew."""
 
     def __init__(self, inner: Weights) -> None:

@@ -1,1 +1,1 @@
-"""What can be validated. Each subject runs a golden file's prompts, and gives an Outcome."""
+"""What can be validated. Each subject runs a golden file's prompts, and gives a SubjectOutput."""

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.validate.golden.facts import Facts
+from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.prompts import Room
+from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import Recorder, Trace
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SubjectOutput:
     trace: Trace
     ran_on: str
     lengths: list[int]  # of the prompts that ran
@@ -40,17 +40,17 @@ class Subject(ABC):
     ignored_tensors: tuple[str, ...] = ()
 
     @abstractmethod
-    def check_fits(self, facts: Facts) -> None:
+    def check_fits(self, facts: ModelFacts) -> None:
         """Refuse a reference that is another model altogether."""
 
     @abstractmethod
-    def run(self, golden: Golden) -> Outcome: ...
+    def run(self, golden: Golden) -> SubjectOutput: ...
 
     def check_machine(self) -> None:  # noqa: B027
         """Only the subjects that need TensorRT-LLM have anything to check."""
 
-    def room(self, facts: Facts) -> Room:
-        return Room(facts.positions, facts.positions)
+    def limits(self, facts: ModelFacts) -> LengthLimits:
+        return LengthLimits(facts.positions, facts.positions)
 
 
 def recorder_for(golden: Golden) -> Recorder:

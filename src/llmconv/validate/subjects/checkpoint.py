@@ -18,10 +18,10 @@ from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import SCALING_TYPES
-from llmconv.validate.golden.facts import Facts, check_config_fits
+from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
 from llmconv.validate.golden.trace import batches
-from llmconv.validate.subjects.base import Outcome, Subject, recorder_for
+from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
 from llmconv.weights.floats import effective_precision
 
 if TYPE_CHECKING:
@@ -57,10 +57,10 @@ class CheckpointSubject(Subject):
         found = {effective_precision(source) for source in checkpoint.ranks}
         self.precision = found.pop() if len(found) == 1 else self.config.dtype
 
-    def check_fits(self, facts: Facts) -> None:
+    def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
 
-    def run(self, golden: Golden) -> Outcome:
+    def run(self, golden: Golden) -> SubjectOutput:
         prompts, recorder = golden.rows.prompts, recorder_for(golden)
         executor = Executor(
             self.config, self._checkpoint.graph, self._checkpoint.ranks, self.windows
@@ -80,7 +80,9 @@ class CheckpointSubject(Subject):
                 for index, logits in zip(batch, outputs, strict=True):
                     recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
         lengths = [len(prompt.ids) for prompt in prompts]
-        return Outcome(recorder.trace(), "the CPU", lengths, probed=self._find_probed_rows(golden))
+        return SubjectOutput(
+            recorder.trace(), "the CPU", lengths, probed=self._find_probed_rows(golden)
+        )
 
     def _beyond_the_executor(self) -> str | None:
         config, graph = self.config, self._checkpoint.graph

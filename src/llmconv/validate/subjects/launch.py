@@ -21,7 +21,7 @@ from llmconv.trtllm.machine import (
 from llmconv.trtllm.process import run_logged
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.trace import Recorder, shared_length
-from llmconv.validate.subjects.base import Outcome, Subject, recorder_for
+from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
 
 _CHILD = "llmconv.validate.subjects.trtllm_child"
 
@@ -43,7 +43,7 @@ def mpirun(ranks: int) -> list[str]:
 
 def run_in_child(
     subject: Subject, golden: Golden, job: Json, launch: Launch, notes: list[str]
-) -> Outcome:
+) -> SubjectOutput:
     prompts, requests = golden.rows.prompts, _requests(subject, golden)
     if skipped := len(prompts) - len(requests):
         notes = [
@@ -78,25 +78,25 @@ def run_in_child(
     gpus = launch.gpus
     ran_on = f"the {gpus[0].name}" if len(gpus) == 1 else f"{len(gpus)} x {gpus[0].name}"
     lengths = [len(prompts[index].ids) for index in tokens]
-    return Outcome(recorder.trace(), ran_on, lengths, tokens, notes=tuple(notes))
+    return SubjectOutput(recorder.trace(), ran_on, lengths, tokens, notes=tuple(notes))
 
 
 def _requests(subject: Subject, golden: Golden) -> list[Json]:
-    room = subject.room(golden.facts)
+    limits = subject.limits(golden.facts)
     requests = [
         {
             "index": index,
             "ids": prompt.ids,
-            "new_tokens": min(len(prompt.continuation), room.total - len(prompt.ids)),
+            "new_tokens": min(len(prompt.continuation), limits.max_total - len(prompt.ids)),
             "first_scored": prompt.scored.start,
         }
         for index, prompt in enumerate(golden.rows.prompts)
-        if len(prompt.ids) <= min(room.prompt, room.total - 1)
+        if len(prompt.ids) <= min(limits.max_prompt, limits.max_total - 1)
     ]
     if not requests:
         raise InputError(
             f"no prompt of the golden file fits {subject.folder.label}, "
-            f"which takes {room.prompt} tokens",
+            f"which takes {limits.max_prompt} tokens",
             fix="record it with shorter --prompts, or validate with --model-dir",
         )
     return requests

@@ -10,12 +10,12 @@ from llmconv.files.folders import Folder
 from llmconv.hf.live.structure import live_namer, transposed_weights
 from llmconv.hf.stored import open_stored_model
 from llmconv.store.manifest import read_manifest
-from llmconv.validate.golden.facts import Facts, check_model_fits
+from llmconv.validate.golden.facts import ModelFacts, check_model_fits
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden, Probe
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
-from llmconv.validate.subjects.base import Outcome, Subject, recorder_for
+from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
 from llmconv.weights.floats import effective_precision
 
 if TYPE_CHECKING:
@@ -36,10 +36,10 @@ class MergedSubject(Subject):
         self.folder, self.manifest = folder, read_manifest(folder)
         self.dtype, self.precision = self._model.facts.dtype, effective_precision(stored.files)
 
-    def check_fits(self, facts: Facts) -> None:
+    def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
 
-    def run(self, golden: Golden) -> Outcome:
+    def run(self, golden: Golden) -> SubjectOutput:
         prompts, recorder, edge = (
             golden.rows.prompts,
             recorder_for(golden),
@@ -63,7 +63,7 @@ class MergedSubject(Subject):
                 edge,
                 "merged folder: decoding",
             )
-        return Outcome(
+        return SubjectOutput(
             recorder.trace(),
             "the CPU" if self._model.device == "cpu" else "the GPU",
             [len(prompt.ids) for prompt in prompts],

@@ -12,10 +12,10 @@ from llmconv.trtllm.machine import (
     require_gpus,
     require_trtllm,
 )
-from llmconv.validate.golden.facts import Facts, check_config_fits
+from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.prompts import Room
-from llmconv.validate.subjects.base import Outcome, Subject
+from llmconv.validate.golden.prompts import LengthLimits
+from llmconv.validate.subjects.base import Subject, SubjectOutput
 from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
 from llmconv.validate.subjects.merged import MergedSubject
 
@@ -46,12 +46,12 @@ class EngineSubject(Subject):
                 fix="build it again with llmconv's defaults",
             )
 
-    def check_fits(self, facts: Facts) -> None:
+    def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
 
-    def room(self, facts: Facts) -> Room:
+    def limits(self, facts: ModelFacts) -> LengthLimits:
         build = self._engine.build
-        return Room(build.longest_prompt, min(facts.positions, build.max_seq_len))
+        return LengthLimits(build.longest_prompt, min(facts.positions, build.max_seq_len))
 
     def check_machine(self) -> None:
         version, _ = require_engine_backend("validating an engine")
@@ -83,7 +83,7 @@ class EngineSubject(Subject):
                 )
         self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
 
-    def run(self, golden: Golden) -> Outcome:
+    def run(self, golden: Golden) -> SubjectOutput:
         build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
         if pipelined and (build.gather_context_logits or build.gather_generation_logits):
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
@@ -127,7 +127,7 @@ class PyTorchBackendSubject(MergedSubject):
         gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
         self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
 
-    def run(self, golden: Golden) -> Outcome:
+    def run(self, golden: Golden) -> SubjectOutput:
         # The backend reads windows from the folder's config, as it will when it serves.
         job = {"backend": "pytorch", "logits": True, "needs_context": True}
         job |= {"tp_size": self._tp_size, "dtype": self.dtype}

@@ -20,7 +20,7 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _own = threading.local()
 
 
-class Sink:
+class OutputWriter:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._direct: int | None = None
@@ -55,7 +55,7 @@ class Sink:
                 os.close(descriptor)
 
     def _write_pages(self, data: memoryview, offset: int) -> int:
-        """Returns how many bytes went directly, which may be none."""
+        """Write the whole pages of `data` with O_DIRECT. Returns the bytes written, or 0."""
         pages = np.frombuffer(data, np.uint8)[: len(data) - len(data) % _PAGE]
         if self._direct is None or not self._direct_works or not len(pages):
             return 0
@@ -73,7 +73,7 @@ class Sink:
 
 
 def scratch(purpose: str, size: int, offset: int) -> NDArray[np.uint8]:
-    """Bytes that this thread reuses, placed so that they can go to `offset` without a copy."""
+    """A buffer that this thread reuses, aligned like the file `offset` so O_DIRECT can take it."""
     buffer: NDArray[np.uint8] | None = getattr(_own, purpose, None)
     if buffer is None or len(buffer) < size + _PAGE:
         buffer = np.frombuffer(mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE), np.uint8)

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 _TRANSPOSED_BYTES = 1 << 24
 
 
-class Derived(TensorSource):
-    """Operands, by key. They start from rounded values, so one pass gives the bytes of two."""
+class TransformedTensors(TensorSource):
+    """Each operand as a tensor of its own, named by `Operand.key`.
+
+    `source` is already rounded to the output dtype. So `convert --adapter-dir` starts from the
+    same values that `merge` would have written, and gives the same bytes as the two steps.
+    """
 
     def __init__(self, source: TensorSource, operands: Iterable[Operand]) -> None:
         self._source = source
