@@ -80,6 +80,10 @@ def test_two_ranks_under_mpirun(cli, doubles, engine):
     assert sorted(call["rank"] for call in doubles.calls("generate")) == [0, 0, 0, 1, 1, 1]
 
 
+def failed_checks(ran):
+    return {check["name"] for check in ran.json["checks"] if not check["passed"]}
+
+
 def fill_with_junk():
     with edited_tensors(Path("trt_engine/rank0.engine")) as tensors:
         weight = tensors["transformer.layers.0.attention.qkv.weight"]
@@ -92,7 +96,7 @@ def test_pipeline_stages_are_compared_by_their_tokens(cli, doubles, engine):
     assert "by its greedy tokens only" in cli(*words, "--report", "r.html").out
     assert not any(call["logits"] for call in doubles.calls("generate"))
     fill_with_junk()
-    cli(*words, code=1)
+    assert failed_checks(cli(*words, "--json", code=1)) == {"greedy_margin"}
 
 
 def test_junk_weights_fail(cli, engine):
@@ -182,7 +186,7 @@ def test_the_pytorch_backend_on_1_3(cli, refused, doubles, tuned):
     words = ["validate", "--golden", tuned / "golden", "--runtime", "trtllm", "--merged-dir"]
     assert "no engine was involved" in cli(*words, "merged-bf16").out
     assert doubles.calls("shutdown")
-    cli(*words, tuned / "base", code=1)
+    assert "The adapter is missing" in cli(*words, tuned / "base", code=1).out
     doubles.set(runner="short context")
     assert "too few" in cli(*words, "merged-bf16", code=4).err
     assert "no falcon model" in refused(*words, make_model(Path("falcon"), "falcon"))
@@ -212,13 +216,7 @@ def test_rounding_a_float32_base_is_not_taken_for_its_adapter(cli, doubles, tune
     cli("convert", "--model-dir", base, "--dtype", "bfloat16")
     cli("build", "--gather-context-logits")
     Path("tensorrt_llm.py").write_text("raise SystemExit('imported from the working directory')")
-    cli(
-        "validate",
-        "--model-dir",
-        base,
-        "--adapter-dir",
-        "faint",
-        "--engine-dir",
-        "trt_engine",
-        code=1,
-    )
+    words = ["validate", "--adapter-dir", "faint", "--engine-dir", "trt_engine", "--json"]
+    ran = cli(*words, code=1)
+    assert failed_checks(ran) == {"adapter_missing_in_logits"}
+    assert "The adapter is missing" in ran.json["causes"][0]

@@ -23,7 +23,7 @@ from support.models import (
     make_model,
     read_json,
 )
-from support.processes import SHARED, needs_shared
+from support.processes import lacks_shared, needs_shared, shared_folders
 
 import llmconv
 from llmconv.convert.families import MODEL_TYPES, describe, naming_of
@@ -330,9 +330,7 @@ def test_the_automatic_dtype(tmp_path, stored, chosen):
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    "case", sorted(SHARED.glob("conformance/cases/*")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("case", shared_folders("conformance/cases"), ids=lambda path: path.name)
 def test_the_executor_matches_nvidias_graph(case):
     recorded = load_file(case / "logits.safetensors")
     for layout in ("tp1-pp1.json", max(case.glob("tp*.json")).name):
@@ -340,3 +338,13 @@ def test_the_executor_matches_nvidias_graph(case):
         found = execute("trt_ckpt", recorded["input_ids"][0].tolist(), 8)
         assert (found - recorded["trtllm_logits"][0]).abs().max() < 1e-4
         shutil.rmtree("trt_ckpt")
+
+
+def test_in_ci_an_unreadable_shared_folder_is_not_skipped(tmp_path, monkeypatch):
+    (broken := tmp_path / "shared").symlink_to("gone")
+    monkeypatch.setenv("CI", "true")
+    assert not lacks_shared(broken)
+    assert [case.exists() for case in shared_folders("conformance/cases", broken)] == [False]
+    assert lacks_shared(tmp_path / "absent")
+    monkeypatch.delenv("CI")
+    assert lacks_shared(broken)

@@ -11,6 +11,7 @@ from support.models import edit_json, edited_tensors, make_adapter, make_model
 import llmconv
 from llmconv.validate.executor import positions
 
+NO_GUESS = None  # the evidence shows no cause, so none may be claimed
 LAYER = "transformer.layers.1."
 Q, K, V = slice(0, 64), slice(64, 96), slice(96, 128)
 
@@ -45,18 +46,18 @@ def k_and_v_swapped(tensors):
 
 IN_TENSORS = {
     "swapped K heads": (swapped_k_heads, 1, "attention", "suspect Q, K"),
-    "K and V swapped": (k_and_v_swapped, 1, "attention", ""),
+    "K and V swapped": (k_and_v_swapped, 1, "attention", NO_GUESS),
     "fc and gate swapped": (
         lambda t: swap(t, f"{LAYER}mlp.fc.weight", f"{LAYER}mlp.gate.weight"),
         1,
         "mlp",
-        "",
+        NO_GUESS,
     ),
     "swapped norms": (
         lambda t: swap(t, f"{LAYER}input_layernorm.weight", f"{LAYER}post_layernorm.weight"),
         1,
         "attention",
-        "",
+        NO_GUESS,
     ),
     "scaled by 1.1": (
         lambda t: t["transformer.layers.2.mlp.proj.weight"].mul_(1.1),
@@ -71,7 +72,7 @@ IN_TENSORS = {
         "missing bias",
     ),
     "a NaN": (lambda t: t[f"{LAYER}mlp.fc.weight"][3].fill_(torch.nan), 1, "mlp", "not finite"),
-    "one head row": (lambda t: t["lm_head.weight"][77].mul_(0.9), None, "head", ""),
+    "one head row": (lambda t: t["lm_head.weight"][77].mul_(0.9), None, "head", NO_GUESS),
     "the embedding": (
         lambda t: t["transformer.vocab_embedding.weight"].mul_(1.05),
         None,
@@ -81,11 +82,19 @@ IN_TENSORS = {
 }
 
 
+def assert_cause(result, cause):
+    if cause is NO_GUESS:
+        assert result.causes == ()
+    else:
+        assert cause
+        assert cause in " ".join(result.causes)
+
+
 def caught(models, family, layer, part, cause):
     result = llmconv.validate(golden=models / f"{family}.golden", checkpoint_dir="trt_ckpt")
     assert result.verdict == "mismatch"
     assert (result.first_divergence.layer, result.first_divergence.part) == (layer, part)
-    assert cause in " ".join(result.causes)
+    assert_cause(result, cause)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -112,7 +121,7 @@ def test_unreordered_falcon_qkv(models):
     ]
     with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
         tensors[f"{LAYER}attention.qkv.weight"] = stored.half()
-    caught(models, "falcon", 1, "attention", "")
+    caught(models, "falcon", 1, "attention", NO_GUESS)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +136,7 @@ def test_two_rank_files_swapped(models, layout, files, place):
     second.write_bytes(contents[0])
     first.write_bytes(contents[1])
     if place:
-        caught(models, "llama", *place, "")
+        caught(models, "llama", *place, NO_GUESS)
     else:  # a middle stage has no head, and computes the same either way round
         assert llmconv.validate(golden=models / "llama.golden", checkpoint_dir="trt_ckpt").verified
 
@@ -172,7 +181,7 @@ def tuned(request, tmp_path_factory):
 @pytest.mark.parametrize(
     ("scales", "layer", "cause"),
     [
-        ([1, 1, 1], None, ""),
+        ([1, 1, 1], None, NO_GUESS),
         ([0, 0, 0], 0, "bare base"),
         ([0.5] * 3, 0, "% of its scale"),
         ([1, 0, 1], 1, "missing in model.layers.1."),
@@ -190,7 +199,7 @@ def test_the_adapter_must_arrive(tuned, subject, scales, layer, cause):
     result = llmconv.validate(golden=tuned / "golden", **{subject: output})
     assert result.verified is (layer is None), result.checks
     assert (result.first_divergence and result.first_divergence.layer) == layer
-    assert cause in " ".join(result.causes)
+    assert_cause(result, cause)
 
 
 def test_logits_alone_would_miss_one_unmerged_layer(tmp_path):

@@ -20,7 +20,24 @@ def skip_unless(present, what):
 
 
 needs_mpi = skip_unless(shutil.which("mpirun"), "Open MPI")
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
+
+
+def lacks_shared(shared=SHARED):
+    """In CI, only an absent folder is a reason to skip. An unreadable one must fail the test."""
+    if os.environ.get("CI"):
+        return not os.path.lexists(shared)
+    return not os.access(shared / "conformance", os.R_OK)
+
+
+def shared_folders(name, shared=SHARED):
+    """Never empty, since pytest would skip a test that has no parameters."""
+    try:
+        return sorted((shared / name).iterdir()) or [shared / name / "none"]
+    except OSError:
+        return [shared / name / "unreadable"]
+
+
+needs_shared = pytest.mark.skipif(lacks_shared(), reason="needs ../shared")
 
 
 def mpirun(count):
