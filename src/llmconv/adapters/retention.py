@@ -1,11 +1,8 @@
 """Measures how much of an adapter's change survives rounding to the output dtype."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +10,7 @@ from llmconv.adapters.terms import Overlay, Stored
 from llmconv.events import warn
 from llmconv.hf.model import Model
 from llmconv.weights.floats import narrow, tuned_for_blocks, widen
-from llmconv.weights.source import FLOAT_NAMES, TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
 
 _SAMPLED_BLOCKS = 2
 _ENOUGH_KEPT = 0.8

@@ -4,20 +4,14 @@ Each tensor of the merged model is a tree of terms, such as LowRank(Stored(W), B
 W + scale * B @ A. A term computes a few float32 rows when it is asked, so no tensor is held whole.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from llmconv.weights.source import TensorInfo, TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorInfo, TensorSource
 
 
 class Term(ABC):

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
 from llmconv.convert.families import MODEL_TYPES
+from llmconv.convert.plan import Plan
 from llmconv.events import note, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.prompt_file import read_prompts
@@ -24,16 +24,13 @@ from llmconv.validate.judge.comparison import compare
 from llmconv.validate.reports import check_reports, write_reports
 from llmconv.validate.subjects.base import Subject
 
-if TYPE_CHECKING:
-    from llmconv.convert.plan import Plan
-
 
 class ValidateJob(Job[ValidationResult]):
     def __init__(
         self,
         options: ValidateOptions,
         fine_tune: FineTune | None = None,
-        after: "Plan | BuildPlan | None" = None,
+        after: Plan | BuildPlan | None = None,
     ) -> None:
         """`after` plans the checkpoint or engine that is yet to be written."""
         self.options, self._after = options, after

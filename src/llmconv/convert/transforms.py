@@ -1,16 +1,10 @@
 """Source tensors that are transposed, scaled or multiplied before their rows are taken."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from llmconv.convert.rules import Operand
-from llmconv.weights.source import TensorInfo, TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorInfo, TensorSource
 
 _TRANSPOSED_BYTES = 1 << 24
 

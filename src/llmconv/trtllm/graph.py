@@ -41,6 +41,10 @@ class Graph:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
 
+    def with_fixed_epsilon(self) -> "Graph":
+        fixed = FIXED_EPSILON
+        return replace(self, attention_epsilon=fixed, mlp_epsilon=fixed, final_epsilon=fixed)
+
     def with_biases(self, qkv: bool, dense: bool, mlp: bool) -> "Graph":
         return replace(self, qkv_bias=qkv, dense_bias=dense, mlp_bias=mlp)
 

@@ -3,21 +3,21 @@
 from pathlib import Path
 
 from llmconv.errors import RunError
+from llmconv.trtllm.checkpoint import CONVERT_AGAIN
 from llmconv.trtllm.process import last_lines
 
-_CONVERT_AGAIN = "convert the model again with `llmconv convert`"
-_REBUILD = "build it again on this machine with `llmconv build --force`"
+BUILD_AGAIN = "build it again on this machine with `llmconv build --force`"
 # The most specific come first: "Engine building failed" follows most of the others.
 _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
     (
         ("Required but not provided tensors",),
         "the checkpoint lacks tensors that this TensorRT-LLM needs",
-        _CONVERT_AGAIN,
+        CONVERT_AGAIN,
     ),
     (
         ("not the same shape as the original",),
         "a tensor does not have the shape that the config implies",
-        _CONVERT_AGAIN,
+        CONVERT_AGAIN,
     ),
     (
         ("Unsupported model architecture",),
@@ -50,8 +50,8 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
         "Open MPI cannot start directly under srun",
         "put `mpirun -n 1` before the command",
     ),
-    (("generated on an incompatible device",), "the engine is for another GPU", _REBUILD),
-    (("!= real length",), "the engine is from another TensorRT-LLM version", _REBUILD),
+    (("generated on an incompatible device",), "the engine is for another GPU", BUILD_AGAIN),
+    (("!= real length",), "the engine is from another TensorRT-LLM version", BUILD_AGAIN),
     (("No space left on device",), "the disk is full", "free some space"),
     (
         ("Could not find any implementation for node",),

@@ -1,20 +1,14 @@
 """The weight files of a folder, single or sharded, as one source."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, parse_as
 from llmconv.files.folders import Folder, hub_errors
 from llmconv.text import listing
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
-from llmconv.weights.source import TensorInfo, TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorInfo, TensorSource
 
 
 class _Index(Document):

@@ -4,19 +4,13 @@ bfloat16 is held as uint16, and converted with integer arithmetic: numpy vectori
 makes it faster than a cast through ml_dtypes, and there is nothing more to import.
 """
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from llmconv.errors import InputError
-from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, TensorSource, main_dtype
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, Array, TensorSource, main_dtype
 
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
@@ -88,10 +82,4 @@ def effective_precision(source: TensorSource) -> str:
             fits_bfloat16 &= not (sample.view(np.uint32) & 0xFFFF).any()
             with np.errstate(over="ignore"):
                 fits_float16 &= bool((sample.astype(np.float16) == sample).all())
-    return (
-        "bfloat16"
-        if fits_bfloat16
-        else "float16"
-        if fits_float16 or stored == "float16"
-        else "float32"
-    )
+    return "bfloat16" if fits_bfloat16 else "float16" if fits_float16 else stored

@@ -1,21 +1,15 @@
 """One PyTorch `.bin` file, opened without running any code that it may hold."""
 
-from __future__ import annotations
-
 import threading
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from llmconv.errors import InputError
 from llmconv.files.documents import refuse_lfs_pointer, unreadable
 from llmconv.weights.floats import storage_type
-from llmconv.weights.source import TensorInfo, TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorInfo, TensorSource
 
 _DTYPES = {
     torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64",

@@ -1,19 +1,13 @@
 """One safetensors file, read with pread: a memory map would count as resident memory."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmconv.errors import RunError
 from llmconv.files.documents import unreadable
 from llmconv.weights.header import read_header
-from llmconv.weights.source import TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorSource
 
 
 class SafetensorsFile(TensorSource):

@@ -1,7 +1,5 @@
 """Streams output files. Every byte has its offset in advance, so threads write in any order."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,15 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmconv.weights.direct_io import OutputWriter, scratch
 from llmconv.weights.floats import storage_type, tuned_for_blocks
 from llmconv.weights.layout import OutputFile, Span
-from llmconv.weights.source import TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorSource
 
 _JOB_BYTES = 7 << 20
 _MOST_THREADS = 4  # each holds a job in memory, and more would only wait for the disk
@@ -32,7 +26,7 @@ class _Target:
     offset: int
     row_bytes: int
 
-    def within(self, rows: range) -> _Target:
+    def within(self, rows: range) -> "_Target":
         kept = range(max(rows.start, self.span.rows.start), min(rows.stop, self.span.rows.stop))
         offset = self.offset + (kept.start - self.span.rows.start) * self.row_bytes
         span = Span(self.span.tensor, kept, self.span.columns)

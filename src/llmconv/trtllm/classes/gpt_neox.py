@@ -3,19 +3,16 @@
 from dataclasses import replace
 
 from llmconv.trtllm.config import CheckpointConfig, Section
-from llmconv.trtllm.graph import FIXED_EPSILON, Graph, ModelClass, plain_graph
+from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
 
 
 def _graph(config: CheckpointConfig, keys: Section) -> Graph:
     return replace(
-        plain_graph(config, reads_head_size=False),
+        plain_graph(config, reads_head_size=False).with_fixed_epsilon(),
         kv_heads=config.num_attention_heads,
         intermediate=4 * config.hidden_size,
         block="parallel",
         mlp_norm="post_attention_layernorm",
-        attention_epsilon=FIXED_EPSILON,
-        mlp_epsilon=FIXED_EPSILON,
-        final_epsilon=FIXED_EPSILON,
         scales_rope_past_table=False,
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llmconv.trtllm.config import CheckpointConfig, Section
-from llmconv.trtllm.graph import FIXED_EPSILON, Graph, ModelClass, plain_graph
+from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
 
 
 class Keys(Section):
@@ -12,14 +12,11 @@ class Keys(Section):
 
 def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
     return replace(
-        plain_graph(config, reads_head_size=False),
+        plain_graph(config, reads_head_size=False).with_fixed_epsilon(),
         kv_heads=config.num_attention_heads,
         block="sequential" if keys.do_layer_norm_before else "post_norm",
         final_norm=keys.do_layer_norm_before,
         position_table=True,
-        attention_epsilon=FIXED_EPSILON,
-        mlp_epsilon=FIXED_EPSILON,
-        final_epsilon=FIXED_EPSILON,
     )
 
 

@@ -1,12 +1,9 @@
 """The golden file: all that a comparison needs of the reference, as one safetensors file."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -20,9 +17,7 @@ from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.trace import SKETCH_WIDTH, Prompt, ScoredPositions, Trace, top_count
 from llmconv.weights.safetensors_file import SafetensorsFile
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 FORMAT = 1
 _KEY = "llmconv_golden"

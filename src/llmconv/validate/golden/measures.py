@@ -1,16 +1,11 @@
 """Distances between two traces."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmconv.validate.golden.trace import Trace
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 _RIVALS = 5
 

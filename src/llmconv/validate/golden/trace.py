@@ -4,17 +4,13 @@ Whole logits would fill gigabytes. At each position a trace keeps the reference'
 a slice of the vocabulary that moves from position to position, and the total mass of the rest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 # These belong to the golden format: a file recorded with other values could not be read.
 TOP_TOKENS = 128

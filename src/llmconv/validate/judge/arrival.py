@@ -1,11 +1,8 @@
 """Proof that an adapter arrived. Its change can be smaller than rounding noise, so closeness to
 the reference is not enough: the subject must lie at the adapter's end of the line from the base."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +11,7 @@ from llmconv.validate.golden.file import BASE, EXACT, Golden
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds
 from llmconv.weights.floats import narrow, widen
-from llmconv.weights.source import FLOAT_CODES
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import FLOAT_CODES, Array
 
 TOLERANCE = 0.25  # of the adapter's change; another tool's merge may round differently
 _TOO_UNSURE = 0.75

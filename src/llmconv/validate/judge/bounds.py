@@ -1,10 +1,7 @@
 """What a right subject may differ by, from the reference's own measured noise."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +10,7 @@ from llmconv.validate.golden.file import EXACT, PERTURBED, Golden, computed_in
 from llmconv.validate.golden.measures import Distance, distance, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.subjects.base import Subject
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 NOISE_FACTOR = 3
 TOO_NOISY_KL = 0.05

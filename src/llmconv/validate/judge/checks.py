@@ -1,10 +1,7 @@
 """The checks that a subject must pass, and the doubts that passing them would leave."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +14,7 @@ from llmconv.validate.golden.trace import shared_length
 from llmconv.validate.judge import arrival
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.subjects.base import Subject, SubjectOutput
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 
 @dataclass(frozen=True)

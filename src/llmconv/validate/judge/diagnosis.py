@@ -1,9 +1,6 @@
 """After a mismatch: where the subject first goes wrong, and what the evidence suggests."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +14,7 @@ from llmconv.validate.golden.trace import ScoredPositions, Trace
 from llmconv.validate.judge.arrival import Share
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.subjects.base import Subject
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 _EXPLAINED = 0.05  # a cause must leave no more than this share of the error
 

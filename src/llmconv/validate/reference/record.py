@@ -1,9 +1,7 @@
 """Runs the reference, and gathers the results into a Golden."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +24,7 @@ from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
 from llmconv.version import __version__
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 _NAMED_RIVALS = 64
 _MOST_FLOAT32_KL = 1e-5

@@ -1,10 +1,7 @@
 """What every subject offers to the one comparison."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
@@ -13,9 +10,7 @@ from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import Recorder, Trace
-
-if TYPE_CHECKING:
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 
 @dataclass(frozen=True)

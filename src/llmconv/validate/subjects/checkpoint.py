@@ -1,12 +1,10 @@
 """A checkpoint as the subject, run by the CPU executor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from llmconv.errors import InputError
 from llmconv.events import task
@@ -23,11 +21,7 @@ from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
 from llmconv.validate.golden.trace import batches
 from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
 from llmconv.weights.floats import effective_precision
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 _POSITION_TYPES = (
     "learned_absolute",

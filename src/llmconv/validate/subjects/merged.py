@@ -1,10 +1,7 @@
 """A merged folder as the subject, run by transformers in float32."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
+from torch import Tensor
 
 from llmconv.files.folders import Folder
 from llmconv.hf.live.structure import live_namer, transposed_weights
@@ -17,11 +14,7 @@ from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
 from llmconv.weights.floats import effective_precision
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from llmconv.weights.source import Array
+from llmconv.weights.source import Array
 
 
 class MergedSubject(Subject):

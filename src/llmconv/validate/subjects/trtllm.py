@@ -5,6 +5,7 @@ from llmconv.events import warn
 from llmconv.files.folders import Folder
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.machine import (
     package_version,
     release,
@@ -20,7 +21,6 @@ from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
 from llmconv.validate.subjects.merged import MergedSubject
 
 _NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
-_REBUILD = "build it again on this machine with `llmconv build --force`"
 
 
 class EngineSubject(Subject):
@@ -68,7 +68,7 @@ class EngineSubject(Subject):
                     f"{self.folder.label} was built with {name} {built}, "
                     f"but {installed} is installed",
                     cause="an engine runs only with the versions that built it",
-                    fix=f"install {built}, or {_REBUILD}",
+                    fix=f"install {built}, or {BUILD_AGAIN}",
                 )
         built_on = (self.manifest and self.manifest.gpu) or {}
         for gpu in gpus:
@@ -79,7 +79,7 @@ class EngineSubject(Subject):
                     f"({built_on['compute_capability']}); "
                     f"this is the {gpu.name} ({gpu.compute_capability})",
                     cause="an engine runs only on the compute capability that built it",
-                    fix=_REBUILD,
+                    fix=BUILD_AGAIN,
                 )
         self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
 
