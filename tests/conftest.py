@@ -30,10 +30,19 @@ class Ran:
         return json.loads(self.out)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _not_the_users_cache(tmp_path_factory):
+    """For the fixtures that outlive a test. Each test then gets a cache of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path.parent))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / f"{tmp_path.name}-cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

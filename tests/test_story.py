@@ -49,13 +49,13 @@ def test_every_step_works_or_stops_with_the_fix(cli, refused, tmp_path):
     converted = cli("convert", "--model-dir", "merged-bf16")
     assert "MQA" in converted.out
     assert "num_kv_heads = 3 misleads" in converted.err
-    cli(*shlex.split(converted.out.rpartition("next: llmconv")[2]))
-    checked = cli(
-        "validate", "--model-dir", base, "--adapter-dir", "lora", "--checkpoint-dir", "trt_ckpt"
-    )
+    checked = cli(*shlex.split(converted.out.rpartition("next: llmconv")[2]))
+    assert f"reference: {base} + {tmp_path / 'lora'}, unmerged" in checked.out
     assert "checkpoint verified on the CPU" in checked.out
     cli("validate", "--model-dir", base, "--checkpoint-dir", "trt_ckpt", code=1)
-    assert "--gemm_plugin auto" in cli("build", "--dry-run").out
+    planned = cli("build", "--dry-run")
+    assert "--gemm_plugin auto" in planned.out
+    assert f"--adapter-dir {tmp_path / 'lora'} --engine-dir" in planned.err
 
     edit_json(tmp_path / "trt_ckpt/config.json", num_key_value_heads=3)  # the patch that gave junk
     assert "is BF16 [320, 192], expected BF16 [576, 192]" in refused("build")

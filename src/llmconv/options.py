@@ -147,6 +147,9 @@ class ReferenceOptions(FineTuneOptions):
         None, FILE, "Lines of text, or JSON Lines of text, chat messages or token ids."
     )
     device: str = option("cpu", one_of("cpu", "cuda"), "Where transformers runs.")
+    no_cache: bool = option(
+        False, SWITCH, "Run the reference anew, and keep it out of the cache.", RECIPE
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

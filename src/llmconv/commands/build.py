@@ -8,6 +8,7 @@ from llmconv.build.flags import warn_of_unknown_flags
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine
 from llmconv.build.toolchain import Toolchain, check_machine
+from llmconv.commands.fine_tune import traced_back
 from llmconv.commands.job import FolderJob
 from llmconv.convert.plan import Plan
 from llmconv.events import note, warn
@@ -107,5 +108,7 @@ class BuildJob(FolderJob[BuildResult]):
             attention_windows=tuple(plan.windows) if plan.windows else None,
             log=None if self.options.dry_run else output / LOG,
             serve_command=serve_command,
-            next_command=ValidateOptions.command_line(**self._reference(), engine_dir=output),
+            next_command=ValidateOptions.command_line(
+                **traced_back(self._reference()), engine_dir=output
+            ),
         )

@@ -68,7 +68,7 @@ class ConvertJob(FolderJob[ConvertResult]):
             self._group,
             self.options.threads,
         )
-        reference, output = self._fine_tune.as_options(), self.options.output_dir
+        reference, output = self._fine_tune.as_reference(), self.options.output_dir
         return self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
 
     def _fetch_and_check(self) -> None:

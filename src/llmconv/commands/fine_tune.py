@@ -1,15 +1,17 @@
 """A base model and its adapters, opened together. The jobs of a recipe share one."""
 
+import os
 from typing import Any
 
 from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
-from llmconv.files.folders import Folder, open_folder
+from llmconv.events import Silent, listening
+from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
 from llmconv.hf.model import Model, named_model, tie_stored_copy
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
-from llmconv.store.manifest import InputSnapshot
+from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.text import counted
 
 
@@ -74,10 +76,30 @@ class FineTune:
             "adapter_revision": options.adapter_revision,
         }
 
+    def as_reference(self) -> dict[str, Any]:
+        """The options with which to validate an output that was made from this model."""
+        return traced_back(self.as_options())
+
     def _overlay(self, base: Model) -> None:
         from llmconv.adapters.overlay import apply_adapters
 
         self.base, self.merged = base, apply_adapters(base, self.adapters)
+
+
+def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
+    """If these options name a merged folder, those of the base and adapters behind it.
+
+    Validating against them proves the merge too. Inputs that have since gone cannot serve.
+    """
+    location = fine_tune["model_dir"]
+    if fine_tune.get("adapter_dir") or not os.path.isdir(location):
+        return fine_tune
+    with listening(Silent()):
+        manifest = read_manifest(local_folder(location))
+    if manifest is None or manifest.kind != "merged":
+        return fine_tune
+    at_hand = all(item.commit or os.path.isdir(item.location) for item in manifest.inputs)
+    return (manifest.fine_tune_options() if at_hand else None) or fine_tune
 
 
 def _adapter_folders(options: FineTuneOptions) -> list[Folder]:
