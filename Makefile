@@ -38,6 +38,7 @@ out/demo/adapter/adapter_config.json: demo/train_adapter.py | setup
 
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/validation.py $(ARGS)
 
 setup: $(VENV)/.installed
 setup-pinned: $(PINNED)/.installed

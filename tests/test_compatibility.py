@@ -17,9 +17,10 @@ from llmconv.store.manifest import read_manifest
 SAMPLES = TESTS / "samples"
 
 
-def make_sample_model():
+def make_sample_model(family="mistral", **settings):
     """The model behind the samples. RandomState's numbers are the same in every release."""
-    base = make_model(Path("base"), "mistral", hidden_size=32, num_hidden_layers=1, vocab_size=24)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 24}
+    base = make_model(Path("base"), family, **sizes, **settings)
     make_adapter(Path("lora"), base)
     chance = np.random.RandomState(0)
     for file in ("base/model.safetensors", "lora/adapter_model.safetensors"):
@@ -28,14 +29,16 @@ def make_sample_model():
                 tensors[name].copy_(torch.from_numpy(chance.normal(0, 0.3, tensors[name].shape)))
 
 
-def test_a_golden_file_of_format_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_golden_file(version):
     make_sample_model()
     for adapter, verdict in (("lora", "verified"), (None, "mismatch")):
         llmconv.convert(model_dir="base", adapter_dir=adapter, force=True)
         result = llmconv.validate(
-            golden=SAMPLES / "golden-1.safetensors", checkpoint_dir="trt_ckpt"
+            golden=SAMPLES / f"golden-{version}.safetensors", checkpoint_dir="trt_ckpt"
         )
         assert result.verdict == verdict
+        assert any("format 1" in note for note in result.notes) is (version == 1)
 
 
 def test_a_manifest_of_format_1():
@@ -69,3 +72,12 @@ def test_a_change_of_the_surface_is_noticed():
     now = {"f(a) default": "3", "f(c) default": "None", "f(d) default": surface.REQUIRED}
     assert surface.broken_promises(released, now).keys() == {"f(a) default", "f(b) default"}
     assert surface.newly_required(released, now) == ["f(d) default"]
+
+
+@pytest.mark.parametrize("subject", ["checkpoint_dir", "merged_dir"])
+def test_a_qwen3_golden_file_from_before_its_epsilon_was_folded(subject):
+    make_sample_model("qwen3", head_dim=8)
+    write = llmconv.convert if subject == "checkpoint_dir" else llmconv.merge
+    output = write(model_dir="base", adapter_dir="lora").output_dir
+    golden = SAMPLES / "golden-1-qwen3.safetensors"
+    assert llmconv.validate(golden=golden, **{subject: output}).verified

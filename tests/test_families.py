@@ -303,7 +303,7 @@ def test_windows_travel_with_the_checkpoint(cli, tmp_path):
 
 
 def test_qwen3_multi_head_rows_are_interleaved(tmp_path):
-    model = make_model(tmp_path / "model", "qwen3", num_key_value_heads=4)
+    model = make_model(tmp_path / "model", "qwen3", num_key_value_heads=4, rms_norm_eps=1e-5)
     llmconv.convert(model_dir=model)
     parts = [
         load_file(model / "model.safetensors")[f"model.layers.0.self_attn.{p}_proj.weight"]

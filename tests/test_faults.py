@@ -11,7 +11,7 @@ from support.models import edit_json, edited_tensors, make_adapter, make_model
 import llmconv
 from llmconv.validate.executor import positions
 
-NO_GUESS = None  # the evidence shows no cause, so none may be claimed
+NO_GUESS = None  # nothing is wrong, so no cause may be claimed
 LAYER = "transformer.layers.1."
 Q, K, V = slice(0, 64), slice(64, 96), slice(96, 128)
 
@@ -46,18 +46,23 @@ def k_and_v_swapped(tensors):
 
 IN_TENSORS = {
     "swapped K heads": (swapped_k_heads, 1, "attention", "suspect Q, K"),
-    "K and V swapped": (k_and_v_swapped, 1, "attention", NO_GUESS),
+    "K and V swapped": (
+        k_and_v_swapped,
+        1,
+        "attention",
+        "qkv.weight on rank 0 differs from the reference in rows 64-127",
+    ),
     "fc and gate swapped": (
         lambda t: swap(t, f"{LAYER}mlp.fc.weight", f"{LAYER}mlp.gate.weight"),
         1,
         "mlp",
-        NO_GUESS,
+        "layers.1.mlp.gate.weight on rank 0 differs",
     ),
     "swapped norms": (
         lambda t: swap(t, f"{LAYER}input_layernorm.weight", f"{LAYER}post_layernorm.weight"),
         1,
         "attention",
-        NO_GUESS,
+        "layers.1.post_layernorm.weight on rank 0 differs",
     ),
     "scaled by 1.1": (
         lambda t: t["transformer.layers.2.mlp.proj.weight"].mul_(1.1),
@@ -72,7 +77,12 @@ IN_TENSORS = {
         "missing bias",
     ),
     "a NaN": (lambda t: t[f"{LAYER}mlp.fc.weight"][3].fill_(torch.nan), 1, "mlp", "not finite"),
-    "one head row": (lambda t: t["lm_head.weight"][77].mul_(0.9), None, "head", NO_GUESS),
+    "one head row": (
+        lambda t: t["lm_head.weight"][77].mul_(0.9),
+        None,
+        "head",
+        "lm_head.weight on rank 0 differs from the reference in row 77",
+    ),
     "the embedding": (
         lambda t: t["transformer.vocab_embedding.weight"].mul_(1.05),
         None,
@@ -121,7 +131,7 @@ def test_unreordered_falcon_qkv(models):
     ]
     with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
         tensors[f"{LAYER}attention.qkv.weight"] = stored.half()
-    caught(models, "falcon", 1, "attention", NO_GUESS)
+    caught(models, "falcon", 1, "attention", "layers.1.attention.qkv.weight")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +146,7 @@ def test_two_rank_files_swapped(models, layout, files, place):
     second.write_bytes(contents[0])
     first.write_bytes(contents[1])
     if place:
-        caught(models, "llama", *place, NO_GUESS)
+        caught(models, "llama", *place, "lm_head.weight on rank 1")
     else:  # a middle stage has no head, and computes the same either way round
         assert llmconv.validate(golden=models / "llama.golden", checkpoint_dir="trt_ckpt").verified
 
@@ -202,7 +212,7 @@ def test_the_adapter_must_arrive(tuned, subject, scales, layer, cause):
     assert_cause(result, cause)
 
 
-def test_logits_alone_would_miss_one_unmerged_layer(tmp_path):
+def test_one_unmerged_layer_below_the_rounding_noise(tmp_path):
     base = make_model(tmp_path / "base", num_hidden_layers=8)
     make_adapter(tmp_path / "lora", base, strength=0.002)
     llmconv.merge(adapter_dir="lora")
@@ -214,9 +224,9 @@ def test_logits_alone_would_miss_one_unmerged_layer(tmp_path):
         }
     llmconv.convert(model_dir="merged-bf16")
     result = llmconv.validate(model_dir=base, adapter_dir="lora", checkpoint_dir="trt_ckpt")
-    assert [check.name for check in result.checks if not check.passed] == [
-        "adapter_missing_in_weights"
-    ]
+    failed = {check.name for check in result.checks if not check.passed}
+    assert failed >= {"wrong_weight_rows", "adapter_missing_in_weights"}
+    assert {fault.layer for fault in result.weight_faults} == {6}
     assert result.first_divergence.layer == 6
 
 

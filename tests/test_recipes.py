@@ -217,3 +217,8 @@ def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles):
         count(step)
     llmconv.run(PATH)
     assert calls == steps
+
+
+def test_both_validations_share_one_recording(cli, doubles):
+    said = cli("run", PATH).err
+    assert (said.count("reference: greedy tokens"), said.count("reused from the cache")) == (1, 1)

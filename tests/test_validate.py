@@ -1,16 +1,13 @@
-"""Golden files, prompts, bounds and reports."""
+"""The reference, golden files, their cache, prompts and bounds."""
 
 import json
-import shlex
+import os
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
-from markdown_it import MarkdownIt
 from support.models import (
     edit_json,
     edited_tensors,
@@ -24,21 +21,21 @@ from support.models import (
 import llmconv
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.prompt_file import read_prompts
+from llmconv.validate.golden import cache
 from llmconv.validate.golden.file import EXACT, load_golden
+from llmconv.validate.judge import bounds
 
 CHECKPOINT = ["--checkpoint-dir", "trt_ckpt"]
-
-
-def spoil(factor=1.5):
-    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
-        tensors["transformer.layers.1.mlp.proj.weight"] *= factor
 
 
 def test_the_streamed_reference_is_transformers_with_live_peft(tmp_path, base):
     live = make_adapter(tmp_path / "lora", base)
     Path("p.jsonl").write_text("[5, 6, 7]\n[9, 8, 7, 6, 5, 4, 3, 11, 12]\n")  # so one is padded
     llmconv.golden(model_dir=base, adapter_dir="lora", prompts="p.jsonl", output="golden")
-    golden = load_golden(Path("golden"))
+    assert_is_the_live_model(load_golden(Path("golden")), live)
+
+
+def assert_is_the_live_model(golden, live):
     expected = np.concatenate([logits(live, torch.tensor([p.fed]))[0] for p in golden.rows.prompts])
     assert (
         np.abs(golden.traces[EXACT].logits - np.take_along_axis(expected, golden.columns, 1)).max()
@@ -47,6 +44,22 @@ def test_the_streamed_reference_is_transformers_with_live_peft(tmp_path, base):
     for index, prompt in enumerate(golden.rows.prompts):
         first = golden.rows.row(index, len(prompt.ids) - 1)
         assert tuple(expected[first : first + 16].argmax(-1)) == prompt.continuation
+
+
+@pytest.mark.parametrize("family", ["mistral", "falcon", "gpt2", "gpt_neox", "opt"])
+def test_blocks_of_rows_and_runs_of_tokens_change_nothing(tmp_path, monkeypatch, family):
+    """Against from_pretrained with live PEFT, with limits so small that everything is split."""
+    monkeypatch.setattr("llmconv.weights.torch_io._BLOCK_ELEMENTS", 1500)
+    monkeypatch.setattr("llmconv.hf.live.long_inputs.TOKENS_AT_ONCE", 16)
+    monkeypatch.setattr("llmconv.hf.live.long_inputs.SCORES_AT_ONCE", 4000)
+    settings = {"falcon": {"activation": "relu"}, "gpt_neox": {"hidden_act": "relu"}}
+    base = make_model(tmp_path / "base", family, **settings.get(family, {}))
+    live = make_adapter(tmp_path / "lora", base)
+    Path("p.jsonl").write_text(f"{list(range(5, 75))}\n{list(range(60, 99))}\n")
+    llmconv.golden(adapter_dir="lora", prompts="p.jsonl", output="golden")
+    assert_is_the_live_model(load_golden(Path("golden")), live)
+    llmconv.convert(adapter_dir="lora", tp_size=2)
+    assert llmconv.validate(golden="golden", checkpoint_dir="trt_ckpt").verified
 
 
 def test_the_reference_holds_one_layer_at_a_time(tmp_path, monkeypatch):
@@ -90,9 +103,14 @@ def test_a_golden_file_needs_no_model(cli, refused, base, adapter):
         assert result["decode_positions"] == 60
 
 
+def test_a_golden_file_is_small(tmp_path):
+    make_adapter(tmp_path / "lora", make_model(tmp_path / "base"))
+    assert llmconv.golden(adapter_dir="lora", output="golden").total_bytes < 1e6
+
+
 def test_a_golden_file_stays_small_with_a_large_vocabulary(tmp_path):
     model = make_model(tmp_path / "model", hidden_size=16, vocab_size=128256)
-    assert llmconv.golden(model_dir=model, output="golden").total_bytes < 20e6
+    assert llmconv.golden(model_dir=model, output="golden").total_bytes < 5e6
     assert len(np.unique(load_golden(Path("golden")).columns)) == 128256
 
 
@@ -123,7 +141,7 @@ def test_files_that_are_no_golden_files(cli, refused, base):
     whole = Path("golden").read_bytes()
     damaged = {
         "is truncated": whole[:-9],
-        "golden format 7": whole.replace(b'format\\": 1', b'format\\": 7'),
+        "golden format 7": whole.replace(b'format\\": 2', b'format\\": 7'),
         "do not fit together": whole.replace(b"exact.rest", b"exact.pest"),
         "not a golden file": (base / "model.safetensors").read_bytes(),
     }
@@ -158,14 +176,6 @@ def test_cuda_never_falls_back_to_the_cpu(cli, base):
         in cli("golden", "--model-dir", base, "--output", "g", "--device", "cuda", code=3).err
     )
     cli("validate", "--model-dir", base, "--merged-dir", base, "--device", "cuda", code=3)
-
-
-def test_the_printed_bounds_would_pass(cli, base):
-    cli("convert", "--model-dir", base)
-    spoil(1.1)
-    words = ["validate", "--model-dir", base, *CHECKPOINT]
-    line = next(line for line in cli(*words, code=1).out.splitlines() if "would admit" in line)
-    assert "verified" in cli(*words, *shlex.split(line.partition(": ")[2])).out
 
 
 def test_a_dtype_that_is_too_noisy_is_inconclusive(cli, tmp_path):
@@ -247,17 +257,26 @@ def test_prompt_files_as_people_save_them(name, data):
 def test_text_chat_and_ids(base):
     make_tokenizer(
         base,
-        chat_template="{% for m in messages %}<s> {{ m.content }} "
+        chat_template="{% for tool in tools or [] %}{{ tool.name }} {% endfor %}"
+        "{% for m in messages %}<s> {{ m.content }} "
         "{% endfor %}{% if add_generation_prompt %}a{% endif %}",
     )
     lines = [
         {"text": "the w0"},
         {"messages": [{"role": "user", "content": "w1"}]},
         {"input_ids": [7, 8]},
+        {"messages": [{"role": "user", "content": "w1"}], "tools": [{"name": "w5"}]},
+        {"messages": [{"role": "user", "content": "w1"}], "tools": '[{"name": "w6"}]'},
     ]
     Path("p.jsonl").write_text("\n".join(map(json.dumps, lines)))
     llmconv.golden(model_dir=base, prompts="p.jsonl", output="golden")
-    assert load_golden(Path("golden")).description.prompts == [[3, 9], [1, 10, 4], [7, 8]]
+    assert load_golden(Path("golden")).description.prompts == [
+        [3, 9],
+        [1, 10, 4],
+        [7, 8],
+        [14, 1, 10, 4],
+        [15, 1, 10, 4],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -269,64 +288,13 @@ def test_text_chat_and_ids(base):
         (b"[1]\n[131]", "outside the vocabulary"),
         (json.dumps([1] * 160).encode(), "at most 159 fit"),
         (b'{"text": "a"}', "no tokenizer"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "tools": 5}', "tools on p.jsonl"),
         (b"caf\xe9", "not UTF-8"),
     ],
 )
 def test_bad_prompts(refused, base, data, said):
     Path("p.jsonl").write_bytes(data)
     assert said in refused("golden", "--model-dir", base, "--prompts", "p.jsonl", "--output", "g")
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        assert not {"src", "href"} & dict(attributes).keys()
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_every_report_keeps_text_as_text(cli, base):
-    hostile = "<script>alert(1)</script> a|b \x1b[31m ]]>"
-    make_tokenizer(base)
-    Path("p.txt").write_text(" ".join([hostile] * 8))
-    cli("convert", "--model-dir", base)
-    spoil(-3)
-    subject = Path("trt_ckpt").rename("<b>[x](y)*&")
-    reports = [
-        word for name in ("r.json", "r.xml", "r.md", "a/r.html") for word in ("--report", name)
-    ]
-    ran = cli(
-        "validate",
-        "--model-dir",
-        base,
-        "--checkpoint-dir",
-        subject,
-        "--prompts",
-        "p.txt",
-        *reports,
-        "--json",
-        code=1,
-    )
-
-    assert json.loads(Path("r.json").read_text()) | {"warnings": []} == ran.json
-    assert hostile in ran.json["prompts"][0]
-    suite = ElementTree.parse("r.xml").find("testsuite")
-    assert int(suite.get("failures")) == len(suite.findall("testcase/failure")) > 1
-    assert "<script>alert(1)</script>" in suite.find("system-out").text
-    markdown = MarkdownIt().enable("table").render(Path("r.md").read_text())
-    for page in (Page(markdown), Page(Path("a/r.html").read_text())):
-        assert not {"script", "b", "a", "em"} & set(page.tags)
-        assert "<script>alert(1)</script> a|b \\x1b[31m ]]>" in page.text
-        assert str(subject) in page.text
-        assert "layer 1, in the MLP" in page.text
-    assert page.tags.count("svg") == 2
-    assert page.tags.count("circle") == len(ran.json["layers"]) + len(ran.json["positions"])
 
 
 def test_a_merged_folder_with_a_wrong_config_fails(base):
@@ -341,3 +309,72 @@ def test_a_reference_that_disagrees_with_itself_is_refused(refused, base, adapte
     monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_: None)
     words = ["--model-dir", base, "--adapter-dir", adapter, "--merged-dir", base]
     assert "cannot be a reference" in refused("validate", *words)
+
+
+def was_reused(cli, *words, code=0):
+    return "reused from the cache" in cli(*words, code=code).err
+
+
+def test_a_reference_is_recorded_once(cli, base, adapter):
+    cli("convert", "--adapter-dir", adapter)
+    words = ["validate", "--adapter-dir", adapter, *CHECKPOINT]
+    assert not was_reused(cli, *words, "--no-cache")
+    first = cli(*words, "--json")
+    second = cli(*words, "--json")
+    assert ["reused" in ran.err for ran in (first, second)] == [False, True]
+    assert first.json["checks"] == second.json["checks"]
+    assert "reference:" not in second.err
+    assert not was_reused(cli, *words, "--no-cache")
+
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    assert not was_reused(cli, *words, "--prompts", "p.jsonl")
+    cli("convert", "--adapter-dir", adapter, "--dtype", "float16", "--force")
+    assert not was_reused(cli, *words)  # that takes runs which the first recording lacks
+    make_adapter(adapter, base, seed=9)  # retrained into the same folder
+    assert not was_reused(cli, *words, code=1)
+
+
+def test_the_cache_is_bounded_and_may_be_damaged_or_unwritable(cli, base, monkeypatch):
+    folder = Path(os.environ["XDG_CACHE_HOME"]) / "llmconv/references"
+    words = ["validate", "--model-dir", base, "--merged-dir", base, "--prompts", "p.jsonl"]
+    for token in (5, 6, 7):
+        Path("p.jsonl").write_text(f"[{token}, 8]")
+        cli(*words)
+        size = max(path.stat().st_size for path in folder.iterdir())
+        monkeypatch.setattr(cache, "MOST_BYTES", 2.5 * size)
+    assert len(list(folder.iterdir())) == 2
+    assert was_reused(cli, *words)
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-5])
+    assert not was_reused(cli, *words)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(base / "config.json"))
+    assert not was_reused(cli, *words)
+
+
+def test_a_large_model_runs_fewer_tokens_on_the_cpu(base, adapter, monkeypatch):
+    monkeypatch.setattr(bounds, "_LARGE_MODEL", 0)
+    for given, verdict in ((adapter, "verified"), (None, "mismatch")):
+        llmconv.convert(model_dir=base, adapter_dir=given, force=True)
+        result = llmconv.validate(adapter_dir=adapter, checkpoint_dir="trt_ckpt")
+        assert (result.verdict, result.prompt_positions, result.decode_positions) == (
+            verdict,
+            96,
+            6,
+        )
+        assert "adapter_missing_in_logits" in [check.name for check in result.not_run]
+    assert "bare base" in result.causes[0]
+    assert llmconv.golden(adapter_dir=adapter, output="golden").positions == 572
+
+
+def test_hidden_states_are_compared_whatever_the_mlp_is_called(tmp_path):
+    model = make_model(tmp_path / "model", "mpt")  # its MLP is "ffn"
+    result = llmconv.validate(model_dir=model, merged_dir=model)
+    assert result.verified
+    assert "hidden_error" in [check.name for check in result.checks]
+
+
+def test_a_check_that_cannot_run_is_listed(tmp_path):
+    model = make_model(tmp_path / "model", "mamba")  # it has neither attention nor an MLP
+    result = llmconv.validate(model_dir=model, merged_dir=model)
+    assert result.verified
+    assert "hidden_error" in [check.name for check in result.not_run]

@@ -137,10 +137,10 @@ def validate(
     adapter_revision: str | Sequence[str] | None = None,
 ) -> results.ValidationResult:
     """Compare one subject with one reference. A mismatch is returned, not raised."""
-    given = options.ValidateOptions(**locals())
-    from llmconv.commands.validate import ValidateJob
+    arguments = dict(locals())
+    from llmconv.commands.validate import validate_with
 
-    return ValidateJob(given).run()
+    return validate_with(arguments)
 
 
 @_documented(options.InspectOptions)

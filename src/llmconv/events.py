@@ -44,7 +44,25 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+_warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def remembering_warnings() -> Iterator[None]:
+    token = _warnings.set([])
+    try:
+        yield
+    finally:
+        _warnings.reset(token)
+
+
+def warnings_so_far() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_warnings.get() or ()))
+
+
 def warn(message: str) -> None:
+    if (kept := _warnings.get()) is not None and not isinstance(_listener.get(), Silent):
+        kept.append(message)
     _listener.get().warn(message)
 
 

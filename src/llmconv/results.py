@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.errors import LlmconvError
+from llmconv.text import listing
 
 
 def as_json(result: Any) -> dict[str, Any]:
@@ -100,7 +101,38 @@ class Check:
     comparison: str  # "<=" or ">="
     bound: float
     passed: bool
-    would_pass: str | None = None  # for a failed check, the flag that would admit this value
+    would_pass: str | None = None  # after a near miss, the flag that would admit this value
+    description: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkippedCheck:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFault:
+    tensor: str  # the subject's name for it; the reference's if the subject lacks it
+    ranks: tuple[int, ...]  # empty for a merged folder
+    rows: str  # such as "3, 7-9"; a linear layer's rows are its outputs
+    count: int
+    problem: str
+    reference: str | None  # the Hugging Face tensor that these rows stand for
+    layer: int | None
+    part: str | None
+
+    def __str__(self) -> str:
+        ranks = f" on rank {listing(self.ranks)}" if self.ranks else ""
+        return f"{self.tensor}{ranks} {self.problem} in row{'s' * (self.count > 1)} {self.rows}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    prompt: int
+    context: str  # the end of the prompt
+    expected: str
+    found: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +164,7 @@ class Disagreement:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationResult:
-    verdict: str  # verified, mismatch or inconclusive
+    verdict: str  # verified, mismatch or inconclusive; in a report that was replaced, error
     summary: str
     subject: str  # merged, checkpoint or engine
     subject_dir: Path
@@ -150,6 +182,17 @@ class ValidationResult:
     positions: tuple[PositionError, ...]
     disagreements: tuple[Disagreement, ...]
     next_command: str | None = None
+    fixes: tuple[str, ...] = ()
+    not_run: tuple[SkippedCheck, ...] = ()
+    overridden: tuple[str, ...] = ()  # the flags that replaced measured bounds
+    weight_faults: tuple[WeightFault, ...] = ()  # at most 50
+    values_checked: int = 0  # stored values that were held against the reference
+    answers: tuple[Answer, ...] = ()
+    model: str = ""
+    adapters: tuple[str, ...] = ()
+    created: str = ""
+    version: str = ""  # of llmconv
+    warnings: tuple[str, ...] = ()
 
     @property
     def verified(self) -> bool:

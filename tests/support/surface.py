@@ -108,14 +108,16 @@ def json_surface(cli):
 
 
 def _key_types(path, value):
-    """A list counts by its first item. An integer and a float are both a JSON number."""
+    """A list's items count together. An integer and a float are both a JSON number."""
     kind = "number" if type(value) in (int, float) else type(value).__name__
     surface = {path: "any" if value is None else kind}
     if isinstance(value, dict):
         for key, item in value.items():
             surface |= _key_types(f"{path}.{key}", item)
-    elif isinstance(value, list) and value:
-        surface |= _key_types(f"{path}[]", value[0])
+    elif isinstance(value, list):
+        for item in reversed(value):
+            found = _key_types(f"{path}[]", item)
+            surface |= {k: v for k, v in found.items() if v != "any" or k not in surface}
     return surface
 
 

@@ -144,7 +144,8 @@ def _refuse_dropped_weights(log: Path) -> None:
 
 
 def _precision(checkpoint: Checkpoint) -> str | None:
-    from llmconv.weights.floats import effective_precision  # a dry run needs no numpy
+    from llmconv.weights.precision import effective_precision  # a dry run needs no numpy
 
     quantized = checkpoint.config.quantization.quant_algo
-    return None if quantized else effective_precision(checkpoint.ranks[0])
+    folded = r"\.qkv\." if checkpoint.graph.qk_norm else ""  # they are scaled, and rounded again
+    return None if quantized else effective_precision(checkpoint.ranks, folded)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +37,21 @@ class _ConvertParser(TyperCommand):
                     "`llmconv merge`",
                 )
         return super().parse_args(ctx, args)
+
+
+class _ValidateParser(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [part for word in args for part in word.split("=", 1)]
+        reports = [value for flag, value in pairwise(words) if flag == "--report"]
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if reports and hasattr(error, "format_message"):  # wrong usage, and not --help
+                from llmconv.validate.reports import replace_with_error, report_paths
+
+                usage = InputError(error.format_message(), fix="llmconv validate --help")
+                replace_with_error(report_paths(reports), usage)
+            raise
 
 
 class _BuildParser(TyperCommand):
@@ -101,6 +117,7 @@ COMMANDS = (
         "The reference is transformers, with the adapter unmerged. Exits 0 if verified, and 1 on "
         "a mismatch or an inconclusive result.",
         "--adapter-dir lora --checkpoint-dir trt_ckpt",
+        _ValidateParser,
     ),
     Command(
         options.InspectOptions,

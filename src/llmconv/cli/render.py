@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from llmconv import results
@@ -69,24 +70,31 @@ def golden(result: results.GoldenResult) -> None:
 
 
 def validate(result: results.ValidationResult) -> None:
+    """A failure leads with its cause and fix. A success ends with its verdict."""
+    if not result.verified:
+        console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
+        for label, texts in (("cause", result.causes), ("fix  ", result.fixes)):
+            for text in texts:
+                console.write(f"  {label}  {text}")
     console.write(result.reference, label="reference")
+    values = f"{result.values_checked:,} stored values; " if result.values_checked else ""
     positions = f"{result.prompt_positions} prompt and {result.decode_positions} decode positions"
-    console.write(positions, label="compared")
+    console.write(values + positions, label="compared")
     rows = [("check", "value", "bound", "")]
     for check in result.checks:
         bound = f"{check.comparison} {figure(check.bound)}"
         rows.append((check.name, figure(check.value), bound, "pass" if check.passed else "FAIL"))
     console.table(rows)
-    if flags := [check.would_pass for check in result.checks if check.would_pass]:
-        widest = {
-            flag.split()[0]: flag for flag in sorted(flags, key=lambda flag: float(flag.split()[1]))
-        }
-        console.write(" ".join(widest.values()), label="bounds that would admit these values")
+    for reason, checks in groupby(result.not_run, lambda check: check.reason):
+        console.write(f"{listing(check.name for check in checks)}: {reason}", label="not run")
+    if flags := [check.would_pass.split() for check in result.checks if check.would_pass]:
+        widest = dict(sorted(flags, key=lambda flag: float(flag[1])))
+        words = " ".join(f"{flag} {value}" for flag, value in widest.items())
+        console.write(words, label="a near miss; bounds that would admit these values")
     for note in result.notes:
         console.write(note, label="note")
-    console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
-    for cause in result.causes:
-        console.write(f"  cause  {cause}")
+    if result.verified:
+        console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
     console.next_command(result.next_command)
 
 

@@ -2,27 +2,43 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
+from llmconv.commands.reference import LiveReference
 from llmconv.convert.families import MODEL_TYPES
 from llmconv.convert.plan import Plan
-from llmconv.events import note, warn
+from llmconv.events import note, remembering_warnings, warn, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
-from llmconv.hf.prompt_file import read_prompts
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
-from llmconv.store.manifest import InputSnapshot, Provenance, file_digest
+from llmconv.store.manifest import InputSnapshot, Provenance, file_digest, timestamp
 from llmconv.text import command
 from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
 from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
-from llmconv.validate.golden.file import Golden, load_golden
-from llmconv.validate.judge.bounds import noise_dtypes
-from llmconv.validate.judge.comparison import compare
-from llmconv.validate.reports import check_reports, write_reports
-from llmconv.validate.subjects.base import Subject
+from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.file import Coverage, Golden, load_golden
+from llmconv.validate.golden.prompts import LengthLimits
+from llmconv.validate.reports import (
+    check_reports,
+    mark_unfinished,
+    red_on_failure,
+    report_paths,
+    write_reports,
+)
+from llmconv.version import __version__
+
+if TYPE_CHECKING:
+    from llmconv.validate.subjects.base import Subject
+
+
+def validate_with(arguments: dict[str, Any]) -> ValidationResult:
+    """Even a bad option must not leave an earlier green report in place."""
+    with red_on_failure(report_paths(arguments["report"])), remembering_warnings():
+        return ValidateJob(ValidateOptions(**arguments)).run()
 
 
 class ValidateJob(Job[ValidationResult]):
@@ -34,14 +50,24 @@ class ValidateJob(Job[ValidationResult]):
     ) -> None:
         """`after` plans the checkpoint or engine that is yet to be written."""
         self.options, self._after = options, after
+        self._engine_limits: LengthLimits | None = None
         self._files = [path for path in (options.golden, options.prompts) if path]
         check_reports(options.report, self._files)
-        self._entries = read_prompts(options.prompts) if options.prompts else None
         if after is None:
             _ = self._folder  # a mistyped subject is reported before the Hub is asked for a model
-        self._reference: Golden | FineTune = (
-            load_golden(options.golden) if options.golden else fine_tune or FineTune(options)
+        self._reference: Golden | LiveReference = (
+            load_golden(options.golden) if options.golden else LiveReference(options, fine_tune)
         )
+
+    def record_also_for(self, later: "ValidateJob") -> None:
+        """Record the reference once, for this job and for a later one that checks an engine."""
+        mine, theirs = (
+            (job.options.golden, job.options.prompts, job.options.device, job.options.no_cache)
+            for job in (self, later)
+        )
+        if mine == theirs and not self.options.no_cache and isinstance(later._after, BuildPlan):
+            limits = later._after.limits
+            self._engine_limits = LengthLimits(limits.max_input_len, limits.max_seq_len)
 
     @cached_property
     def _folder(self) -> Folder:
@@ -62,7 +88,8 @@ class ValidateJob(Job[ValidationResult]):
         if self.options.engine_dir:
             gpus = [gpu.compute_capability for gpu in visible_gpus()]
             settings["toolchain"] = [package_version("tensorrt_llm"), *gpus[:1]]
-        live = self._reference.snapshots if isinstance(self._reference, FineTune) else ()
+        reference = self._reference
+        live = reference.fine_tune.snapshots if isinstance(reference, LiveReference) else ()
         return Provenance(
             "validation", (*live, InputSnapshot.of("subject", self._folder)), settings
         )
@@ -72,54 +99,69 @@ class ValidateJob(Job[ValidationResult]):
             require_gpus(self._after.config.mapping.world_size, "validating the engine")
 
     def run(self) -> ValidationResult:
-        from llmconv.hf.live.loading import quietly
+        from llmconv.validate.judge.comparison import compare
 
-        with quietly():
-            subject = self._open_subject()
-            golden, reference = self._golden_for(subject)
-            _warn_of_other_origin(subject, golden)
-            result = compare(golden, subject, subject.run(golden), self.options, reference)
-        if result.verified:
-            result = replace(result, next_command=_next_command(subject, golden))
+        mark_unfinished(self.options.report)
+        subject = self._open_subject()
+        golden, precision = self._golden_for(subject)
+        _warn_of_other_origin(subject, golden)
+        live = isinstance(self._reference, LiveReference)
+        reference = str(self._reference) if live else f"the golden file {self.options.golden}"
+        result = compare(golden, subject, precision, self.options, reference)
+        result = replace(
+            result,
+            next_command=_next_command(subject, golden) if result.verified else None,
+            created=timestamp(),
+            version=__version__,
+            warnings=warnings_so_far(),
+        )
         write_reports(self.options.report, result)
         return result
 
-    def _open_subject(self) -> Subject:
-        from llmconv.validate.subjects.checkpoint import CheckpointSubject
-        from llmconv.validate.subjects.merged import MergedSubject
-        from llmconv.validate.subjects.trtllm import EngineSubject, PyTorchBackendSubject
-
+    def _open_subject(self) -> "Subject":
+        """Only a merged folder needs transformers, which takes seconds to import."""
         options, folder = self.options, self._folder
         if options.checkpoint_dir:
+            from llmconv.validate.subjects.checkpoint import CheckpointSubject
+
             return CheckpointSubject(folder)
         if options.engine_dir:
+            from llmconv.validate.subjects.engine import EngineSubject
+
             return EngineSubject(folder, options.timeout)
+        from llmconv.validate.subjects.merged import MergedSubject
+        from llmconv.validate.subjects.pytorch_backend import PyTorchBackendSubject
+
         if options.runtime == "trtllm":
             return PyTorchBackendSubject(folder, options.timeout, options.tp_size)
         return MergedSubject(folder, options.device)
 
-    def _golden_for(self, subject: Subject) -> tuple[Golden, str]:
-        """The reference's outputs, from the golden file or recorded now, and their description."""
-        from llmconv.commands.reference import LiveReference
-        from llmconv.hf.live.loading import require_device
+    def _golden_for(self, subject: "Subject") -> tuple[Golden, str]:
+        """The reference's recording, and the precision of the subject's weights."""
+        from llmconv.validate.judge.bounds import coverage_for
+        from llmconv.weights.torch_io import require_device
 
-        reference, device = self._reference, self.options.device
+        reference = self._reference
+        found: dict[str, str] = {}
+        has_adapter = bool(self.options.adapter_dir or getattr(reference, "has_adapter", False))
+
+        def needs(facts: ModelFacts) -> tuple[LengthLimits, Coverage]:
+            if not found:
+                subject.check_fits(facts)
+                require_device(self.options.device)
+                subject.check_machine()
+                found["precision"] = subject.precision(facts, has_adapter)
+            if limits := self._engine_limits:
+                return replace(limits, max_total=min(limits.max_total, facts.positions)), Coverage()
+            return subject.limits(facts), coverage_for(facts, subject, found["precision"])
+
         if isinstance(reference, Golden):
-            subject.check_fits(reference.facts)
-            require_device(device)
-            subject.check_machine()
-            return reference, f"the golden file {self.options.golden}"
-        live = LiveReference(reference, self._entries, device)
-        subject.check_fits(live.facts)
-        subject.check_machine()
-        runs = noise_dtypes(live.facts, subject)
-        golden = live.record(subject.limits(live.facts), [subject.precision], runs)
-        adapters = "".join(f" + {folder.label}, unmerged" for folder in reference.adapter_folders)
-        place = "the GPU" if device == "cuda" else "the CPU"
-        return golden, f"{reference.base_folder.label}{adapters}, in transformers on {place}"
+            needs(reference.facts)
+            return reference, found["precision"]
+        return reference.golden(needs), found["precision"]
 
 
-def _warn_of_other_origin(subject: Subject, golden: Golden) -> None:
+def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
     made_from = subject.manifest.inputs if subject.manifest and subject.kind != "engine" else []
     # A checkpoint's one input is often the merge of the reference's model and adapters.
     if len(made_from) == 1 and len(golden.description.inputs) > 1:
@@ -131,7 +173,7 @@ def _warn_of_other_origin(subject: Subject, golden: Golden) -> None:
         )
 
 
-def _next_command(subject: Subject, golden: Golden) -> str:
+def _next_command(subject: "Subject", golden: Golden) -> str:
     label = subject.folder.label
     if subject.kind == "checkpoint":
         return BuildOptions.command_line(checkpoint_dir=label)

@@ -9,6 +9,7 @@ from llmconv.convert.rules import Operand, Shard, ShardContext
 from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.spec import ModelSpec
 from llmconv.convert.transforms import TransformedTensors
+from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
@@ -65,6 +66,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     check_all_used(model, spec)
     check_layout(spec, layout, model.model_type)
     windows = runtime_windows(spec)
+    _check_qk_scale(spec, dtype, model.config_label)
     code = FLOAT_CODES[dtype]
     ranks = [dict(rank_shards(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
@@ -78,6 +80,19 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
         operand for shards in ranks for shard in shards.values() for operand, _ in shard.rows
     }
     return Plan(spec, layout, _config(spec, layout, dtype, windows), files, operands, windows)
+
+
+def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
+    """Far from 1, the factor would push Q and K, or their outputs, out of float16's range."""
+    factor = 1 / getattr(spec.layer["attention.qkv"], "qk_divisor", 1)
+    lowest, highest = (2**-6, 2**4) if dtype == "float16" else (2**-20, 2**20)
+    if not lowest <= factor <= highest:
+        raise InputError(
+            f"the norm epsilon in {where} cannot be expressed in {dtype}",
+            cause="TensorRT-LLM fixes the QK norm's epsilon at 1e-05, and making up for that "
+            f"would multiply Q and K by {factor:.3g}",
+            fix="pass --dtype bfloat16" if dtype == "float16" else "serve it with transformers",
+        )
 
 
 def announce(plan: Plan) -> None:

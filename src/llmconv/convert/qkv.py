@@ -15,6 +15,8 @@ from llmconv.convert.rules import Linear, Rows, Shard, ShardContext, Sizes, stac
 class QKV(Linear):
     # With QK norm and as many KV heads as query heads, TensorRT-LLM reads q0 k0 v0 q1 ...
     qk_norm: bool = field(default=False, kw_only=True)
+    # Q and K are divided by this. Before a QK norm, that has the effect of another epsilon.
+    qk_divisor: float = field(default=1, kw_only=True)
     # GPT-2's scale_attn_by_inverse_layer_idx, folded into the queries.
     divide_by_depth: bool = field(default=False, kw_only=True)
 
@@ -30,7 +32,9 @@ class QKV(Linear):
 
         def rows(part: str, head: int) -> Rows:
             module, index = self.locate(heads, part, head)
-            divisor = context.layer + 1 if self.divide_by_depth and part == "q" else 1
+            divisor = 1 if part == "v" else self.qk_divisor
+            if self.divide_by_depth and part == "q":
+                divisor = context.layer + 1
             run = range(index * heads.head_size, (index + 1) * heads.head_size)
             return self.operand(context, kind, module, divisor), run
 

@@ -18,7 +18,7 @@ class Operand:
 
     name: str
     transposed: bool = False
-    divisor: int = 1
+    divisor: float = 1
     times: "Operand | None" = None
 
     @property
@@ -139,7 +139,7 @@ class Linear(Rule):
             yield "bias", Shard(weight.shape[:1])
 
     def operand(
-        self, context: ShardContext, kind: str, module: str = "", divisor: int = 1
+        self, context: ShardContext, kind: str, module: str = "", divisor: float = 1
     ) -> Operand:
         name = f"{context.prefix}{module or self.module}.{kind}"
         return Operand(name, self.conv1d and kind == "weight", divisor)

@@ -19,6 +19,7 @@ class PromptEntry:
     where: str
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
+    tools: list[Any] | None = None  # for the chat template
     ids: list[int] | None = None
 
 
@@ -65,11 +66,11 @@ def _is_ids(value: object) -> bool:
 
 
 def _is_chat(value: object) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in value)
-    )
+    return isinstance(value, list) and bool(value) and all(_is_message(item) for item in value)
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, dict) and "role" in item and bool({"content", "tool_calls"} & set(item))
 
 
 def _entry(where: str, record: Any) -> PromptEntry:
@@ -81,5 +82,18 @@ def _entry(where: str, record: Any) -> PromptEntry:
     if _is_ids(value):
         return PromptEntry(where, ids=value)
     if _is_chat(value):
-        return PromptEntry(where, messages=value)
+        return PromptEntry(where, messages=value, tools=_tools(where, record))
     raise InputError(f"{where} is not a prompt", found=f"{record!r:.100}", fix=_FORMS)
+
+
+def _tools(where: str, record: Any) -> list[Any] | None:
+    tools = record.get("tools") if isinstance(record, dict) else None
+    if isinstance(tools, str) and tools:  # data sets often keep them as one JSON string
+        tools = parse_json(tools, f"the tools on {where}")
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise InputError(
+            f"the tools on {where} are not a list of JSON objects",
+            found=f"{tools!r:.100}",
+            fix='write "tools": [{"type": "function", "function": {...}}]',
+        )
+    return tools or None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
 from llmconv.errors import InputError, MachineError
-from llmconv.events import note
+from llmconv.events import note, remembering_warnings
 from llmconv.files.documents import json_bytes, read_json
 from llmconv.files.folders import local_folder
 from llmconv.options import STAGES, RunOptions
 from llmconv.recipe.loading import Recipe, load_recipe
 from llmconv.results import RunResult, StageResult
+from llmconv.store.manifest import file_digest
 from llmconv.store.output import Destination, write_whole_file
 from llmconv.trtllm.engine import open_engine
+from llmconv.validate.reports import mark_unfinished, red_on_failure
 
 Jobs = dict[str, FolderJob[Any] | ValidateJob]
 _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
@@ -29,12 +32,28 @@ _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
 
 def run_recipe(given: RunOptions) -> RunResult:
     recipe = load_recipe(given.recipe, given.overrides)
+    # The reports of the stages that have not passed yet. An earlier run may have left them green.
+    pending = {
+        stage: recipe.sections[stage.replace("-", "_")].get("report", ())
+        for stage in (() if given.dry_run else ("validate", "validate-engine"))
+    }
+    reports = chain.from_iterable(pending.values())  # read only after a failure
+    with red_on_failure(reports), remembering_warnings():
+        return _run(given, recipe, pending)
+
+
+def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResult:
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
     stages = STAGES if fine_tune.adapters else STAGES[1:]
     wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
     jobs = _prepare(recipe, fine_tune, wanted)
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
     skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
+
+    checkpoint_job, engine_job = jobs.get("validate"), jobs.get("validate-engine")
+    will_run = "validate-engine" not in skipped
+    if will_run and isinstance(checkpoint_job, ValidateJob) and isinstance(engine_job, ValidateJob):
+        checkpoint_job.record_also_for(engine_job)
 
     results = {}
     for stage in stages:
@@ -45,8 +64,11 @@ def run_recipe(given: RunOptions) -> RunResult:
             result = StageResult(stage=stage, verdict="planned", bytes=size)
         else:
             result = _run_stage(stage, jobs[stage], recipe.output_dir, given.force)
+            if stage in pending:
+                pending[stage] = ()
             if result.verdict in ("mismatch", "inconclusive"):
                 skipped = dict.fromkeys(stages, f"{stage} did not pass")
+                mark_unfinished(chain.from_iterable(pending.values()))
         results[stage] = result
 
     summary = "The recipe fits its model. Nothing was run." if given.dry_run else _summary(results)
@@ -136,18 +158,23 @@ def _run_stage(
 
 def _validate(stage: str, job: ValidateJob, record: Path, force: bool) -> StageResult:
     """A validation writes no folder, so a small `record` remembers that it passed."""
-    key = job.provenance.key
+    key, reports = job.provenance.key, job.options.report
+
+    def state() -> dict[str, object]:
+        """A report that has since been removed or replaced must be written again."""
+        return {"key": key, "reports": [path.exists() and file_digest(path)[0] for path in reports]}
+
     try:
         earlier = read_json(record)
     except InputError:
         earlier = {}
-    if not force and earlier.get("key") == key and all(map(Path.exists, job.options.report)):
+    if not force and all(earlier.get(name) == value for name, value in state().items()):
         summary = str(earlier.get("summary"))
         return StageResult(stage=stage, verdict="verified", reused=True, detail=summary)
     record.unlink(missing_ok=True)
     result = job.run()
     if result.verified:
-        write_whole_file(record, json_bytes({"format": 1, "key": key, "summary": result.summary}))
+        write_whole_file(record, json_bytes({"format": 1, **state(), "summary": result.summary}))
     return StageResult(
         stage=stage, verdict=result.verdict, detail=result.summary, validation=result
     )

@@ -74,6 +74,10 @@ class CheckpointConfig(Section):
         return self.runtime_defaults.max_attention_window or None
 
     @property
+    def is_long_rope(self) -> bool:
+        return self.position_embedding_type == "long_rope"
+
+    @property
     def scaling_type(self) -> str | None:
         scaling = self.rotary_scaling or {}
         return str(scaling.get("type") or scaling.get("rope_type")) if scaling else None

@@ -36,6 +36,7 @@ class Graph:
     first_rank_bias: bool = False  # the loader zeroes the row biases of the other ranks
     position_table: bool = False
     rotary_dim: int = 0
+    kernel_rotary_base: float | None = None  # where the kernel is not given the table's own base
     scales_rope_past_table: bool = True  # the kernel is told the scaling, and not only the table
     q_scaling: float = 1.0  # scores are divided by sqrt(head_size) * q_scaling
     embedding_scale: float = 1.0

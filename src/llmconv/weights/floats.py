@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from llmconv.errors import InputError
-from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, Array, TensorSource, main_dtype
+from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, Array
 
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
@@ -65,21 +65,3 @@ def narrow(values: Array, dtype: str, name: str) -> Array:
     rounded += bits
     rounded >>= 16
     return rounded.astype(np.uint16)
-
-
-def effective_precision(source: TensorSource) -> str:
-    """The coarsest dtype that a sample of every float tensor fits exactly.
-
-    A float16 checkpoint that was made from a bfloat16 merge has bfloat16's rounding errors.
-    """
-    stored = FLOAT_NAMES[main_dtype(source.tensors)]
-    if stored == "bfloat16":
-        return stored
-    fits_float16 = fits_bfloat16 = True
-    for name, info in source.tensors.items():
-        if info.dtype in FLOAT_NAMES and name.endswith("weight"):
-            sample = source.read_float32(name, range(min(info.rows, 8)))
-            fits_bfloat16 &= not (sample.view(np.uint32) & 0xFFFF).any()
-            with np.errstate(over="ignore"):
-                fits_float16 &= bool((sample.astype(np.float16) == sample).all())
-    return "bfloat16" if fits_bfloat16 else "float16" if fits_float16 else stored

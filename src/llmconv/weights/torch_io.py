@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from llmconv.errors import MachineError
 from llmconv.weights.source import TensorInfo, TensorSource
 
 _BLOCK_ELEMENTS = 1 << 22  # large enough for fast products, and small enough to reuse its memory
@@ -25,3 +26,12 @@ def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> t
     else:
         tensor = torch.from_numpy(stored)
     return tensor.reshape(info.shape) if rows is None else tensor
+
+
+def require_device(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise MachineError(
+            "--device cuda needs a GPU that torch can use, and there is none",
+            found=f"torch {torch.__version__}",
+            fix="use --device cpu, or install a CUDA build of torch on a machine with a GPU",
+        )

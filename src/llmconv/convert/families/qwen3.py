@@ -1,5 +1,6 @@
 """Qwen3: Qwen2 without biases, and with an RMS norm on each query and key head."""
 
+import math
 from dataclasses import replace
 
 from pydantic import PositiveInt
@@ -21,8 +22,10 @@ def describe(hf: HFConfig) -> ModelSpec:
     if c.attention_bias:
         raise hf.unsupported("attention_bias", "its Qwen has no bias on the attention output")
     spec = qwen2.qwen_like(hf, c, "Qwen3ForCausalLM", "qwen3")
+    # TensorRT-LLM's QK norm has a fixed epsilon; rms_norm(x / d, eps / d**2) = rms_norm(x, eps).
+    divisor = math.sqrt(c.rms_norm_eps / 1e-5)
     attention: dict[str, rules.Rule] = {
-        "attention.qkv": SeparateQKV("self_attn", qk_norm=True),
+        "attention.qkv": SeparateQKV("self_attn", qk_norm=True, qk_divisor=divisor),
         "attention.q_layernorm": rules.HeadNorm("self_attn.q_norm"),
         "attention.k_layernorm": rules.HeadNorm("self_attn.k_norm"),
     }

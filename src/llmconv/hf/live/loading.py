@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from llmconv.errors import InputError, MachineError
+from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.files.documents import Json, json_bytes
 from llmconv.files.folders import Folder
@@ -33,15 +33,6 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def require_device(device: str) -> None:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise MachineError(
-            "--device cuda needs a GPU that torch can use, and there is none",
-            found=f"torch {torch.__version__}",
-            fix="use --device cpu, or install a CUDA build of torch on a machine with a GPU",
-        )
 
 
 def readable_config(config: Json, where: str) -> Json:
@@ -69,12 +60,13 @@ def unusable(where: str, error: Exception) -> InputError:
     )
 
 
-def load_tokenizer(config: Json, folders: Sequence[Folder]) -> Any:
+def load_tokenizer(config: Json | None, folders: Sequence[Folder]) -> Any:
     files = tokenizer_files(folders)
     if files.vocabulary_owner is None:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        for name, data in (files.contents() | {"config.json": json_bytes(config)}).items():
+        model = {"config.json": json_bytes(config)} if config else {}  # it may pick the class
+        for name, data in (files.contents() | model).items():
             (Path(scratch) / name).parent.mkdir(exist_ok=True)
             (Path(scratch) / name).write_bytes(data)
         try:

@@ -1,111 +1,134 @@
-"""A transformers model whose layers load their weights as they run, and drop them afterwards."""
+"""A transformers model whose modules load their weights as they run, and drop them afterwards.
+
+Large matrices are never loaded whole. A linear layer runs on one block of its rows after another,
+and the embedding gets only the rows that its tokens need. Each module's own `forward` computes.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
-from torch import nn
+from torch import Tensor, nn
 
 from llmconv.files.documents import Json
 from llmconv.hf.live.loading import load_config, unusable
 from llmconv.hf.live.structure import decoder_layers
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
+from llmconv.weights.torch_io import row_blocks
 
 
 class StreamedModel:
-    """Build it, let PEFT wrap `module` if there is an adapter, then call `stream`."""
+    """Make it from a `skeleton`, let PEFT wrap `module` if there is an adapter, then `stream`."""
 
-    def __init__(
-        self,
-        config: Json,
-        where: str,
-        weights: Weights,
-        tied: bool,
-        dtype: str = "float32",
-        fused: bool = False,
-    ) -> None:
-        self.weights = weights
-        self.device = torch.device("cpu")
-        self.module = skeleton(config, where, tied, dtype, fused)
-        self.layers = decoder_layers(self.module)
+    def __init__(self, module: Any, weights: Weights) -> None:
+        self.module, self.weights, self.device = module, weights, torch.device("cpu")
+        self.layers = decoder_layers(module)
         self.shapes = {
             name: tuple(parameter.shape)
-            for name, parameter in self.module.named_parameters(remove_duplicate=False)
+            for name, parameter in module.named_parameters(remove_duplicate=False)
         }
-        self._streamed = {parameter: name for name, parameter in self.module.named_parameters()}
-        self._spare: list[torch.Tensor] = []
-        self._held: set[nn.Parameter] = set()
+        self.order_of_use: dict[str, None] = {}  # the parameters that have been needed so far
+        self._embedding = module.get_input_embeddings()
+        self._streamed = {parameter: name for name, parameter in module.named_parameters()}
 
     def keep(self, parameters: Iterable[nn.Parameter]) -> None:
         """These have values of their own now, and stay in memory."""
         for parameter in parameters:
             self._streamed.pop(parameter, None)
 
-    def stream(self, device: str) -> None:
+    def is_unloaded(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._streamed and not parameter.numel()
+
+    def stream(self, device: str) -> "StreamedModel":
         for parameter in self._streamed:
             parameter.data = parameter.new_empty(0)
         self.device = torch.device(device)
         self.module.to(self.device).eval()
-        for unit in self._units(self.module):
-            self._load_when_called(unit)
+        for unit in _modules_with_weights(self.module):
+            unit.forward = partial(self._forward, unit, unit.forward)
+        return self
 
     @contextmanager
     def loaded(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-        wanted = [p for p in parameters if p in self._streamed and p not in self._held]
-        # Reusing the last layer's memory halves the time of a pass; other sizes are freed first.
-        spare, self._spare = self._spare, []
-        buffers = [_take(spare, self.shapes[self._streamed[parameter]]) for parameter in wanted]
-        if wanted:
-            spare.clear()
-        self._held.update(wanted)
+        wanted = list(filter(self.is_unloaded, parameters))
         try:
-            for parameter, buffer in zip(wanted, buffers, strict=True):
+            for parameter in wanted:
                 name = self._streamed[parameter]
-                values = torch.empty(self.shapes[name]) if buffer is None else buffer
-                self.weights.fill(name, values)
-                parameter.data = values.to(self.device, parameter.dtype)
-                spare.append(values)
+                self.order_of_use[name] = None
+                parameter.data = self._placed(self.weights.load(name, self.shapes[name]), parameter)
             yield
         finally:
             for parameter in wanted:
                 parameter.data = parameter.new_empty(0)
-            self._held.difference_update(wanted)
-            self._spare = spare
 
-    def release(self) -> None:
-        self._spare = []
+    def _forward(self, unit: Any, forward: Any, *arguments: Any, **keywords: Any) -> Any:
+        splits = unit is self._embedding or isinstance(unit, nn.Linear)
+        if splits and len(arguments) == 1 and not keywords and self.is_unloaded(unit.weight):
+            name = self._streamed[unit.weight]
+            if len(list(row_blocks(self.shapes[name]))) > 1:
+                self.order_of_use[name] = None
+                run = self._look_up if unit is self._embedding else self._multiply
+                with self.loaded(p for p in unit.parameters() if p is not unit.weight):
+                    return run(unit, forward, name, arguments[0])
+        with self.loaded(unit.parameters()):
+            return forward(*arguments, **keywords)
 
-    def _units(self, module: nn.Module) -> Iterator[nn.Module]:
-        """Each decoder layer; and outside them, each module that uses weights directly."""
-        if module in set(self.layers) or _uses_weights(module):
-            yield module
-        else:
-            for child in module.children():
-                yield from self._units(child)
+    def _multiply(self, linear: Any, forward: Any, name: str, x: Tensor) -> Tensor:
+        out = x.new_empty(*x.shape[:-1], self.shapes[name][0])
+        for rows in row_blocks(self.shapes[name]):
+            part = slice(rows.start, rows.stop)
+            values = {linear.weight: self._placed(self.weights.read(name, rows), linear.weight)}
+            if linear.bias is not None:
+                values[linear.bias] = linear.bias.data[part]
+            with holding(values):
+                out[..., part] = forward(x)
+        return out
 
-    def _load_when_called(self, unit: nn.Module) -> None:
-        forward = unit.forward
+    def _look_up(self, embedding: Any, forward: Any, name: str, ids: Tensor) -> Any:
+        tokens, places = ids.unique(return_inverse=True)
+        rows = torch.cat([self.weights.read(name, range(n, n + 1)) for n in tokens.tolist()])
+        embedding.padding_idx = None  # it only affects training, and is not among these rows
+        with holding({embedding.weight: self._placed(rows, embedding.weight)}):
+            return forward(places)
 
-        def forward_loaded(*arguments: Any, **keywords: Any) -> Any:
-            with self.loaded(unit.parameters()):
-                return forward(*arguments, **keywords)
-
-        unit.forward = forward_loaded
-
-
-def _take(spare: list[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor | None:
-    index = next((index for index, buffer in enumerate(spare) if buffer.shape == shape), None)
-    return None if index is None else spare.pop(index)
+    def _placed(self, values: Tensor, parameter: nn.Parameter) -> Tensor:
+        return values.to(self.device, parameter.dtype)
 
 
-def _uses_weights(module: nn.Module) -> bool:
-    # PEFT's wrappers read their base layer's weight without calling it.
-    is_wrapper = type(module).__module__.startswith("peft.")
-    return is_wrapper or next(module.parameters(recurse=False), None) is not None
+@contextmanager
+def holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
+    """Give parameters other values for a while."""
+    before = {parameter: parameter.data for parameter in values}
+    try:
+        for parameter, value in values.items():
+            parameter.data = value
+        yield
+    finally:
+        for parameter, value in before.items():
+            parameter.data = value
+
+
+def is_plain_lora(module: Any) -> bool:
+    """Whether this is PEFT's base(x) + scale * B(A(x)) around a linear layer, and no variant."""
+    kind = type(module)
+    is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+    return is_lora and not module.lora_variant and isinstance(module.base_layer, nn.Linear)
+
+
+def _modules_with_weights(module: nn.Module) -> Iterator[Any]:
+    """The outermost modules that use weights directly. Each loads all that lie within it."""
+    # PEFT's other wrappers read their base layer's weight without calling it.
+    reads_within = type(module).__module__.startswith("peft.") and not is_plain_lora(module)
+    if reads_within or next(module.parameters(recurse=False), None) is not None:
+        yield module
+    else:
+        for child in module.children():
+            yield from _modules_with_weights(child)
 
 
 def skeleton(
@@ -114,9 +137,7 @@ def skeleton(
     """The model's modules, with weights that are zero and take no memory."""
     loaded = load_config(config | {"tie_word_embeddings": tied}, where)
     # In transformers 4.57, eager Falcon adds ALiBi twice, and SDPA GPT-2 ignores its scaling flags.
-    attention: str | None = (
-        "sdpa" if config["model_type"] == "falcon" and config.get("alibi") else "eager"
-    )
+    attention: str | None = "sdpa" if config["model_type"] == "falcon" else "eager"
     if fused and config["model_type"] != "gpt2":
         attention = None  # transformers' own choice, which is SDPA wherever it can be
     try:

@@ -46,7 +46,7 @@ def live_namer(model: Any) -> Callable[[str], str]:
     def live_name(stored: str) -> str:
         name = stored.removeprefix("_orig_mod.")
         name = re.sub(r"^(lm_head|embed_out)\b", head, name)  # NeoX's differs between releases
-        return max((name, rename(name), f"{model.base_model_prefix}.{name}"), key=depth)
+        return max((rename(name), name, f"{model.base_model_prefix}.{name}"), key=depth)
 
     return live_name
 

@@ -4,15 +4,21 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from llmconv.weights.torch_io import row_blocks
+
 TORCH_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 class Weights(ABC):
+    """Parameters under the names that the live transformers model gives them."""
+
     @abstractmethod
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        """Write the parameter of this name, as a live transformers model calls it, into `out`."""
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        """[rows, columns] in float32, which the caller may overwrite. A vector has one column."""
 
     def load(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        out = torch.empty(shape)
-        self.fill(name, out)
-        return out
+        whole = torch.empty(shape)
+        matrix = whole.view(-1, shape[-1] if len(shape) > 1 else 1)
+        for rows in row_blocks(shape):
+            matrix[rows.start : rows.stop] = self.read(name, rows)
+        return whole

@@ -9,7 +9,22 @@ from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
 from llmconv.validate.golden.trace import Prompt
 
-SCALING_TYPES = (None, "linear", "llama3", "yarn")
+_SCALING_TYPES = (None, "linear", "llama3", "yarn")
+_POSITION_TYPES = (
+    "learned_absolute", "rope_gpt_neox", "rope_gptj", "long_rope", "alibi", "alibi_with_scale",
+)  # fmt: skip
+
+
+def beyond_the_executor(config: CheckpointConfig, graph: Graph) -> str | None:
+    """The position setting that cannot be computed here, if there is one."""
+    if config.position_embedding_type not in _POSITION_TYPES:
+        return f"the position type {config.position_embedding_type}"
+    if config.scaling_type not in _SCALING_TYPES:
+        return f"the rotary scaling {config.scaling_type}"
+    lists = (config.longrope_scaling_short_factors, config.longrope_scaling_long_factors)
+    if config.is_long_rope and any(len(each or ()) != graph.rotary_dim // 2 for each in lists):
+        return "long_rope without its factors"
+    return None
 
 
 def of(prompt: Prompt) -> torch.Tensor:
@@ -54,7 +69,7 @@ def rotary_table(
     """Each channel pair's angle per position, and the factor on the cosines and sines."""
     periods = config.rotary_base ** (torch.arange(0, channels, 2).float() / channels)
     plain, scaling = 1 / periods, config.rotary_scaling or {}
-    if config.position_embedding_type == "long_rope":
+    if config.is_long_rope:
         original = config.original_max_position_embeddings
         long = prompt_length > original
         factors = (

@@ -1,4 +1,4 @@
-"""What a golden file says about its model, and whether a subject can be that model."""
+"""The reference's sizes and settings, and whether a subject can be that model at all."""
 
 from itertools import cycle
 
@@ -6,6 +6,11 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Document
 from llmconv.trtllm.classes import class_of, has_class_for
 from llmconv.trtllm.config import CheckpointConfig
+
+
+class RotaryTable(Document):
+    frequencies: list[float]  # each channel pair's angle per position
+    magnitude: float  # the factor on the cosines and sines
 
 
 class ModelFacts(Document):
@@ -25,12 +30,27 @@ class ModelFacts(Document):
     norm_epsilon: float | None = None
     biases: tuple[str, ...] = ()  # QKV and MLP, where the model has them
 
+    # Golden files of format 1 lack the rest.
+    # The distinct tables that the layers use: for a short sequence, and for the longest one.
+    rotary_tables: list[tuple[RotaryTable, RotaryTable]] | None = None
+    rotary_table_of_layer: list[int] = []  # noqa: RUF012
+    norm_epsilons: list[float] | None = None
+    head_norm_epsilon: float | None = None  # of the norms on query and key heads
+    adopts_tanh_gelu: bool = False
+    fold: str | None = None  # see reference/known_differences.py
+
     @property
-    def edges(self) -> dict[str, int]:
+    def rotary_tables_by_layer(self) -> list[tuple[RotaryTable, RotaryTable]] | None:
+        """Empty without rotary embeddings, and None where they could not be read."""
+        tables = self.rotary_tables
+        return None if tables is None else [tables[n] for n in self.rotary_table_of_layer]
+
+    @property
+    def thresholds(self) -> dict[str, int]:
         """Lengths past which the model behaves differently."""
         window = min((size for size in self.windows if size), default=None)
-        edges = {"attention window": window, "original longrope length": self.longrope_length}
-        return {name: edge for name, edge in edges.items() if edge and edge < self.positions}
+        lengths = {"attention window": window, "original longrope length": self.longrope_length}
+        return {name: size for name, size in lengths.items() if size and size < self.positions}
 
     def wrong_windows(self, windows: list[int] | None, longest: int) -> int:
         """How many layers these windows get wrong, for sequences of up to `longest` tokens."""

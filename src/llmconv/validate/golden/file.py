@@ -1,13 +1,15 @@
 """The golden file: all that a comparison needs of the reference, as one safetensors file."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field, PositiveInt
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, Json, parse_as, parse_json
@@ -15,16 +17,28 @@ from llmconv.options import DTYPES
 from llmconv.store.manifest import InputRecord
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
-from llmconv.validate.golden.trace import SKETCH_WIDTH, Prompt, ScoredPositions, Trace, top_count
+from llmconv.validate.golden.tokenizer import StopIds, TokenizerRecord
+from llmconv.validate.golden.trace import (
+    SKETCH_WIDTH,
+    Prompt,
+    ScoredPositions,
+    Trace,
+    with_swept_columns,
+)
+from llmconv.validate.golden.weights import ReferenceTensor, WeightEntry, pack, unpack
 from llmconv.weights.safetensors_file import SafetensorsFile
 from llmconv.weights.source import Array
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "llmconv_golden"
 
+# The runs of the reference. All but the 16-bit ones take on its known differences.
 EXACT = "exact"  # float32, with the adapter unmerged
 BASE = "base"  # the same without the adapter
-PERTURBED = "run_float32"  # a second float32 run that rounds differently
+PERTURBED = "run_float32"  # a second float32 run, which rounds differently
+EXACT_GELU = "exact_gelu"  # like EXACT, but with the model's own GELU in place of the tanh form
+
+HALF_DTYPES = ("bfloat16", "float16")
 PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
 
@@ -39,15 +53,31 @@ def computed_in(dtype: str) -> str:
 
 
 class Probe(Document):
-    """A few rows of a matrix that an adapter changes, seen as [out, in]."""
+    """Format 1 kept only this of the weights: a few rows of each matrix that an adapter changes."""
 
     tensor: str
     rows: list[int]
     width: int
 
 
+class Coverage(Document):
+    """What a recording holds. A golden file holds all; one in the cache, what its subject took."""
+
+    sketch_dtypes: tuple[str, ...] = HALF_DTYPES
+    weight_dtypes: tuple[str, ...] = HALF_DTYPES
+    run_dtypes: tuple[str, ...] = HALF_DTYPES
+    brief: bool = False  # fewer tokens, and no run of the bare base
+
+    def includes(self, other: "Coverage") -> bool:
+        kinds = ("sketch_dtypes", "weight_dtypes", "run_dtypes")
+        has_dtypes = all(set(getattr(other, k)) <= set(getattr(self, k)) for k in kinds)
+        return has_dtypes and self.brief <= other.brief
+
+
 class Description(Document):
-    format: int = FORMAT
+    """The JSON part of the file. The defaults are what a file of format 1 means."""
+
+    format: int
     created: str
     versions: dict[str, str]
     inputs: list[InputRecord]
@@ -56,8 +86,14 @@ class Description(Document):
     prompts: list[list[int]]
     continuations: list[list[int]]
     token_texts: dict[int, str]
-    probes: list[Probe]
     notes: list[str]
+    top_tokens: PositiveInt = 128
+    coverage: Coverage = Field(default_factory=Coverage)
+    probes: list[Probe] = Field(default_factory=list)
+    weights: list[WeightEntry] = Field(default_factory=list)
+    tokenizer_files: str | None = None
+    tokenizer: TokenizerRecord | None = None
+    stop_ids: StopIds | None = None
 
 
 @dataclass(frozen=True)
@@ -65,26 +101,36 @@ class Golden:
     description: Description
     columns: Array  # [rows, columns]: the token ids whose logits every trace keeps
     traces: dict[str, Trace]
-    probe_values: Array  # [probes, before and after, PROBE_ROWS, PROBE_COLUMNS]
+    weights: list[ReferenceTensor]  # empty in format 1
+    # Format 1: [probes, before and after the adapter, PROBE_ROWS, PROBE_COLUMNS].
+    probe_values: Array = field(default_factory=lambda: np.zeros(0))
 
     @property
     def facts(self) -> ModelFacts:
         return self.description.facts
 
     @property
+    def is_format_1(self) -> bool:
+        return self.description.format == 1
+
+    @property
+    def predates_qk_folding(self) -> bool:
+        """Format 1 gave Qwen3's QK norm TensorRT-LLM's epsilon, and so is not quite the model."""
+        is_qwen3 = self.facts.model_type == "qwen3"
+        return self.is_format_1 and is_qwen3 and self.facts.norm_epsilon != 1e-5
+
+    @property
     def top(self) -> int:
-        return top_count(self.facts.vocab_size)
+        return min(self.description.top_tokens, self.facts.vocab_size - 1)
 
     @property
     def has_adapter(self) -> bool:
-        return any(origin.role == "adapter" for origin in self.description.inputs)
+        return any(record.role == "adapter" for record in self.description.inputs)
 
     @cached_property
     def rows(self) -> ScoredPositions:
         pairs = zip(self.description.prompts, self.description.continuations, strict=True)
-        return ScoredPositions(
-            [Prompt(tuple(ids), tuple(continuation)) for ids, continuation in pairs]
-        )
+        return ScoredPositions([Prompt(tuple(ids), tuple(answer)) for ids, answer in pairs])
 
     def with_weights(self, dtype: str) -> Trace:
         """Where rounding to the dtype changes no weight, no separate trace is kept."""
@@ -92,6 +138,9 @@ class Golden:
 
     def bare(self, dtype: str) -> Trace:
         return self.traces.get(rounded(dtype, BASE), self.traces[BASE])
+
+    def kl_from_exact(self, trace: Trace) -> float:
+        return float(distance(self.traces[EXACT], trace, self.top).kl.mean())
 
     def noise(self) -> dict[str, Json]:
         return {
@@ -104,12 +153,21 @@ class Golden:
         return "".join(self.description.token_texts.get(token, f"<{token}>") for token in tokens)
 
     def to_bytes(self) -> bytes:
-        tensors = {"columns": self.columns, "probes": self.probe_values}
+        tensors = {"top_columns": self.columns[:, : self.top], **pack(self.weights)}
         for name, trace in self.traces.items():
-            parts = {f"{name}.{part}": values for part, values in vars(trace).items()}
-            tensors |= {key: values for key, values in parts.items() if values is not None}
-        described = self.description.model_dump() | {"noise": self.noise()}
-        return save(tensors, metadata={_KEY: json.dumps(described)})
+            parts = {part: values for part, values in vars(trace).items() if values is not None}
+            if not name.startswith((EXACT, rounded(""))):  # it only measures noise or an effect
+                with np.errstate(over="ignore", invalid="ignore"):
+                    difference = parts.pop("logits") - self.traces[EXACT].logits
+                    parts["differences"] = difference.astype(np.float16)
+            tensors |= {f"{name}.{part}": values for part, values in parts.items()}
+        described = self.description.model_dump(exclude_defaults=True) | {"noise": self.noise()}
+        contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+        return save(contiguous, metadata={_KEY: json.dumps(described)})
+
+    def as_stored(self) -> "Golden":
+        """What loading its file would give, so that a reused recording judges exactly alike."""
+        return _assemble(self.description, load(self.to_bytes()))
 
 
 def is_golden(path: Path) -> bool:
@@ -132,48 +190,53 @@ def load_golden(path: Path) -> Golden:
     except (SafetensorError, TypeError) as error:
         raise InputError(f"{path} is damaged", found=str(error), fix=record) from error
     described = parse_json(stated, path)
-    if isinstance(described, dict) and described.get("format") != FORMAT:
+    if isinstance(described, dict) and described.get("format") not in range(1, FORMAT + 1):
         raise InputError(
-            f"{path} has golden format {described.get('format')}, and this llmconv reads {FORMAT}",
+            f"{path} has golden format {described.get('format')}, "
+            f"and this llmconv reads up to {FORMAT}",
             fix="upgrade llmconv",
         )
     description = parse_as(Description, described, path)
-    try:
-        traces = {
-            name: Trace(
-                tensors[f"{name}.logits"],
-                tensors[f"{name}.rest"],
-                tensors[f"{name}.best"],
-                tensors.get(f"{name}.hidden"),
-            )
-            for name in (key.removesuffix(".logits") for key in tensors if key.endswith(".logits"))
-        }
-        golden = Golden(description, tensors["columns"], traces, tensors["probes"])
-        whole = _is_whole(golden)
-    except (KeyError, ValueError):
-        whole = False
-    if not whole:
-        raise InputError(f"{path} is damaged: its parts do not fit together", fix=record)
-    return golden
+    with suppress(KeyError, ValueError, ZeroDivisionError):
+        if _is_whole(golden := _assemble(description, tensors)):
+            return golden
+    raise InputError(f"{path} is damaged: its parts do not fit together", fix=record)
+
+
+def _assemble(description: Description, tensors: dict[str, Array]) -> Golden:
+    traces, facts = {}, description.facts
+    for name in (key.removesuffix(".best") for key in tensors if key.endswith(".best")):
+        logits = tensors.get(f"{name}.logits")
+        if logits is None:
+            logits = tensors[f"{EXACT}.logits"] + tensors[f"{name}.differences"]
+        rest, best = tensors[f"{name}.rest"], tensors[f"{name}.best"]
+        traces[name] = Trace(logits, rest, best, tensors.get(f"{name}.hidden"))
+    if description.format == 1:
+        return Golden(description, tensors["columns"], traces, [], tensors["probes"])
+    columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
+    weights = list(unpack(description.weights, facts.heads, tensors))
+    return Golden(description, columns, traces, weights)
 
 
 def _is_whole(golden: Golden) -> bool:
-    rows, facts = golden.rows, golden.facts
-    needed = {EXACT, *map(computed_in, DTYPES)}
-    sketch = (1 + 2 * facts.layers, len(rows.sketched), SKETCH_WIDTH)
+    rows, facts, described = golden.rows, golden.facts, golden.description
+    needed = {EXACT, PERTURBED, *map(computed_in, described.coverage.run_dtypes)}
+    needed |= {BASE} if golden.has_adapter and not described.coverage.brief else set()
+    needed |= {EXACT_GELU} if facts.adopts_tanh_gelu else set()
+    hidden = (1 + 2 * facts.layers, len(rows.sketched), SKETCH_WIDTH)
     tokens = np.concatenate(
         [golden.columns.ravel(), *(p.ids + p.continuation for p in rows.prompts)]
     )
+    probes = (len(described.probes), 2, PROBE_ROWS, PROBE_COLUMNS)
     return (
-        (needed | {BASE} if golden.has_adapter else needed) <= golden.traces.keys()
+        needed <= golden.traces.keys()
         and all(prompt.ids and prompt.continuation for prompt in rows.prompts)
         and 0 <= tokens.min() <= tokens.max() < facts.vocab_size
-        and golden.probe_values.shape
-        == (len(golden.description.probes), 2, PROBE_ROWS, PROBE_COLUMNS)
+        and (golden.probe_values.shape == probes if golden.is_format_1 else bool(golden.weights))
         and all(
             trace.logits.shape == golden.columns.shape
             and trace.rest.shape == trace.best.shape == golden.columns.shape[:1] == (len(rows),)
-            and (trace.hidden is None or trace.hidden.shape == sketch)
+            and (trace.hidden is None or trace.hidden.shape == hidden)
             for trace in golden.traces.values()
         )
     )

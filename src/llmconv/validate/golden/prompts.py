@@ -11,14 +11,11 @@ from llmconv.hf.prompt_file import PromptEntry
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.passages import PASSAGES
 
-PROMPT_TOKENS = 512  # in all; fewer hide faults in the positions
-NEW_TOKENS = 16
-_LARGE_MODEL = 2e9  # parameters; each new token reads them all, so such a model gets half as many
-_PROMPT_LENGTH = 128
-_PAST_THE_EDGE = 64
-# What one long prompt may cost in a pass: about two minutes on two cores, and 1 GB of scores.
+_PAST_THE_THRESHOLD = 64
+# What one long prompt may cost in a pass: about two minutes on two cores, and 2**28 scores.
 _AFFORDABLE_FLOPS = 2e13
 _AFFORDABLE_SCORES = 2**28
+_MANY_PARAMETERS = 2e9  # each new token reads them all, so such a model gets at most 8
 
 
 @dataclass(frozen=True)
@@ -35,55 +32,79 @@ class LengthLimits:
     max_total: int
 
 
-def built_in(facts: ModelFacts, tokenizer: Any, limits: LengthLimits) -> list[Request]:
-    total = min(limits.max_total, facts.longrope_length or limits.max_total)
-    new_tokens = max(1, min(NEW_TOKENS, total // 4))
-    length = max(1, min(_PROMPT_LENGTH, limits.max_prompt, total - new_tokens))
-    lengths = [length] * math.ceil(PROMPT_TOKENS / length)
-    for edge in sorted(facts.edges.values()):
-        longer = min(edge + _PAST_THE_EDGE, limits.max_prompt, limits.max_total - new_tokens)
-        if max(lengths) <= edge < longer and _affordable(facts, longer):
-            lengths.append(longer)
-    prompts = [_passage(facts, tokenizer, index, size) for index, size in enumerate(lengths)]
-    return [Request(ids, _new_tokens(facts, len(ids), limits, new_tokens)) for ids in prompts]
+@dataclass(frozen=True)
+class PromptPlan:
+    """How many tokens to test with.
 
+    A `brief` plan is for a subject whose every weight and setting can be read. Its prompts need
+    only show that the parts are put together rightly.
+    """
 
-def from_entries(
-    entries: list[PromptEntry], facts: ModelFacts, tokenizer: Any, limits: LengthLimits
-) -> list[Request]:
-    requests = []
-    for entry in entries:
-        ids = tuple(entry.ids or _encode(entry, tokenizer))
-        if not ids or not all(0 <= token < facts.vocab_size for token in ids):
+    facts: ModelFacts
+    limits: LengthLimits
+    brief: bool = False
+
+    def built_in_lengths(self) -> list[int]:
+        facts, limits = self.facts, self.limits
+        count, longest = (2, 48) if self.brief else (4, 128)
+        total = min(limits.max_total, facts.longrope_length or limits.max_total)
+        new_tokens = self._most_new_tokens(built_in=True)
+        length = max(1, min(longest, limits.max_prompt, total - new_tokens))
+        lengths = [length] * math.ceil(count * longest / length)
+        for threshold in [] if self.brief else sorted(facts.thresholds.values()):
+            longer = threshold + _PAST_THE_THRESHOLD
+            longer = min(longer, limits.max_prompt, limits.max_total - new_tokens)
+            if max(lengths) <= threshold < longer and _affordable(facts, longer):
+                lengths.append(longer)
+        return lengths
+
+    def new_tokens(self, length: int, built_in: bool) -> int:
+        # HF switches its longrope table as a sequence grows; TensorRT-LLM keeps the prompt's.
+        switch, total = self.facts.longrope_length, self.limits.max_total
+        total = min(switch, total) if switch and length <= switch else total
+        most = 8 if self.facts.parameters > _MANY_PARAMETERS else 16
+        return max(1, min(most, self._most_new_tokens(built_in), total - length))
+
+    @property
+    def longest_prompt(self) -> int:
+        return min(self.limits.max_prompt, self.limits.max_total - 1)
+
+    def requests(self, entries: list[PromptEntry] | None, tokenizer: Any) -> list[Request]:
+        if entries:
+            prompts = [self._checked_ids(entry, tokenizer) for entry in entries]
+        else:
+            lengths = enumerate(self.built_in_lengths())
+            prompts = [_passage(self.facts, tokenizer, *numbered) for numbered in lengths]
+        return [Request(ids, self.new_tokens(len(ids), not entries)) for ids in prompts]
+
+    def _most_new_tokens(self, built_in: bool) -> int:
+        most, total = 4 if self.brief else 16, self.limits.max_total
+        total = min(total, self.facts.longrope_length or total)
+        return max(1, min(most, total // 4)) if built_in else most
+
+    def _checked_ids(self, entry: PromptEntry, tokenizer: Any) -> tuple[int, ...]:
+        ids, vocab_size = tuple(entry.ids or _encode(entry, tokenizer)), self.facts.vocab_size
+        if not ids or not all(0 <= token < vocab_size for token in ids):
             raise InputError(
-                f"{entry.where} has no tokens, or ids outside the vocabulary of {facts.vocab_size}",
+                f"{entry.where} has no tokens, or ids outside the vocabulary of {vocab_size}",
                 fix="tokenize it with this model's tokenizer",
             )
-        if len(ids) > (longest := min(limits.max_prompt, limits.max_total - 1)):
+        if len(ids) > self.longest_prompt:
             raise InputError(
-                f"{entry.where} has {len(ids)} tokens, and at most {longest} fit", fix="shorten it"
+                f"{entry.where} has {len(ids)} tokens, and at most {self.longest_prompt} fit",
+                fix="shorten it",
             )
-        requests.append(Request(ids, _new_tokens(facts, len(ids), limits, NEW_TOKENS)))
-    return requests
+        return ids
 
 
 def untested(facts: ModelFacts, lengths: list[int]) -> list[str]:
     """What prompts of these lengths cannot show."""
     return [
-        f"No prompt passes the {name} of {edge} tokens, so it was not tested; "
+        f"No prompt passes the {name} of {threshold} tokens, so it was not tested by running; "
         "pass a longer one with --prompts."
-        for name, edge in facts.edges.items()
-        if max(lengths) <= edge
+        for name, threshold in facts.thresholds.items()
+        if max(lengths) <= threshold
     ]
-
-
-def _new_tokens(facts: ModelFacts, length: int, limits: LengthLimits, wanted: int) -> int:
-    # HF switches its longrope table as a sequence grows; TensorRT-LLM keeps the prompt's.
-    edge = facts.longrope_length
-    if facts.parameters > _LARGE_MODEL:
-        wanted = min(wanted, NEW_TOKENS // 2)
-    limit = min(edge, limits.max_total) if edge and length <= edge else limits.max_total
-    return max(1, min(wanted, limit - length))
 
 
 def _affordable(facts: ModelFacts, length: int) -> bool:
@@ -116,7 +137,7 @@ def _encode(entry: PromptEntry, tokenizer: Any) -> list[int]:
             return list(tokenizer.encode(entry.text))
         answer = entry.messages[-1]["role"] != "assistant"
         text = tokenizer.apply_chat_template(
-            entry.messages, tokenize=False, add_generation_prompt=answer
+            entry.messages, tools=entry.tools, tokenize=False, add_generation_prompt=answer
         )
         return list(tokenizer.encode(text, add_special_tokens=False))
     except Exception as error:  # a chat template can raise anything

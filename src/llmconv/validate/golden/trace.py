@@ -12,9 +12,9 @@ import numpy as np
 
 from llmconv.weights.source import Array
 
+TOP_TOKENS = 32
+_MOST_SWEPT_TOKENS = 256
 # These belong to the golden format: a file recorded with other values could not be read.
-TOP_TOKENS = 128
-SWEPT_TOKENS = 256
 SCORED_PROMPT_POSITIONS = 256  # the last of each prompt
 SKETCHED_POSITIONS = 96
 SKETCH_WIDTH = 12
@@ -90,8 +90,11 @@ class Trace:
         return np.asarray(self.best >= 0)
 
 
-def top_count(vocab_size: int) -> int:
-    return min(TOP_TOKENS, vocab_size - 1)
+def with_swept_columns(top: Array, vocab_size: int) -> Array:
+    """Add to each row's top tokens a slice of the vocabulary, so that together they cover it."""
+    swept = min(_MOST_SWEPT_TOKENS, -(-vocab_size // len(top)))
+    ids = np.arange(len(top) * swept, dtype=np.int32).reshape(-1, swept) % vocab_size
+    return np.concatenate([top, ids], axis=1)
 
 
 def site_of(layer: int, part: str) -> int:
@@ -99,11 +102,16 @@ def site_of(layer: int, part: str) -> int:
     return 1 + 2 * layer + (part == "mlp")
 
 
-def batches(lengths: Sequence[int], edge: int | None = None) -> Iterator[list[int]]:
-    """Indices of sequences that share a pass: not too many, all on one side of longrope's edge."""
+def batches(lengths: Sequence[int], switch: int | None = None) -> Iterator[list[int]]:
+    """Group the indices of sequences into passes of at most about 1024 tokens.
+
+    longrope picks one table for a whole batch, so none mixes lengths on both sides of `switch`.
+    """
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        crosses = edge is not None and bool(batch) and lengths[batch[0]] <= edge < lengths[index]
+        crosses = (
+            switch is not None and bool(batch) and lengths[batch[0]] <= switch < lengths[index]
+        )
         if batch and (crosses or (len(batch) + 1) * lengths[index] > _BATCH_TOKENS):
             yield batch
             batch = []
@@ -115,13 +123,14 @@ class Recorder:
     """Builds a trace. Without `columns` it chooses them, as the reference's first run must."""
 
     def __init__(
-        self, rows: ScoredPositions, vocab_size: int, layers: int, columns: Array | None
+        self, rows: ScoredPositions, vocab_size: int, layers: int, top: int, columns: Array | None
     ) -> None:
         self.rows = rows
-        self._vocab_size, self._top = vocab_size, top_count(vocab_size)
+        self._vocab_size, self._top = vocab_size, top
         self._choosing = columns is None
-        width = self._top + min(SWEPT_TOKENS, vocab_size)
-        self.columns = np.zeros((len(rows), width), np.int32) if columns is None else columns
+        if columns is None:
+            columns = with_swept_columns(np.zeros((len(rows), top), np.int32), vocab_size)
+        self.columns = columns
         self._logits = np.zeros(self.columns.shape, np.float32)
         self._rest = np.zeros(len(rows), np.float32)
         self._best = np.full(len(rows), -1, np.int32)
@@ -164,9 +173,7 @@ class Recorder:
 
     def _choose_columns(self, row: int, values: Array) -> None:
         top = np.argpartition(-values, self._top)[: self._top]
-        swept = self.columns.shape[1] - self._top
         self.columns[row, : self._top] = top[np.argsort(-values[top], kind="stable")]
-        self.columns[row, self._top :] = (row * swept + np.arange(swept)) % self._vocab_size
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -6,12 +6,26 @@ from functools import cached_property
 import numpy as np
 
 from llmconv.validate.golden.facts import ModelFacts
-from llmconv.validate.golden.file import EXACT, PERTURBED, Golden, computed_in
-from llmconv.validate.golden.measures import Distance, distance, hidden_errors, root_mean_square
+from llmconv.validate.golden.file import (
+    EXACT,
+    HALF_DTYPES,
+    PERTURBED,
+    Coverage,
+    Golden,
+    computed_in,
+)
+from llmconv.validate.golden.measures import (
+    NEGLIGIBLE_KL,
+    Distance,
+    distance,
+    hidden_errors,
+    root_mean_square,
+)
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.subjects.base import Subject
 from llmconv.weights.source import Array
 
+_LARGE_MODEL = 5e8  # parameters; a smaller one runs all the built-in prompts in seconds
 NOISE_FACTOR = 3
 TOO_NOISY_KL = 0.05
 # Two float32 programs differ so little that their bounds can afford a wide margin, and a floor.
@@ -19,8 +33,6 @@ FLOAT32_NOISE_FACTOR = 10
 FLOAT32_LOGIT_ERROR = 1e-4  # of the largest logit
 FLOAT32_KL = 1e-6
 FLOAT32_HIDDEN_ERROR = 1e-3
-# GPU kernels round in other places than the run that measured the noise.
-GPU_KL = 1e-4
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Bounds:
     expected: Trace
     noisy: list[Trace]  # runs of the right model that differ from `expected` as the subject may
     on_gpu: bool
+    slack: float = 1  # the share of those runs' error that the subject can have
 
     @cached_property
     def noise(self) -> list[Distance]:
@@ -48,15 +61,17 @@ class Bounds:
             # A few positions carry most of the noise, so the mean of few rows must allow for one.
             return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
 
-        floor = GPU_KL if self.on_gpu else FLOAT32_KL
+        floor = NEGLIGIBLE_KL if self.on_gpu else FLOAT32_KL
         floor = max(floor, FLOAT32_NOISE_FACTOR * mean(self._float32_noise))
-        return _above_noise([mean(noise) for noise in self.noise], floor)
+        return self._above(
+            [self.slack * mean(noise) for noise in self.noise], floor
+        )  # it is squared
 
     def logit_error(self) -> float:
-        return _above_noise([noise.logit_error.max() for noise in self.noise], self.float32_error)
+        return self._above([noise.logit_error.max() for noise in self.noise], self.float32_error)
 
     def near_tie(self) -> float:
-        return _above_noise(
+        return self._above(
             [noise.margin_error.max() for noise in self.noise], 2 * self.float32_error
         )
 
@@ -68,13 +83,14 @@ class Bounds:
         flipped = max(max(n.disagrees.mean(), n.disagrees[rows].mean()) for n in self.noise)
         # Three standard deviations of a count, and one more.
         chance = (3 * np.sqrt(max(flipped * rows.sum(), 1)) + 1) / rows.sum()
-        return float(max(0, 1 - NOISE_FACTOR * flipped - chance - ties))
+        return float(max(0, 1 - NOISE_FACTOR * self.slack * flipped - chance - ties))
 
     def hidden_error(self) -> Array:
         """One for each site."""
         traces = self.golden.traces
+        pairs: list[tuple[float, Trace, Trace]]
         pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[PERTURBED])]
-        pairs += [(NOISE_FACTOR, self.expected, trace) for trace in self.noisy]
+        pairs += [(NOISE_FACTOR * self.slack, self.expected, trace) for trace in self.noisy]
         bounds = np.full(1 + 2 * self.golden.facts.layers, FLOAT32_HIDDEN_ERROR)
         for factor, first, second in pairs:
             if first.hidden is not None and second.hidden is not None:
@@ -82,45 +98,63 @@ class Bounds:
                 bounds = np.fmax(bounds, factor * noise)
         return bounds
 
-
-def bounds_for(golden: Golden, subject: Subject) -> Bounds:
-    exact, stored = golden.traces[EXACT], golden.with_weights(subject.precision)
-    if not subject.on_gpu and not golden.has_adapter:
-        return Bounds(golden, stored, [], on_gpu=False)  # the same weights, so only float32's error
-    noisy = [] if stored is exact else [stored]
-    if subject.on_gpu:
-        noisy += _runs(golden, subject)
-    return Bounds(golden, exact, noisy, subject.on_gpu)
+    def _above(self, measured: list[float], floor: float) -> float:
+        finite = (value for value in measured if np.isfinite(value))
+        return float(max([floor, *(NOISE_FACTOR * self.slack * value for value in finite)]))
 
 
-def noise_dtypes(facts: ModelFacts, subject: Subject) -> list[str]:
-    """The 16-bit runs of the reference that judging this subject takes."""
-    if subject.on_gpu:
-        # A float32 engine may multiply in TF32, which is as coarse as float16.
-        return ["float16" if subject.dtype == "float32" else subject.dtype]
-    # The CPU runs in float32, but a dtype that the model was not published in may not suit it.
-    return [subject.dtype] if subject.dtype in {"float16", "bfloat16"} - {facts.dtype} else []
+def bounds_for(golden: Golden, subject: Subject, precision: str, slack: float | None) -> Bounds:
+    """`slack` comes from comparing the weights; it is None where that could not be done."""
+    exact, stored = golden.traces[EXACT], golden.with_weights(precision)
+    rounding = [] if stored is exact else [stored]
+    if subject.on_gpu or golden.predates_qk_folding:
+        run = golden.traces[computed_in(_gpu_dtype(subject.dtype))]
+        return Bounds(golden, exact, [*rounding, run], subject.on_gpu)
+    if slack is None and golden.has_adapter:
+        return Bounds(golden, exact, rounding, on_gpu=False)
+    # It has the rounded reference's very weights, but for `slack` times their rounding error.
+    return Bounds(golden, stored, [exact] if slack and rounding else [], False, slack or 0)
 
 
-def too_noisy(golden: Golden, subject: Subject) -> str | None:
+def coverage_for(facts: ModelFacts, subject: Subject, precision: str) -> Coverage:
+    """What must be recorded of the reference to judge this subject."""
+    return Coverage(
+        sketch_dtypes=("bfloat16",) if subject.dtype == "bfloat16" else HALF_DTYPES,
+        weight_dtypes=() if precision == "float32" else (precision,),
+        run_dtypes=_noise_dtypes(facts, subject),
+        brief=not subject.on_gpu and facts.parameters > _LARGE_MODEL,
+    )
+
+
+def too_noisy(golden: Golden, subject: Subject, precision: str) -> tuple[str, str] | None:
     """Why this precision cannot be judged, and what to use instead."""
-    traces = [(subject.dtype, trace) for trace in _runs(golden, subject)]
-    for dtype, trace in (*traces, (subject.precision, golden.with_weights(subject.precision))):
-        kl = distance(golden.traces[EXACT], trace, golden.top).kl.mean()
+    runs = [golden.traces[computed_in(dtype)] for dtype in _noise_dtypes(golden.facts, subject)]
+    traces = [*((subject.dtype, run) for run in runs), (precision, golden.with_weights(precision))]
+    for dtype, trace in traces:
+        kl, better = golden.kl_from_exact(trace), "float16" if dtype == "bfloat16" else "float32"
         if not np.isfinite(kl):
-            return f"The model itself overflows in {dtype}; use --dtype bfloat16 or float32."
+            cause = f"The model itself overflows in {dtype}; use --dtype bfloat16 or float32."
+            return cause, "convert it again with --dtype bfloat16"
         if kl > TOO_NOISY_KL:
-            better = "float16" if dtype == "bfloat16" else "float32"
-            return (
-                f"In {dtype}, transformers itself is a KL of {kl:.2g} from float32, "
-                f"too noisy to judge; use --dtype {better}."
-            )
+            cause = f"In {dtype}, transformers itself is a KL of {kl:.2g} from float32"
+            fix = f"convert it again with --dtype {better}"
+            return f"{cause}, too noisy to judge; use --dtype {better}.", fix
     return None
 
 
-def _runs(golden: Golden, subject: Subject) -> list[Trace]:
-    return [golden.traces[computed_in(dtype)] for dtype in noise_dtypes(golden.facts, subject)]
+def known_difference_bound(golden: Golden, subject: Subject) -> float:
+    """A known difference is within the noise if it moves the model less than its dtype does."""
+    run = golden.traces.get(computed_in(_gpu_dtype(subject.dtype)))
+    return float(np.fmax(NEGLIGIBLE_KL, golden.kl_from_exact(run) if run else 0))
 
 
-def _above_noise(measured: list[float], floor: float) -> float:
-    return float(max([floor, *(NOISE_FACTOR * value for value in measured if np.isfinite(value))]))
+def _noise_dtypes(facts: ModelFacts, subject: Subject) -> tuple[str, ...]:
+    if subject.on_gpu:
+        return (_gpu_dtype(subject.dtype),)
+    # The CPU runs in float32, but a dtype that the model was not published in may not suit it.
+    return (subject.dtype,) if subject.dtype in set(HALF_DTYPES) - {facts.dtype} else ()
+
+
+def _gpu_dtype(dtype: str) -> str:
+    """A float32 engine may multiply in TF32, which is as coarse as float16."""
+    return "bfloat16" if dtype == "bfloat16" else "float16"

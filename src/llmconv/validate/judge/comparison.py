@@ -1,6 +1,4 @@
-"""The one comparison: a subject's outcome against a Golden, check by check, to a verdict."""
-
-from __future__ import annotations
+"""The one comparison: a subject against a Golden, check by check, to a verdict."""
 
 import math
 from pathlib import Path
@@ -9,76 +7,83 @@ from typing import Any
 import numpy as np
 
 from llmconv.options import ValidateOptions
-from llmconv.results import Disagreement, LayerError, PositionError, ValidationResult
+from llmconv.results import Answer, Disagreement, LayerError, PositionError, ValidationResult
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import distance, finite
 from llmconv.validate.golden.prompts import untested
-from llmconv.validate.golden.trace import site_of
-from llmconv.validate.judge import checks, diagnosis
+from llmconv.validate.golden.trace import shared_length, site_of
+from llmconv.validate.judge import checks, contents, diagnosis
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.tokenizer import check_tokenizer
 from llmconv.validate.subjects.base import Subject, SubjectOutput
 
-_MOST_DISAGREEMENTS = 50
+_MOST_LISTED = 50
 _CONTEXT_TOKENS = 8
+_BOUND_OPTIONS = ("max_kl", "max_logit_error", "min_top1", "max_hidden_error")
 
 
 def compare(
-    golden: Golden,
-    subject: Subject,
-    outcome: SubjectOutput,
-    overrides: ValidateOptions,
-    reference: str,
+    golden: Golden, subject: Subject, precision: str, options: ValidateOptions, reference: str
 ) -> ValidationResult:
-    bounds = bounds_for(golden, subject)
-    rows, compared = golden.rows, outcome.trace.present
-    apart = distance(bounds.expected, outcome.trace, golden.top)
-    layers = diagnosis.layer_errors(bounds, outcome.trace, overrides.max_hidden_error)
-    choices, covered = checks.token_choices(golden, outcome)
-    notes = [*golden.description.notes, *outcome.notes, *untested(golden.facts, outcome.lengths)]
-    findings = checks.Findings(notes=notes)
+    """Read the subject's weights and settings, run it, and hold all against the reference."""
+    findings = Findings(notes=list(golden.description.notes))
+    stored = contents.check_contents(golden, subject, precision, findings)
+    bounds = bounds_for(golden, subject, precision, stored.slack)
 
-    if compared.any():
-        findings.checks.extend(checks.logit_checks(bounds, apart, compared, overrides))
-    if layers:
-        findings.checks.append(checks.hidden_check(layers))
-    findings.checks.extend(checks.window_checks(golden.facts, subject))
+    output = subject.run(golden, precision)
+    rows, compared = golden.rows, output.trace.present
+    findings.notes += [*output.notes, *untested(golden.facts, output.lengths)]
+    apart = distance(bounds.expected, output.trace, golden.top)
+    checks.check_logits(bounds, apart, compared, options, findings)
+    layers = _check_hidden(bounds, subject, output, options, findings)
+    choices, covered = checks.token_choices(golden, output)
     if subject.on_gpu:
-        checks.check_tokens(bounds, choices, covered, overrides, findings)
-    shares = checks.check_adapter(bounds, subject, outcome, covered, findings)
-    if overrides.max_kl is None and (reason := too_noisy(golden, subject)):
-        findings.doubts.append(reason)
-    checks.note_rounding(golden, subject, findings)
+        checks.check_tokens(bounds, choices, covered, options, findings)
+    shares = contents.check_adapter(bounds, precision, stored, output, covered, findings)
+    computes_otherwise = findings.failed
 
-    failed = not all(check.passed for check in findings.checks)
-    lost = [share for share in shares if not share.missing <= share.tolerance]
-    first, causes = None, findings.doubts
-    if failed:
-        limit = bounds.logit_error()
-        largest = apart.logit_error[compared].max(initial=0)
-        first = diagnosis.first_divergence(layers, lost, largest, limit)
-        causes = diagnosis.causes_in_adapter(lost, len(shares))
-        causes += diagnosis.causes_in_config(golden.facts, subject)
-        causes += diagnosis.causes_in_positions(
-            rows, compared, compared & ~(apart.logit_error <= limit)
-        )
-        causes += [] if lost else _causes_in_states(bounds, outcome, first)
-    verdict = "mismatch" if failed else "inconclusive" if findings.doubts else "verified"
-    differing = {
-        int(row): int(outcome.trace.best[row]) for row in np.flatnonzero(compared & apart.disagrees)
-    }
+    first = None
+    if computes_otherwise:
+        damaged = {(fault.layer, fault.part) for fault in stored.faults}
+        damaged |= {
+            diagnosis.site_of_tensor(s.tensor)
+            for s in stored.shares
+            if s.is_lost and s.is_of_tensor
+        }
+        limit, errors = bounds.logit_error(), apart.logit_error
+        first = diagnosis.first_divergence(layers, damaged, errors[compared].max(initial=0), limit)
+        causes = diagnosis.causes_in_positions(rows, compared, compared & ~(errors <= limit))
+        causes += _causes_in_states(bounds, output, first)
+        contents.explain(golden, subject, stored, shares, causes, findings)
+    check_tokenizer(golden, subject.folder, findings)
+    if options.max_kl is None and (doubt := too_noisy(golden, subject, precision)):
+        findings.doubts.append(doubt)
+    verdict = "mismatch" if findings.failed else "inconclusive" if findings.doubts else "verified"
+    for cause, fix in findings.doubts if verdict == "inconclusive" else ():
+        findings.explain([cause], fix)
+
+    overridden = tuple(
+        f"{option.flag} {value:g}"
+        for option in options.declared()
+        if option.name in _BOUND_OPTIONS and (value := getattr(options, option.name)) is not None
+    )
+    summary = _summary(verdict, subject, output, first, computes_otherwise)
+    differing = np.flatnonzero(compared & apart.disagrees)
+    model, *adapters = (record.location for record in golden.description.inputs)
     return ValidationResult(
         verdict=verdict,
-        summary=_summary(verdict, subject, outcome, first),
+        summary=summary + (f" (bounds overridden: {' '.join(overridden)})" if overridden else ""),
         subject=subject.kind,
         subject_dir=Path(subject.folder.label),
-        ran_on=outcome.ran_on,
+        ran_on=output.ran_on,
         reference=reference,
-        precision=subject.dtype if subject.on_gpu else subject.precision,
+        precision=subject.dtype if subject.on_gpu else precision,
         prompt_positions=int((covered & ~rows.decoding).sum()),
         decode_positions=int((covered & rows.decoding).sum()),
-        checks=tuple(findings.checks),
+        checks=findings.final_checks(),
         first_divergence=first,
-        causes=tuple(causes),
+        causes=tuple(dict.fromkeys(findings.causes)),
         notes=tuple(findings.notes),
         prompts=tuple(golden.text(*prompt.ids) for prompt in rows.prompts),
         layers=tuple(layers),
@@ -86,32 +91,85 @@ def compare(
             PositionError(**_whereabouts(golden, int(row)), error=finite(apart.logit_error[row]))
             for row in np.flatnonzero(compared)
         ),
-        disagreements=_disagreements(bounds, differing | choices),
+        disagreements=_disagreements(
+            bounds, {int(row): int(output.trace.best[row]) for row in differing} | choices
+        ),
+        fixes=tuple(findings.fixes),
+        not_run=tuple(findings.not_run),
+        overridden=overridden,
+        weight_faults=tuple(stored.faults[:_MOST_LISTED]),
+        values_checked=stored.values,
+        answers=_answers(golden, output),
+        model=model,
+        adapters=tuple(adapters),
     )
 
 
-def _causes_in_states(
-    bounds: Bounds, outcome: SubjectOutput, first: LayerError | None
-) -> list[str]:
-    expected, found = bounds.expected.hidden, outcome.trace.hidden
+def _check_hidden(
+    bounds: Bounds,
+    subject: Subject,
+    output: SubjectOutput,
+    options: ValidateOptions,
+    findings: Findings,
+) -> list[LayerError]:
+    layers = diagnosis.layer_errors(bounds, output.trace, options.max_hidden_error)
+    if subject.on_gpu:
+        findings.skip("hidden_error", because="TensorRT-LLM does not return hidden states")
+    elif bounds.golden.predates_qk_folding:
+        findings.skip("hidden_error", because="this golden file predates the folded QK norm")
+        return []
+    elif not layers:
+        findings.skip("hidden_error", because="not every layer has an attention and an MLP module")
+    else:
+        checks.check_hidden(layers, findings)
+    return layers
+
+
+def _causes_in_states(bounds: Bounds, output: SubjectOutput, first: LayerError | None) -> list[str]:
+    expected, found = bounds.expected.hidden, output.trace.hidden
     if first is None or first.part == "head" or expected is None or found is None:
         return []
     site = 0 if first.layer is None else site_of(first.layer, first.part)
+    if not diagnosis.exceeds(first):
+        return []
     return diagnosis.causes_in_states(bounds.golden.rows, expected[site], found[site], first)
 
 
 def _summary(
-    verdict: str, subject: Subject, outcome: SubjectOutput, first: LayerError | None
+    verdict: str,
+    subject: Subject,
+    output: SubjectOutput,
+    first: LayerError | None,
+    computes_otherwise: bool,
 ) -> str:
     name = "merged folder" if subject.kind == "merged" else subject.kind
     if verdict == "verified":
-        how = "" if outcome.trace.present.any() else ", by its greedy tokens only"
-        tail = how if subject.on_gpu else "; no engine was run"
-        return f"{name} verified on {outcome.ran_on}{tail}"
+        how = "" if output.trace.present.any() else ", by its greedy tokens only"
+        return (
+            f"{name} verified on {output.ran_on}{how if subject.on_gpu else '; no engine was run'}"
+        )
     if verdict == "inconclusive":
-        return f"inconclusive: on {outcome.ran_on}, the {name} passed checks that prove too little"
-    where = f"; it first diverges at {diagnosis.describe_place(first)}" if first else ""
-    return f"mismatch: on {outcome.ran_on}, the {name} does not compute the reference model{where}"
+        return f"inconclusive: on {output.ran_on}, the {name} passed checks that prove too little"
+    if not computes_otherwise:
+        return (
+            f"mismatch: the {name} would not be served with the reference's tokenizer or stop ids"
+        )
+    where = f"; it first diverges at {diagnosis.describe_site(first)}" if first else ""
+    return f"mismatch: on {output.ran_on}, the {name} does not compute the reference model{where}"
+
+
+def _answers(golden: Golden, output: SubjectOutput) -> tuple[Answer, ...]:
+    """On the CPU the subject is fed the reference's tokens, so its answer ends where they part."""
+    answers = []
+    for index, prompt in enumerate(golden.rows.prompts):
+        first, theirs = golden.rows.row(index, len(prompt.ids) - 1), prompt.continuation
+        ours = output.trace.best[first : first + len(theirs)].tolist()
+        ours = ours[: shared_length(ours, theirs) + 1]
+        if ours := ours if output.tokens is None else output.tokens.get(index):
+            texts = {"expected": golden.text(*theirs), "found": golden.text(*ours)}
+            context = golden.text(*prompt.ids[-2 * _CONTEXT_TOKENS :])
+            answers.append(Answer(prompt=index, context=context, **texts))
+    return tuple(answers)
 
 
 def _whereabouts(golden: Golden, row: int) -> dict[str, Any]:
@@ -136,4 +194,4 @@ def _disagreements(bounds: Bounds, tokens: dict[int, int]) -> tuple[Disagreement
             )
         )
     found.sort(key=lambda item: -math.inf if item.margin is None else -item.margin)
-    return tuple(found[:_MOST_DISAGREEMENTS])
+    return tuple(found[:_MOST_LISTED])

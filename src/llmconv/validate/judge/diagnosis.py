@@ -1,21 +1,19 @@
 """After a mismatch: where the subject first goes wrong, and what the evidence suggests."""
 
-import math
-
 import numpy as np
 
 from llmconv.hf.names import layer_of
-from llmconv.results import LayerError
-from llmconv.text import listing
+from llmconv.results import LayerError, WeightFault
+from llmconv.text import counted, listing
 from llmconv.trtllm.classes import graph_of
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import finite, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import ScoredPositions, Trace
-from llmconv.validate.judge.arrival import Share
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.subjects.base import Subject
 from llmconv.weights.source import Array
 
+_NAMED_FAULTS = 3
 _EXPLAINED = 0.05  # a cause must leave no more than this share of the error
 
 
@@ -39,19 +37,21 @@ def exceeds(site: LayerError) -> bool:
 
 
 def first_divergence(
-    layers: list[LayerError], lost: list[Share], logit_error: float, logit_bound: float
+    layers: list[LayerError],
+    damaged: set[tuple[int | None, str | None]],
+    logit_error: float,
+    logit_bound: float,
 ) -> LayerError | None:
-    """A layer that lacks its adapter may diverge too little for its hidden states to show it."""
-    unmerged = {_place(share.tensor) for share in lost}
+    """`damaged` has the layer and part of each wrong weight, which the states may not show."""
     for site in layers:
-        if exceeds(site) or (site.layer, site.part) in unmerged:
+        if exceeds(site) or (site.layer, site.part) in damaged:
             return site
-    if layers and not logit_error <= logit_bound:
+    if layers and ((None, "head") in damaged or not logit_error <= logit_bound):
         return LayerError(layer=None, part="head", error=finite(logit_error), bound=logit_bound)
     return None
 
 
-def describe_place(site: LayerError) -> str:
+def describe_site(site: LayerError) -> str:
     names = {"embedding": "the embedding", "head": "the final norm or the output head"}
     return (
         names.get(site.part)
@@ -60,48 +60,28 @@ def describe_place(site: LayerError) -> str:
 
 
 def causes_in_config(facts: ModelFacts, subject: Subject) -> list[str]:
+    """What a TensorRT-LLM config gets wrong at every position."""
     config, causes = subject.config, []
     if config is None:
         return []
-    if facts.rotary_style:
-        settings = {
-            "rotary style": (config.position_embedding_type, facts.rotary_style),
-            "rotary base": (config.rotary_base, facts.rotary_base),
-            "rotary scaling": (config.scaling_type, facts.rotary_scaling),
-        }
-        causes += [
-            f"Wrong {name}: TensorRT-LLM uses {ours}, and the model has {theirs}."
-            for name, (ours, theirs) in settings.items()
-            if ours != theirs
-        ]
-    if facts.wrong_windows(subject.windows, subject.limits(facts).max_total):
-        causes.append(
-            "A lost or wrong attention window: "
-            f"the model's is {facts.edges.get('attention window')} "
-            f"tokens, and the {subject.kind} runs with {subject.windows or 'none'}."
-        )
+    if facts.rotary_style not in (None, config.position_embedding_type):
+        ours, theirs = config.position_embedding_type, facts.rotary_style
+        causes.append(f"Wrong rotary style: it uses {ours}, and the model has {theirs}.")
+    if ignored := listing(subject.ignored_tensors, 3):
+        causes.append(f"TensorRT-LLM ignores tensors that the config does not call for: {ignored}.")
     graph = graph_of(config)
-    used = {graph.attention_epsilon, graph.mlp_epsilon, graph.final_epsilon}
-    if facts.norm_epsilon and not all(math.isclose(value, facts.norm_epsilon) for value in used):
+    has_bias = {"QKV": graph.qkv_bias, "MLP": graph.mlp_bias}
+    if missing := listing(name for name in facts.biases if not has_bias.get(name)):
         causes.append(
-            f"Wrong norm epsilon: TensorRT-LLM uses {listing(sorted(used))}, "
-            f"and the model has {facts.norm_epsilon}."
-        )
-    if subject.ignored_tensors:
-        causes.append(
-            "TensorRT-LLM ignores tensors that the config does not call for: "
-            f"{listing(subject.ignored_tensors, 3)}."
-        )
-    missing = [
-        name
-        for name, has in (("QKV", graph.qkv_bias), ("MLP", graph.mlp_bias))
-        if name in facts.biases and not has
-    ]
-    if missing:
-        causes.append(
-            f"A missing bias: the model has one in its {listing(missing)}, and the config has none."
+            f"A missing bias: the model has one in its {missing}, and the config has none."
         )
     return causes
+
+
+def causes_in_weights(faults: list[WeightFault]) -> list[str]:
+    causes = [f"{fault}." for fault in faults[:_NAMED_FAULTS]]
+    more = len(faults) - _NAMED_FAULTS
+    return [*causes, f"And {counted(more, 'more tensor')}."] if more > 0 else causes
 
 
 def causes_in_states(
@@ -138,18 +118,8 @@ def causes_in_positions(rows: ScoredPositions, compared: Array, wrong: Array) ->
     return []
 
 
-def causes_in_adapter(lost: list[Share], probed: int) -> list[str]:
-    if not lost:
-        return []
-    share = float(np.median([item.value for item in lost]))
-    state = "is missing" if abs(share) < 0.1 else f"is at {share:.0%} of its scale"
-    if len(lost) == probed:
-        tail = ": this is the bare base, or rounding erased the change" if abs(share) < 0.1 else ""
-        return [f"The adapter {state}{tail}."]
-    return [f"The adapter {state} in {listing((item.tensor for item in lost), 3)}."]
-
-
-def _place(tensor: str) -> tuple[int | None, str]:
+def site_of_tensor(tensor: str) -> tuple[int | None, str]:
+    """The layer and the part that a Hugging Face tensor belongs to, by its name."""
     layer = layer_of(tensor)
     if layer is None:
         return None, "head" if tensor.startswith(("lm_head", "embed_out")) else "embedding"

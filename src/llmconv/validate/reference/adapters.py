@@ -1,16 +1,18 @@
 """Adapters in the reference. All their arithmetic is PEFT's; none is shared with `merge`."""
 
 import dataclasses
+from functools import lru_cache
 from typing import Any
 
 import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from torch.nn import functional
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
-from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import is_old_buffer
@@ -43,39 +45,50 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
 
 
 class PeftMerged(Weights):
-    """An adapted model's weights, by PEFT's merge of each layer alone, so tied ones stay apart."""
+    """An adapted model's weights, from PEFT's merge of one layer at a time.
+
+    merge_and_unload() would add a LoRA on a tied embedding to the head as well.
+    """
 
     def __init__(self, model: StreamedModel) -> None:
         self._model = model
+        self._whole = lru_cache(maxsize=1)(self._merge_whole)
 
-    def changes(self, name: str) -> bool:
+    def computes(self, name: str) -> bool:
+        """Whether this or an earlier adapter changes the tensor by arithmetic."""
+        earlier = self._model.weights
+        is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
+        return is_adapted or (isinstance(earlier, PeftMerged) and earlier.computes(name))
+
+    def read(self, name: str, rows: range) -> torch.Tensor:
         owner, kind = self._owner(name)
-        return isinstance(owner, BaseTunerLayer) or getattr(owner, kind).numel() > 0
+        if not isinstance(owner, BaseTunerLayer) and self._model.is_unloaded(getattr(owner, kind)):
+            return self._model.weights.read(name, rows)
+        by_rows = kind == "weight" and is_plain_lora(owner) and not owner.lora_bias[_NAME]
+        if by_rows and self._model.is_unloaded(weight := owner.get_base_layer().weight):
+            block = self._model.weights.read(name, rows).to(self._model.device)
+            up = owner.lora_B[_NAME].weight
+            with holding({weight: block, up: up.data[rows.start : rows.stop]}):
+                _merge_layer(owner)
+                return torch.as_tensor(weight.data).cpu()
+        held = self._whole(name)[rows.start : rows.stop]  # a later adapter may add tokens
+        return functional.pad(held, (0, 0, 0, len(rows) - len(held))).clone()
 
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        if not self.changes(name):
-            self._model.weights.fill(name, out)
-            return
-        self._merge(*self._owner(name), out)
-        self._model.release()
+    def _merge_whole(self, name: str) -> torch.Tensor:
+        merged = self._merged(*self._owner(name))
+        return merged.reshape(-1, merged.shape[-1] if merged.ndim > 1 else 1)
 
-    def _merge(self, owner: Any, kind: str, out: torch.Tensor) -> None:
+    def _merged(self, owner: Any, kind: str) -> torch.Tensor:
         layer = owner.get_base_layer() if isinstance(owner, BaseTunerLayer) else owner
         if hasattr(layer, "token_adapter"):  # LoRA on a tied head with trained token rows
-            self._merge(layer.token_adapter, kind, out)
-            out += owner.get_delta_weight(_NAME).cpu()
-            return
-        own = [(p, p.data) for p in layer.parameters(recurse=False) if p.numel()]
-        with self._model.loaded(layer.parameters(recurse=False)):
+            return self._merged(layer.token_adapter, kind).add(owner.get_delta_weight(_NAME).cpu())
+        parameters = list(layer.parameters(recurse=False))
+        # PEFT merges in place, so the parameters that stay in memory are copied first.
+        copies = {p: p.data.clone() for p in parameters if not self._model.is_unloaded(p)}
+        with holding(copies), self._model.loaded(parameters):
             if layer is not owner:
-                for parameter, values in own:
-                    parameter.data = values.clone()
-                owner.merge()
-                owner.merged_adapters.clear()
-            merged = getattr(layer, kind)
-            out[: len(merged)] = merged[: len(out)]  # a later adapter may add tokens
-            for parameter, values in own:
-                parameter.data = values
+                _merge_layer(owner)
+            return torch.as_tensor(getattr(layer, kind).data).cpu()
 
     def _owner(self, name: str) -> tuple[Any, str]:
         *path, kind = name.split(".")
@@ -85,6 +98,11 @@ class PeftMerged(Weights):
             if isinstance(module, ModulesToSaveWrapper):
                 module = module.modules_to_save[_NAME]
         return getattr(module, "token_adapter", module), kind
+
+
+def _merge_layer(layer: Any) -> None:
+    layer.merge()
+    layer.merged_adapters.clear()  # its weights are dropped again, so it must go on adding
 
 
 def _config(adapter: Adapter, head: str) -> Any:

@@ -11,11 +11,15 @@ from torch import nn
 from llmconv.files.documents import Json
 from llmconv.hf.live.loading import unusable
 from llmconv.hf.live.structure import attention_of, decoder_layers, mlp_of
-from llmconv.validate.golden.facts import ModelFacts
+from llmconv.trtllm.classes import has_class_for
+from llmconv.validate.golden.facts import ModelFacts, RotaryTable
+from llmconv.validate.reference.known_differences import exact_gelus, fold_of
 from llmconv.validate.reference.weights import StoredWeights
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 _EPSILONS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps")
+_ON_HEADS = ("q_norm", "k_norm")
+_GPTJ_ROTARY = {"rotary_style": "rope_gptj", "rotary_base": 10000}
 
 
 class _Stop(Exception):
@@ -27,6 +31,10 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = weights.tied * model.get_output_embeddings().weight.numel()
     parts = {"QKV": attention_of, "MLP": mlp_of}
+    positions = getattr(config, "max_position_embeddings", 2048)
+    is_known = has_class_for(model.config.model_type)  # others never run in TensorRT-LLM's classes
+    norms = _norm_epsilons(model.get_decoder())
+    on_heads = next((value for name, value in norms if name.endswith(_ON_HEADS)), None)
     try:
         return ModelFacts(
             model_type=model.config.model_type,
@@ -35,12 +43,16 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
             hidden_size=config.hidden_size,
             layers=config.num_hidden_layers,
             heads=getattr(config, "num_attention_heads", 1),
-            positions=getattr(config, "max_position_embeddings", 2048),
+            positions=positions,
             parameters=sum(parameter.numel() for parameter in model.parameters()) - shared,
             windows=_windows(model),
             norm_epsilon=next((getattr(config, k) for k in _EPSILONS if hasattr(config, k)), None),
             biases=tuple(n for n, part in parts.items() if layers and _has_bias(part(layers[0]))),
-            **_rotary(model),
+            norm_epsilons=sorted({value for name, value in norms if not name.endswith(_ON_HEADS)}),
+            head_norm_epsilon=on_heads,
+            adopts_tanh_gelu=is_known and bool(exact_gelus(model)),
+            fold=fold_of(model, on_heads) if is_known else None,
+            **_rotary(model, positions),
         )
     except AttributeError as error:
         raise unusable(where, error) from error
@@ -69,7 +81,8 @@ def attention_inputs(model: Any, positions: Sequence[int]) -> list[Json]:
 
     states = torch.zeros(1, len(positions), model.config.get_text_config().hidden_size)
     ids = torch.zeros(1, len(positions), dtype=torch.long)
-    with ExitStack() as patches, suppress(_Stop):
+    # A model that cannot be probed in this way gives nothing, and its checks are listed as not run.
+    with ExitStack() as patches, suppress(Exception):
         for layer in layers:
             if (attention := attention_of(layer)) is None:
                 return []
@@ -79,7 +92,7 @@ def attention_inputs(model: Any, positions: Sequence[int]) -> list[Json]:
             )
         places = torch.tensor([positions])
         model(ids, attention_mask=ids + 1, position_ids=places, use_cache=False)
-    return seen
+    return seen if len(seen) == len(layers) else []
 
 
 def _windows(model: Any) -> list[int | None]:
@@ -95,19 +108,60 @@ def _windows(model: Any) -> list[int | None]:
     return [config.window_size if kind == "local" else None for kind in kinds]
 
 
-def _rotary(model: Any) -> Json:
+def _rotary(model: Any, positions: int) -> Json:
+    """The rotary tables that the layers are given, and the names of their settings."""
     config = model.config.get_text_config()
-    if any(name.endswith("attn.embed_positions") for name, _ in model.named_buffers()):
-        return {"rotary_style": "rope_gptj", "rotary_base": 10000}  # GPT-J has a fixed table
-    kind = getattr(getattr(model.get_decoder(), "rotary_emb", None), "rope_type", None)
-    if not isinstance(kind, str) or getattr(config, "alibi", False):
-        return {}
+    for name, table in model.named_buffers():
+        if name.endswith(".embed_positions"):  # GPT-J keeps [positions, sines and cosines]
+            fixed = _table(*reversed(table[1].chunk(2)))
+            return _by_layer([(fixed, fixed)] * config.num_hidden_layers) | _GPTJ_ROTARY
+    rotary = getattr(model.get_decoder(), "rotary_emb", None)
+    if rotary is None or getattr(config, "alibi", False):
+        return _by_layer([])
+    short: list[Any]
+    long: list[Any]
+    short, long = (
+        [inputs.get("position_embeddings") for inputs in attention_inputs(model, [0, 1, last])]
+        for last in (2, positions - 1)
+    )
+    facts: Json = {}
+    if short and None not in short:
+        pairs = zip(short, long, strict=True)
+        facts = _by_layer([tuple(_table_at_position_1(*end) for end in pair) for pair in pairs])
+    if not isinstance(kind := getattr(rotary, "rope_type", None), str):
+        return facts
     stated = vars(config) | (getattr(config, "rope_parameters", None) or {})
-    facts = {"rotary_style": "rope_gpt_neox", "rotary_base": stated.get("rope_theta")}
+    facts |= {"rotary_style": "rope_gpt_neox", "rotary_base": stated.get("rope_theta")}
     if kind == "longrope":
         length = stated.get("original_max_position_embeddings")
         return facts | {"rotary_style": "long_rope", "longrope_length": length}
     return facts | {"rotary_scaling": None if kind == "default" else kind}
+
+
+def _by_layer(tables: list[Any]) -> Json:
+    distinct = [table for index, table in enumerate(tables) if table not in tables[:index]]
+    return {"rotary_tables": distinct, "rotary_table_of_layer": list(map(distinct.index, tables))}
+
+
+def _table_at_position_1(cos: torch.Tensor, sin: torch.Tensor) -> RotaryTable:
+    """transformers repeats each pair's value, either in the second half or right beside it."""
+    cos, sin = (part.reshape(-1, part.shape[-1])[1] for part in (cos, sin))
+    pairs = slice(len(sin) // 2) if torch.equal(*sin.chunk(2)) else slice(None, None, 2)
+    return _table(cos[pairs], sin[pairs])
+
+
+def _table(cos: torch.Tensor, sin: torch.Tensor) -> RotaryTable:
+    """At position 1 the angle is the frequency itself."""
+    cos, sin = cos.double(), sin.double()
+    return RotaryTable(frequencies=sin.atan2(cos).tolist(), magnitude=float(sin.hypot(cos).mean()))
+
+
+def _norm_epsilons(decoder: nn.Module) -> list[tuple[str, float]]:
+    found = (
+        (name, getattr(module, "eps", None) or getattr(module, "variance_epsilon", None))
+        for name, module in decoder.named_modules()
+    )
+    return [(name, value) for name, value in found if isinstance(value, float)]
 
 
 def _has_bias(module: nn.Module | None) -> bool:

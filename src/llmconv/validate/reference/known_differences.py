@@ -1,120 +1,109 @@
 """The ways in which a right checkpoint differs from plain float32 transformers.
 
 The reference takes them on, so that what is left can be held to a tight bound.
+
+- TensorRT-LLM's GELU is always the tanh form. Its effect is measured, and must be within the noise.
+- Settings that TensorRT-LLM lacks are folded into weights, which rounds those once more.
+- transformers rounds Falcon's ALiBi bias to bfloat16 even in a float32 run. That is undone.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from transformers.activations import GELUActivation
 
 from llmconv.files.documents import Json
-from llmconv.hf.live.weights import TORCH_DTYPES, Weights
+from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import layer_of
-from llmconv.trtllm.classes import has_class_for
-from llmconv.validate.reference.weights import Rounded, round_in_place
+from llmconv.trtllm.graph import FIXED_EPSILON
+from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.reference.weights import Rounded, rounded
 
-_OPT_EMBEDDING = "model.decoder.embed_tokens.weight"
+_PROJECTIONS = {
+    "model.decoder.embed_tokens.weight": "model.decoder.project_in.weight",
+    "lm_head.weight": "model.decoder.project_out.weight",
+}
+_QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 
 
-def adopt(model: Any, config: Json) -> list[str]:
-    """Change the model in place. Returns the names of the differences that apply to it."""
-    adopted = ["exact ALiBi"] if _has_alibi(config) else []
-    for parent in model.modules() if has_class_for(config["model_type"]) else ():
-        for name, child in list(parent.named_children()):
-            if isinstance(child, GELUActivation | nn.GELU):
-                setattr(parent, name, nn.GELU(approximate="tanh"))
-                adopted.append("tanh GELU")
-            elif name in ("q_norm", "k_norm"):
-                child.variance_epsilon = 1e-5
-                adopted.append("a QK-norm epsilon of 1e-5")
-    return sorted(set(adopted))
+def use_tanh_gelu(model: Any) -> None:
+    for parent, name in exact_gelus(model):
+        setattr(parent, name, nn.GELU(approximate="tanh"))
+
+
+def exact_gelus(model: Any) -> list[tuple[nn.Module, str]]:
+    """Each exact GELU, as its parent and its name there."""
+    return [
+        (parent, name)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, GELUActivation) or getattr(child, "approximate", "") == "none"
+    ]
 
 
 @contextmanager
 def exact_alibi(config: Json) -> Iterator[None]:
-    """Falcon rounds its ALiBi bias to bfloat16. BLOOM has the same function without that."""
-    if not _has_alibi(config):
+    """BLOOM has the same function as Falcon for the bias, without the rounding."""
+    if not (config["model_type"] == "falcon" and config.get("alibi")):
         yield
         return
-    from transformers.models.bloom import modeling_bloom
+    from transformers.models.bloom.modeling_bloom import build_alibi_tensor
     from transformers.models.falcon import modeling_falcon
 
-    original = modeling_falcon.build_alibi_tensor
-    modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
-    try:
+    with mock.patch.object(modeling_falcon, "build_alibi_tensor", build_alibi_tensor):
         yield
-    finally:
-        modeling_falcon.build_alibi_tensor = original
 
 
-def has_folded_weights(config: Json) -> bool:
-    return _projection_width(config) is not None or _scales_by_depth(config)
+def fold_of(model: Any, head_norm_epsilon: float | None) -> str | None:
+    """The setting that a checkpoint of this model must have folded into its weights."""
+    if getattr(model.get_decoder(), "project_in", None) is not None:
+        return "projections"  # OPT-350m's, multiplied into the embedding and the head
+    if getattr(model.config, "scale_attn_by_inverse_layer_idx", False):
+        return "depth"  # GPT-2's division of the scores by the layer's number, into Q
+    return "epsilon" if head_norm_epsilon not in (None, FIXED_EPSILON) else None
 
 
-def as_stored(config: Json, weights: Weights, dtype: str) -> tuple[Json, Weights]:
-    """The model with every rounding that a checkpoint in this dtype has gone through."""
-    weights = Rounded(weights, dtype)
-    if width := _projection_width(config):
-        return config | {"word_embed_proj_dim": None}, _Projected(weights, width, dtype)
-    return config, _DividedQueries(weights, dtype) if _scales_by_depth(config) else weights
+def fold_factor(facts: ModelFacts, name: str) -> float | None:
+    """What this tensor's rows are multiplied by (of a fused matrix, the queries'), if folded."""
+    if facts.fold == "depth" and ".c_attn." in name:
+        return 1 / ((layer_of(name) or 0) + 1)
+    if facts.fold == "epsilon" and facts.head_norm_epsilon and name.endswith(_QUERIES_AND_KEYS):
+        # rms_norm(c * x, epsilon * c**2) = rms_norm(x, epsilon)
+        return math.sqrt(FIXED_EPSILON / facts.head_norm_epsilon)
+    return 1.0 if facts.fold == "projections" and name in _PROJECTIONS else None
 
 
-def first_unfolded_row(config: Json, name: str, rows: int) -> int:
-    """Rows of an [out, in] matrix before this one do not appear in a checkpoint as they are."""
-    if _scales_by_depth(config) and ".c_attn." in name:
-        return rows // 3
-    if "embed_positions" in name:
-        return 2
-    return rows if _projection_width(config) and layer_of(name) is None else 0
+class AsInCheckpoint(Weights):
+    """The weights after every rounding that a checkpoint in this dtype has gone through.
 
+    A fold's factor is divided out again, since transformers still applies the setting itself.
+    OPT's tables come out projected, and so need a model without projections: see `config`.
+    """
 
-class _Projected(Weights):
-    """OPT-350m's projections, multiplied into the tables and rounded once more."""
+    def __init__(self, inner: Weights, facts: ModelFacts, config: Json, dtype: str) -> None:
+        self._inner, self._facts, self._dtype = Rounded(inner, dtype), facts, dtype
+        unprojected = {"word_embed_proj_dim": None} if facts.fold == "projections" else {}
+        self.config = config | unprojected
 
-    def __init__(self, inner: Weights, width: int, dtype: str) -> None:
-        self._inner, self._width, self._dtype = inner, width, TORCH_DTYPES[dtype]
-
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        if name not in (_OPT_EMBEDDING, "lm_head.weight"):
-            self._inner.fill(name, out)
-            return
-        rows, hidden = out.shape
-        if name == _OPT_EMBEDDING:
-            projection = self._inner.load(
-                "model.decoder.project_in.weight", (hidden, self._width)
-            ).T
-        else:
-            projection = self._inner.load("model.decoder.project_out.weight", (self._width, hidden))
-        out.copy_(self._inner.load(name, (rows, self._width)).double() @ projection.double())
-        round_in_place(out, self._dtype)
-
-
-class _DividedQueries(Weights):
-    """GPT-2's scaling by depth, divided into the query weights and rounded once more."""
-
-    def __init__(self, inner: Weights, dtype: str) -> None:
-        self._inner, self._dtype = inner, TORCH_DTYPES[dtype]
-
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        self._inner.fill(name, out)
-        if ".c_attn." in name:
-            depth = (layer_of(name) or 0) + 1
-            queries = out[..., : out.shape[-1] // 3]
-            queries.copy_((queries.double() / depth).float().to(self._dtype).float() * depth)
-
-
-def _has_alibi(config: Json) -> bool:
-    return config["model_type"] == "falcon" and bool(config.get("alibi"))
-
-
-def _scales_by_depth(config: Json) -> bool:
-    return config["model_type"] == "gpt2" and bool(config.get("scale_attn_by_inverse_layer_idx"))
-
-
-def _projection_width(config: Json) -> int | None:
-    width = config.get("word_embed_proj_dim") if config["model_type"] == "opt" else None
-    return width if width != config.get("hidden_size", 768) else None
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        block, factor = self._inner.read(name, rows), fold_factor(self._facts, name)
+        hidden = self._facts.hidden_size
+        if factor is None:
+            return block
+        if self._facts.fold == "projections":
+            is_head, narrow = name == "lm_head.weight", block.shape[1]
+            shape = (narrow, hidden) if is_head else (hidden, narrow)
+            projection = self._inner.load(_PROJECTIONS[name], shape).double()
+            product = block.double() @ (projection if is_head else projection.T)
+            return rounded(product.float(), self._dtype)
+        folded = block
+        if self._facts.fold == "depth":  # GPT-2's weight is [in, out], with the queries first
+            is_bias = name.endswith("bias")
+            folded = block[: max(0, hidden - rows.start)] if is_bias else block[:, :hidden]
+        folded.copy_(rounded((folded.double() * factor).float(), self._dtype).double() / factor)
+        return block

@@ -9,6 +9,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from llmconv.events import task
+from llmconv.hf.live.long_inputs import in_parts
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.structure import attention_of, mlp_of
 from llmconv.validate.golden.trace import Recorder, batches, site_of
@@ -46,10 +47,12 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def score(model: StreamedModel, recorder: Recorder, edge: int | None, label: str) -> None:
+def score(
+    model: StreamedModel, recorder: Recorder, longrope_length: int | None, label: str
+) -> None:
     """Record each prompt with its continuation, in one forward pass and without a cache."""
     prompts = recorder.rows.prompts
-    groups = list(batches([len(prompt.fed) for prompt in prompts], edge))
+    groups = list(batches([len(prompt.fed) for prompt in prompts], longrope_length))
     narrow = model.module.dtype != torch.float32 and model.device.type == "cpu"
     with task(label, len(groups) * max(1, len(model.layers))) as advance:
         for batch in groups:
@@ -59,6 +62,7 @@ def score(model: StreamedModel, recorder: Recorder, edge: int | None, label: str
                 prompts[index].fed + (0,) * (length - len(prompts[index].fed)) for index in batch
             ]
             with ExitStack() as hooks, _WideProducts() if narrow else nullcontext():
+                hooks.enter_context(in_parts(model.layers, length))
                 _watch(model, recorder, batch, hooks, advance)
                 tensor = torch.tensor(ids, device=model.device)
                 output = model.module(
@@ -67,7 +71,6 @@ def score(model: StreamedModel, recorder: Recorder, edge: int | None, label: str
             parts = output.logits[0].float().cpu().split([len(prompts[i].scored) for i in batch])
             for index, logits in zip(batch, parts, strict=True):
                 recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
-    model.release()
 
 
 def decode(
@@ -75,7 +78,7 @@ def decode(
     prompts: Sequence[tuple[int, ...]],
     steps: Sequence[int],
     choose: Chooser,
-    edge: int | None,
+    longrope_length: int | None,
     label: str,
 ) -> None:
     """Continue each prompt through transformers' KV cache."""
@@ -83,7 +86,7 @@ def decode(
         [same[index] for index in batch]
         for count in sorted(set(steps))
         for same in [[index for index, wanted in enumerate(steps) if wanted == count]]
-        for batch in batches([len(prompts[index]) for index in same], edge)
+        for batch in batches([len(prompts[index]) for index in same], longrope_length)
     ]
     model.module.generation_config = transformers.GenerationConfig()  # no penalties, no stop token
     with task(label, sum(steps[batch[0]] for batch in groups)) as advance:
@@ -91,17 +94,17 @@ def decode(
             width = max(len(prompts[index]) for index in batch)
             ids = [(0,) * (width - len(prompts[index])) + prompts[index] for index in batch]
             mask = [[0] * (width - len(prompts[i])) + [1] * len(prompts[i]) for i in batch]
-            model.module.generate(
-                input_ids=torch.tensor(ids, device=model.device),
-                attention_mask=torch.tensor(mask, device=model.device),
-                logits_processor=[_steering(batch, width, choose, advance)],
-                max_new_tokens=steps[batch[0]],
-                do_sample=False,
-                use_cache=True,
-                eos_token_id=-1,
-                pad_token_id=0,
-            )
-    model.release()
+            with in_parts(model.layers, width):
+                model.module.generate(
+                    input_ids=torch.tensor(ids, device=model.device),
+                    attention_mask=torch.tensor(mask, device=model.device),
+                    logits_processor=[_steering(batch, width, choose, advance)],
+                    max_new_tokens=steps[batch[0]],
+                    do_sample=False,
+                    use_cache=True,
+                    eos_token_id=-1,
+                    pad_token_id=0,
+                )
 
 
 def _steering(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,10 +19,15 @@ from llmconv.validate.reference.facts import read_facts
 from llmconv.validate.reference.weights import Perturbed, Resized, StoredWeights
 from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES
 
+if TYPE_CHECKING:
+    from llmconv.validate.reference.adapters import PeftMerged
+
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
 
 
 class Reference:
+    """`config` is the base's, in the spelling that transformers is to read."""
+
     def __init__(
         self, base: StoredModel, config: Json, adapters: Sequence[Adapter], device: str
     ) -> None:
@@ -35,7 +41,6 @@ class Reference:
             self._configs.append(self._resized(self._configs[-1], adapter))
         self.config = self._configs[-1]
         self.facts = read_facts(self.skeleton, load_config(self.config, where), self.stored, where)
-        self.adopted = known_differences.adopt(self.skeleton, self.config)
 
     def _resized(self, config: Json, adapter: Adapter) -> Json:
         """An adapter that adds tokens saves the whole embedding or head, with its new rows."""
@@ -48,11 +53,10 @@ class Reference:
                 return config | size
         return config
 
-    @cached_property
-    def exact(self) -> StreamedModel:
-        """float32, with the last adapter unmerged. Any earlier ones make up its base."""
+    def adapted(self, tanh_gelu: bool = True) -> StreamedModel:
+        """float32, with the last adapter unmerged in PEFT. Any earlier ones make up its base."""
         if not self.adapters:
-            return self._plain(self.config, self.stored)
+            return self._plain(self.config, self.stored, tanh_gelu)
         from llmconv.validate.reference.adapters import PeftMerged, attach
 
         weights: Weights = self.stored
@@ -60,16 +64,20 @@ class Reference:
         for adapter, config in zip(self.adapters, self._configs[1:], strict=True):
             if model is not None:
                 weights = PeftMerged(model)
-                tied = tied and _ends_are_equal(self.stored, model, weights)
-            model = StreamedModel(config, self._where, weights, tied)
-            known_differences.adopt(model.module, config)
+                ends = (self.stored.embedding, self.stored.head)
+                tied = tied and torch.equal(*(weights.load(n, model.shapes[n]) for n in ends))
+            model = StreamedModel(self._skeleton(config, tanh_gelu, tied), weights)
             attach(model, adapter)
             model.stream(self.device)
         assert model is not None
         return model
 
     @cached_property
-    def merged(self) -> Weights:
+    def exact(self) -> StreamedModel:
+        return self.adapted()
+
+    @cached_property
+    def merged(self) -> "StoredWeights | PeftMerged":
         if not self.adapters:
             return self.stored
         from llmconv.validate.reference.adapters import PeftMerged
@@ -78,47 +86,34 @@ class Reference:
 
     @property
     def bare(self) -> Weights:
-        if self.facts.vocab_size == self.skeleton.get_input_embeddings().num_embeddings:
-            return self.stored
-        return Resized(
-            self.stored, self.merged, self.exact.module.config.get_text_config().vocab_size
-        )
+        return Resized(self.stored, self.merged)
 
-    def without_adapters(self, dtype: str = "float32") -> StreamedModel:
-        if not self.rounding_changes_base(dtype):
-            return self._plain(self.config, self.bare)
-        return self._plain(*known_differences.as_stored(self.config, self.bare, dtype))
+    def rounding_changes(self, dtype: str, with_adapters: bool = True) -> bool:
+        """Whether a checkpoint in this dtype can have other weights than the float32 model."""
+        stored = {info.dtype for info in self.base.files.tensors.values()} & FLOAT_NAMES.keys()
+        computed = self.facts.fold is not None or (with_adapters and bool(self.adapters))
+        return dtype != "float32" and (computed or stored != {FLOAT_CODES[dtype]})
 
-    def rounding_changes(self, dtype: str) -> bool:
-        return dtype != "float32" and (bool(self.adapters) or self.rounding_changes_base(dtype))
-
-    def rounding_changes_base(self, dtype: str) -> bool:
-        dtypes = {
-            info.dtype for info in self.base.files.tensors.values() if info.dtype in FLOAT_NAMES
-        }
-        folded = known_differences.has_folded_weights(self.config)
-        return dtype != "float32" and (folded or dtypes != {FLOAT_CODES[dtype]})
-
-    def with_weights(self, dtype: str) -> StreamedModel:
-        if not self.rounding_changes(dtype):
-            return self.exact
-        return self._plain(*known_differences.as_stored(self.config, self.merged, dtype))
+    def rounded_to(self, dtype: str, with_adapters: bool = True) -> StreamedModel:
+        """float32 arithmetic, on the weights that a checkpoint in this dtype would have."""
+        weights = self.merged if with_adapters else self.bare
+        if not self.rounding_changes(dtype, with_adapters):
+            return self._plain(self.config, weights)
+        stored = known_differences.AsInCheckpoint(weights, self.facts, self.config, dtype)
+        return self._plain(stored.config, stored)
 
     def perturbed(self) -> StreamedModel:
         return self._plain(self.config, Perturbed(self.merged))
 
     def computed_in(self, dtype: str, fused: bool = False) -> StreamedModel:
-        model = StreamedModel(self.config, self._where, self.merged, False, dtype, fused)
-        model.stream(self.device)
-        return model
+        module = skeleton(self.config, self._where, dtype=dtype, fused=fused)
+        return StreamedModel(module, self.merged).stream(self.device)
 
-    def _plain(self, config: Json, weights: Weights) -> StreamedModel:
-        model = StreamedModel(config, self._where, weights, tied=False)
-        known_differences.adopt(model.module, config)
-        model.stream(self.device)
-        return model
+    def _plain(self, config: Json, weights: Weights, tanh_gelu: bool = True) -> StreamedModel:
+        return StreamedModel(self._skeleton(config, tanh_gelu), weights).stream(self.device)
 
-
-def _ends_are_equal(base: StoredWeights, model: StreamedModel, weights: Weights) -> bool:
-    names = [base.embedding, base.head]
-    return torch.equal(*(weights.load(name, model.shapes[name]) for name in names))
+    def _skeleton(self, config: Json, tanh_gelu: bool, tied: bool = False) -> Any:
+        module = skeleton(config, self._where, tied)
+        if tanh_gelu and self.facts.adopts_tanh_gelu:
+            known_differences.use_tanh_gelu(module)
+        return module

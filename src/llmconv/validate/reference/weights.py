@@ -1,20 +1,20 @@
-"""Where a streamed model gets its weights. Each provider fills a tensor that it is handed."""
+"""The reference's weights: as they are stored, and the variants of them that it runs."""
 
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from llmconv.errors import InputError
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.stored import StoredModel
+from llmconv.weights.source import TensorInfo
 from llmconv.weights.torch_io import read_tensor
-
-_CHUNK = 1 << 20
 
 
 class StoredWeights(Weights):
-    """A model's files. Rows for tokens that an adapter added are left as they are."""
+    """A model's files. Rows for tokens that an adapter added read as zeros."""
 
     def __init__(self, stored: StoredModel, model: Any, says_tied: bool) -> None:
         self.files = files = stored.files
@@ -39,47 +39,45 @@ class StoredWeights(Weights):
                     "use transformers 4.57",
                 )
 
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        source, stored = self.files, self.stored_names[name]
-        info = source.tensors[stored]
-        matrix = out.view(-1, info.columns)
-        for block in info.blocks(joined=4):
-            if rows := range(block.start, min(block.stop, len(matrix))):
-                matrix[rows.start : rows.stop] = read_tensor(source, stored, rows)
+    def info(self, name: str) -> TensorInfo:
+        return self.files.tensors[self.stored_names[name]]
+
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        held = range(self.info(name).rows)[rows.start : rows.stop]
+        block = read_tensor(self.files, self.stored_names[name], held).float()
+        return block if held == rows else functional.pad(block, (0, 0, 0, len(rows) - len(held)))
 
 
 class Resized(Weights):
     """The bare base, with the merged model's rows for the tokens that the base lacks."""
 
-    def __init__(self, base: Weights, merged: Weights, vocab_size: int) -> None:
-        self._base, self._merged, self._vocab_size = base, merged, vocab_size
+    def __init__(self, base: StoredWeights, merged: Weights) -> None:
+        self._base, self._merged = base, merged
 
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        if out.shape[:1] == (self._vocab_size,):
-            self._merged.fill(name, out)
-        self._base.fill(name, out)
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        block = self._base.read(name, rows)
+        if added := rows[max(0, self._base.info(name).rows - rows.start) :]:
+            block[-len(added) :] = self._merged.read(name, added)
+        return block
 
 
 class Rounded(Weights):
     def __init__(self, inner: Weights, dtype: str) -> None:
-        self._inner, self._dtype = inner, TORCH_DTYPES[dtype]
+        self._inner, self._dtype = inner, dtype
 
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        self._inner.fill(name, out)
-        round_in_place(out, self._dtype)
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        return rounded(self._inner.read(name, rows), self._dtype)
 
 
 class Perturbed(Weights):
-    """Every weight moved in its last bits, so that each float32 operation rounds anew."""
+    """Every weight moved in its last bits, so that each float32 operation rounds differently."""
 
     def __init__(self, inner: Weights) -> None:
         self._inner = inner
 
-    def fill(self, name: str, out: torch.Tensor) -> None:
-        self._inner.fill(name, out)
-        out *= 1 + 2**-22
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        return self._inner.read(name, rows).mul_(1 + 2**-22)
 
 
-def round_in_place(values: torch.Tensor, dtype: torch.dtype) -> None:
-    for chunk in values.view(-1).split(_CHUNK):
-        chunk.copy_(chunk.to(dtype))
+def rounded(values: torch.Tensor, dtype: str) -> torch.Tensor:
+    return values.to(TORCH_DTYPES[dtype]).float()

@@ -2,14 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from llmconv.errors import InputError
+from llmconv.errors import InputError, LlmconvError, RunError, as_llmconv_error
+from llmconv.events import warnings_so_far
+from llmconv.files.documents import Json
+from llmconv.options import ValidateOptions
 from llmconv.results import ValidationResult, as_json
+from llmconv.store.manifest import timestamp
 from llmconv.store.output import check_file_destination, write_whole_file
 from llmconv.text import listing
 from llmconv.validate.reports import html, junit, markdown
+from llmconv.version import __version__
 
 _RENDERERS: dict[str, Callable[[ValidationResult], str]] = {
     ".json": lambda result: json.dumps(as_json(result), indent=2) + "\n",
@@ -18,6 +24,11 @@ _RENDERERS: dict[str, Callable[[ValidationResult], str]] = {
     ".html": html.render,
 }
 
+_REPORT_OPENING = re.compile(
+    rb'\{\s*"verdict": "\w+",\s*"summary"|## llmconv: |<\?xml.*name="llmconv validate|'
+    rb"<!doctype html>.*<title>llmconv: ",
+    re.DOTALL,
+)
 _NEVER_REPLACED = re.compile(r"(\w*config|llmconv|tokenizer|vocab|.*\.index)\.json|README\.md")
 
 
@@ -36,3 +47,57 @@ def check_reports(paths: Sequence[Path], inputs: Sequence[Path]) -> None:
 def write_reports(paths: Sequence[Path], result: ValidationResult) -> None:
     for path in paths:
         write_whole_file(path, _RENDERERS[path.suffix.lower()](result).encode())
+
+
+def report_paths(given: object) -> tuple[Path, ...]:
+    """The value of the report option, before the other options are known to be valid."""
+    (declared,) = (option for option in ValidateOptions.declared() if option.name == "report")
+    return tuple(declared.parse(given))
+
+
+@contextmanager
+def red_on_failure(paths: Iterable[Path]) -> Iterator[None]:
+    """If the block raises, an earlier run's reports must not go on saying "verified"."""
+    try:
+        yield
+    except Exception as error:
+        replace_with_error(paths, as_llmconv_error(error))
+        raise
+    except BaseException:
+        mark_unfinished(paths)
+        raise
+
+
+def mark_unfinished(paths: Iterable[Path]) -> None:
+    """Called before the work too, since a process that is killed gets no later chance."""
+    replace_with_error(paths, RunError("the validation did not finish", fix="run it again"))
+
+
+def replace_with_error(paths: Iterable[Path], error: LlmconvError) -> None:
+    """Only files that are llmconv's reports are touched, and none is created."""
+    nothing: Json = dict.fromkeys(("subject", "ran_on", "reference", "precision"), "")
+    nothing |= dict.fromkeys(("checks", "notes", "prompts", "layers", "positions"), ())
+    result = ValidationResult(
+        verdict="error",
+        disagreements=(),
+        summary=f"not verified: {error.message} (exit {error.exit_code})",
+        subject_dir=Path(),
+        prompt_positions=0,
+        decode_positions=0,
+        first_divergence=None,
+        causes=tuple(filter(None, (error.found, error.cause))),
+        fixes=(error.fix,),
+        created=timestamp(),
+        version=__version__,
+        warnings=warnings_so_far(),
+        **nothing,
+    )
+    for path in paths:
+        with suppress(OSError, LlmconvError):  # the first error is the one to tell
+            if path.suffix.lower() in _RENDERERS and path.is_file() and _is_a_report(path):
+                write_reports([path], result)
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_REPORT_OPENING.match(file.read(1024)))

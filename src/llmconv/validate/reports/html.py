@@ -9,6 +9,7 @@ import jinja2
 
 from llmconv.results import ValidationResult
 from llmconv.text import figure, printable
+from llmconv.validate.reports.context import context_lines
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 790, 10, 190
 _FLOOR = 1e-9
@@ -37,7 +38,9 @@ def render(result: ValidationResult) -> str:
         "by_layer": _plot(_layer_points(result)),
         "by_position": _plot(_position_points(result)),
     }
-    return environment.from_string(page).render(result=result, **plots)
+    return environment.from_string(page).render(
+        result=result, context=context_lines(result), **plots
+    )
 
 
 def _layer_points(result: ValidationResult) -> list[_Point]:

@@ -2,33 +2,38 @@
 
 from xml.etree import ElementTree
 
-from llmconv.results import ValidationResult
+from llmconv.results import Answer, Disagreement, ValidationResult
 from llmconv.text import figure, printable
+from llmconv.validate.reports.context import context_lines
 
 
 def render(result: ValidationResult) -> str:
-    cases = [("verdict", result.verified, result.summary, "\n".join(result.causes))]
+    advice = [*result.causes, *(f"fix: {fix}" for fix in result.fixes)]
+    cases = [("verdict", "" if result.verified else "failure", result.summary, "\n".join(advice))]
     for check in result.checks:
         measured = f"{figure(check.value)}, bound {check.comparison} {figure(check.bound)}"
         hint = f"would pass with {check.would_pass}" if check.would_pass else ""
-        cases.append((check.name, check.passed, measured, hint))
-    counts = {"tests": str(len(cases)), "failures": str(sum(not case[1] for case in cases))}
+        outcome = "" if check.passed else "failure"
+        cases.append((check.name, outcome, f"{measured}: {check.description}", hint))
+    cases += [(check.name, "skipped", f"not run: {check.reason}", "") for check in result.not_run]
+    failures = sum(case[1] == "failure" for case in cases)
+    counts = {"tests": str(len(cases)), "failures": str(failures)}
     root = ElementTree.Element("testsuites", counts)
+    counts |= {"errors": "0", "skipped": str(len(result.not_run)), "timestamp": result.created}
     name = printable(f"llmconv validate {result.subject_dir}")
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=name, errors="0", skipped="0")
-    for title, passed, message, detail in cases:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=f"llmconv.{result.subject}", name=title
-        )
-        if not passed:
-            ElementTree.SubElement(case, "failure", message=printable(message)).text = printable(
-                detail
-            )
+    suite = ElementTree.SubElement(root, "testsuite", {"name": name} | counts)
+    for title, outcome, message, detail in cases:
+        names = {"classname": f"llmconv.{result.subject or 'validate'}", "name": title}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        if outcome:
+            element = ElementTree.SubElement(case, outcome, message=printable(message))
+            element.text = printable(detail)
         ElementTree.SubElement(case, "system-out").text = printable(message)
-    lines = [f"reference: {result.reference}", *result.notes]
+    lines = [f"{label}: {text}" for label, text in context_lines(result)]
+    texts: list[Answer | Disagreement] = [*result.answers, *result.disagreements]
     lines += [
         f"after {item.context!r}: expected {item.expected!r}, found {item.found!r}"
-        for item in result.disagreements
+        for item in texts
     ]
     ElementTree.SubElement(suite, "system-out").text = printable("\n".join(lines))
     ElementTree.indent(root)

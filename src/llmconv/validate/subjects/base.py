@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import Recorder, Trace
+from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.source import Array
 
 
@@ -19,8 +20,21 @@ class SubjectOutput:
     ran_on: str
     lengths: list[int]  # of the prompts that ran
     tokens: dict[int, list[int]] | None = None  # by prompt, where the subject chose its own
-    probed: list[Array] | None = None  # the subject's values for each of the golden's probes
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What decides a subject's arithmetic at positions that no prompt may reach."""
+
+    positions: int
+    windows: list[int] | None  # repeated over the layers
+    rotary_tables: list[tuple[RotaryTable, RotaryTable]] | None  # by layer; None if unknown
+    rotary_names: tuple[str | None, float | None, str | None]  # style, base and scaling
+    longrope_length: int | None
+    norm_epsilons: list[float]
+    head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
+    contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
 
 
 class Subject(ABC):
@@ -28,10 +42,8 @@ class Subject(ABC):
     folder: Folder
     manifest: Manifest | None
     dtype: str  # in which it is stored, and in which a GPU would run it
-    precision: str  # of its weights, which an earlier step may have rounded further
     on_gpu = False  # in TensorRT-LLM, where it chooses its own tokens and hides its states
     config: CheckpointConfig | None = None
-    windows: list[int] | None = None
     ignored_tensors: tuple[str, ...] = ()
 
     @abstractmethod
@@ -39,7 +51,23 @@ class Subject(ABC):
         """Refuse a reference that is another model altogether."""
 
     @abstractmethod
-    def run(self, golden: Golden) -> SubjectOutput: ...
+    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+        """The dtype to which its weights were rounded, perhaps by an earlier step."""
+
+    @abstractmethod
+    def settings(self) -> Settings | None:
+        """None for a TensorRT-LLM class that llmconv does not know."""
+
+    @abstractmethod
+    def run(self, golden: Golden, precision: str) -> SubjectOutput: ...
+
+    def paired_rows(self, golden: Golden) -> list[Pairing] | None:
+        """Every stored row with its reference row. None if the weights cannot be read."""
+        return None
+
+    def probed_rows(self, golden: Golden) -> list[Array] | None:
+        """The subject's values for each probe in a golden file of format 1."""
+        return None
 
     def check_machine(self) -> None:  # noqa: B027
         """Only the subjects that need TensorRT-LLM have anything to check."""
@@ -49,4 +77,5 @@ class Subject(ABC):
 
 
 def recorder_for(golden: Golden) -> Recorder:
-    return Recorder(golden.rows, golden.facts.vocab_size, golden.facts.layers, golden.columns)
+    facts = golden.facts
+    return Recorder(golden.rows, facts.vocab_size, facts.layers, golden.top, golden.columns)

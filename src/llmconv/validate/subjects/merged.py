@@ -3,17 +3,20 @@
 import numpy as np
 from torch import Tensor
 
+from llmconv.events import task
 from llmconv.files.folders import Folder
+from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, transposed_weights
 from llmconv.hf.stored import open_stored_model
 from llmconv.store.manifest import read_manifest
 from llmconv.validate.golden.facts import ModelFacts, check_model_fits
-from llmconv.validate.golden.file import PROBE_COLUMNS, Golden, Probe
+from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.variants import Reference
-from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
-from llmconv.weights.floats import effective_precision
+from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
+from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
+from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import Array
 
 
@@ -23,52 +26,80 @@ class MergedSubject(Subject):
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
         stored = open_stored_model(folder)
         stored.files.fetch()
-        # The config goes in untranslated, so that it is read as the user's own transformers does.
-        self._model = Reference(stored, stored.config, [], device)
-        self._live_name = live_namer(self._model.skeleton)
-        self.folder, self.manifest = folder, read_manifest(folder)
-        self.dtype, self.precision = self._model.facts.dtype, effective_precision(stored.files)
+        with quietly():
+            # The config is not translated, so that it is read as the user's transformers reads it.
+            self._model = model = Reference(stored, stored.config, [], device)
+            self._live_name = live_namer(model.skeleton)
+        self.folder, self.manifest, self.dtype = folder, read_manifest(folder), model.facts.dtype
+        self._files, self._transposed = stored.files, transposed_weights(model.skeleton)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
 
-    def run(self, golden: Golden) -> SubjectOutput:
-        prompts, recorder, edge = (
-            golden.rows.prompts,
-            recorder_for(golden),
-            golden.facts.longrope_length,
+    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+        return effective_precision([self._files])
+
+    def settings(self) -> Settings:
+        own = self._model.facts
+        return Settings(
+            positions=own.positions,
+            windows=[size or own.positions for size in own.windows] if any(own.windows) else None,
+            rotary_tables=own.rotary_tables_by_layer,
+            rotary_names=(own.rotary_style, own.rotary_base, own.rotary_scaling),
+            longrope_length=own.longrope_length,
+            norm_epsilons=own.norm_epsilons or [],
+            head_norm_epsilon=own.head_norm_epsilon,
         )
-        model = self._model.with_weights(self.precision)
+
+    def paired_rows(self, golden: Golden) -> list[Pairing]:
+        references = {
+            self._live_name(tensor.entry.name): tensor
+            for tensor in golden.weights
+            if tensor.entry.origin != "folded"
+        }
+        names, pairings = [name for name, _ in self._model.skeleton.named_parameters()], []
+        with task("merged folder: reading every weight", len(names)) as advance:
+            for name in names:
+                stored_name, transposed = self._stored_name(name), name in self._transposed
+                stored = sketch_stored(
+                    [self._files], stored_name, (), golden.facts.heads, transposed
+                )
+                rows, reference = np.arange(len(stored.norms)), references.get(name)
+                shape = reference and (reference.entry.rows, reference.entry.width)
+                fits = shape == (len(rows), stored.width)
+                pairings.append(Pairing(stored, rows, reference if fits else None, rows))
+                advance(1)
+        return pairings
+
+    def probed_rows(self, golden: Golden) -> list[Array]:
+        found = []
+        for probe in golden.description.probes:
+            name = self._live_name(probe.tensor)
+            read, stored = self._files.read_float32, self._stored_name(name)
+            if name in self._transposed:
+                found.append(read(stored, range(min(probe.width, PROBE_COLUMNS))).T[probe.rows])
+            else:
+                rows = [read(stored, range(row, row + 1)) for row in probe.rows]
+                found.append(np.concatenate(rows)[:, :PROBE_COLUMNS])
+        return found
+
+    def run(self, golden: Golden, precision: str) -> SubjectOutput:
+        prompts, recorder = golden.rows.prompts, recorder_for(golden)
+        ids, switch = [prompt.ids for prompt in prompts], golden.facts.longrope_length
 
         def follow(index: int, step: int, logits: Tensor) -> int:
             if step:
-                recorder.add_logits(index, len(prompts[index].ids) - 1 + step, logits[None].numpy())
+                recorder.add_logits(index, len(ids[index]) - 1 + step, logits[None].numpy())
             return prompts[index].continuation[step]
 
-        with exact_alibi(self._model.config):
-            score(model, recorder, edge, "merged folder: prompts")
+        with quietly(), exact_alibi(self._model.config):
+            # The reference's rounded run folds as a checkpoint does, so this run must fold alike.
+            model = self._model.rounded_to(precision if self._model.facts.fold else "float32")
+            score(model, recorder, switch, "merged folder: prompts")
             steps = [len(prompt.continuation) for prompt in prompts]
-            decode(
-                model,
-                [prompt.ids for prompt in prompts],
-                steps,
-                follow,
-                edge,
-                "merged folder: decoding",
-            )
-        return SubjectOutput(
-            recorder.trace(),
-            "the CPU" if self._model.device == "cpu" else "the GPU",
-            [len(prompt.ids) for prompt in prompts],
-            probed=[self._probed_rows(probe) for probe in golden.description.probes],
-        )
+            decode(model, ids, steps, follow, switch, "merged folder: decoding")
+        place = "the CPU" if self._model.device == "cpu" else "the GPU"
+        return SubjectOutput(recorder.trace(), place, list(map(len, ids)))
 
-    def _probed_rows(self, probe: Probe) -> Array:
-        skeleton, weights = self._model.skeleton, self._model.base.files
-        live_name = self._live_name(probe.tensor)
-        name = self._model.stored.stored_names[live_name]
-        if live_name in transposed_weights(skeleton):
-            leading = weights.read_float32(name, range(min(probe.width, PROBE_COLUMNS)))
-            return leading.T[probe.rows]
-        rows = [weights.read_float32(name, range(row, row + 1)) for row in probe.rows]
-        return np.concatenate(rows)[:, :PROBE_COLUMNS]
+    def _stored_name(self, live_name: str) -> str:
+        return self._model.stored.stored_names[live_name]

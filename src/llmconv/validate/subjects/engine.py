@@ -1,4 +1,4 @@
-"""The subjects that TensorRT-LLM runs: an engine, and a merged folder in its PyTorch backend."""
+"""An engine as the subject, run by TensorRT-LLM's C++ runtime."""
 
 from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
@@ -8,19 +8,15 @@ from llmconv.trtllm.engine import open_engine
 from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.machine import (
     package_version,
-    release,
     require_engine_backend,
     require_gpus,
-    require_trtllm,
 )
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
-from llmconv.validate.subjects.base import Subject, SubjectOutput
+from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput
+from llmconv.validate.subjects.config_settings import settings_of
 from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
-from llmconv.validate.subjects.merged import MergedSubject
-
-_NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
 
 
 class EngineSubject(Subject):
@@ -32,8 +28,7 @@ class EngineSubject(Subject):
         self._engine = engine = open_engine(folder)
         self._timeout = timeout
         self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
-        self.dtype, self.windows = engine.config.dtype, engine.windows
-        self.precision = (engine.manifest and engine.manifest.weights_precision) or self.dtype
+        self.dtype = engine.config.dtype
         plugins = engine.build.plugin_config
         needs = {
             "a paged KV cache": (engine.build.kv_cache_type or "paged").lower().endswith("paged"),
@@ -48,6 +43,12 @@ class EngineSubject(Subject):
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
+
+    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+        return (self.manifest and self.manifest.weights_precision) or self.dtype
+
+    def settings(self) -> Settings | None:
+        return settings_of(self.config, self._engine.windows)
 
     def limits(self, facts: ModelFacts) -> LengthLimits:
         build = self._engine.build
@@ -83,11 +84,12 @@ class EngineSubject(Subject):
                 )
         self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
 
-    def run(self, golden: Golden) -> SubjectOutput:
+    def run(self, golden: Golden, precision: str) -> SubjectOutput:
         build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
         if pipelined and (build.gather_context_logits or build.gather_generation_logits):
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
-        windows = self.windows and [min(size, build.max_seq_len) for size in self.windows]
+        windows = self._engine.windows
+        windows = windows and [min(size, build.max_seq_len) for size in windows]
         job = {"backend": "engine", "logits": not pipelined, "windows": windows}
         notes = []
         if pipelined:
@@ -101,35 +103,4 @@ class EngineSubject(Subject):
                 "so of each prompt only the last position was compared."
             )
         job["needs_context"] = build.gather_context_logits and not pipelined
-        return run_in_child(self, golden, job, self._launch, notes)
-
-
-class PyTorchBackendSubject(MergedSubject):
-    on_gpu = True
-
-    def __init__(self, folder: Folder, timeout: float, tp_size: int) -> None:
-        super().__init__(folder)
-        self._timeout, self._tp_size = timeout, tp_size
-        self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
-        if self._model.facts.model_type in _NOT_IN_PYTORCH_BACKEND:
-            raise InputError(
-                f"TensorRT-LLM's PyTorch backend has no {self._model.facts.model_type} model",
-                fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
-            )
-
-    def check_machine(self) -> None:
-        version = require_trtllm("--runtime trtllm")
-        if release(version) < (1, 0):
-            raise MachineError(
-                f"--runtime trtllm needs TensorRT-LLM 1.0 or later, and this is {version}",
-                fix="upgrade it, or build an engine and validate that",
-            )
-        gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
-        self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
-
-    def run(self, golden: Golden) -> SubjectOutput:
-        # The backend reads windows from the folder's config, as it will when it serves.
-        job = {"backend": "pytorch", "logits": True, "needs_context": True}
-        job |= {"tp_size": self._tp_size, "dtype": self.dtype}
-        notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
         return run_in_child(self, golden, job, self._launch, notes)

@@ -1,0 +1,47 @@
+"""Recordings of references, kept in the user's cache so that each model is run only once.
+
+A file is named after all that decides it: the inputs, the prompts, the device and the libraries.
+One reference may have several, for subjects that needed different runs.
+"""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from llmconv.errors import LlmconvError
+from llmconv.store.output import write_whole_file
+from llmconv.trtllm.machine import cache_dir
+from llmconv.validate.golden.file import Golden, load_golden
+
+MOST_BYTES = 500_000_000
+
+
+def recordings(key: str) -> Iterator[tuple[Path, Golden]]:
+    """A file that cannot be read is passed over: the reference is then recorded again."""
+    for path in sorted(_folder().glob(f"{key}-*.safetensors")):
+        with suppress(LlmconvError, OSError):
+            yield path, load_golden(path)
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+def keep(key: str, golden: Golden) -> None:
+    """Store a recording, and drop those used least recently until the cache fits its bound."""
+    with suppress(LlmconvError, OSError):  # a read-only home only makes the next run slower
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's prompts
+        write_whole_file(_folder() / f"{key}-{secrets.token_hex(4)}.safetensors", golden.to_bytes())
+        files = {path: path.stat() for path in _folder().iterdir()}
+        total = 0
+        for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+            total += files[path].st_size
+            if total > MOST_BYTES:
+                path.unlink()
+
+
+def _folder() -> Path:
+    return cache_dir() / "references"

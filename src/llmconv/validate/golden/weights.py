@@ -1,0 +1,108 @@
+"""What a golden file keeps of the reference's weights: a sketch of every tensor, in each dtype.
+
+sketch.py says what a sketch is, and computes it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from llmconv.files.documents import Document
+from llmconv.weights.source import Array
+
+Kind = Literal["tokens", "positions", "head", "linear", "norm", "other"]
+Origin = Literal["stored", "computed", "folded"]
+
+
+@dataclass(frozen=True)
+class Sketch:
+    rows: Array  # [outputs]: W @ v
+    # [groups]: u @ W @ v over each run of columns. It tells which rank's columns are at fault.
+    column_groups: Array
+
+
+def group_count(width: int, heads: int) -> int:
+    """Every tensor-parallel size divides both, so no group of columns straddles two ranks."""
+    return math.gcd(width, heads)
+
+
+class WeightEntry(Document):
+    """One tensor, seen as [rows, width]. A linear layer's rows are its outputs."""
+
+    name: str  # as the live transformers model has it
+    kind: Kind  # of its module
+    layer: NonNegativeInt | None
+    part: Literal["embedding", "attention", "mlp", "head"]
+    rows: PositiveInt
+    width: PositiveInt
+    first_row: NonNegativeInt = 0  # OPT never reads the rows of its position table before this
+    # stored: as it is in the base's or the adapter's file. computed: by an adapter's arithmetic.
+    # folded: a second entry for the tensor, as a checkpoint holds it; see known_differences.py.
+    origin: Origin = "stored"
+    factor: PositiveFloat = 1.0  # by which a checkpoint's folded rows are larger
+    rounded_in: tuple[str, ...] = ()  # the dtypes in which rounding changes it
+    sampled: NonNegativeInt = 0  # how many of the rows that the adapters change most are kept
+    sampled_in: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReferenceTensor:
+    entry: WeightEntry
+    sketches: dict[str, Sketch]  # by dtype; "float32" is the exact one
+    sampled_rows: Array
+    base_samples: dict[str, Array]  # by dtype: the sketch of those rows without the adapters
+
+    def sketch(self, dtype: str) -> Sketch:
+        return self.sketches.get(dtype, self.sketches["float32"])
+
+
+def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
+    """Join the sketches into four arrays. A rounded one is kept as a float16 difference."""
+    wide, narrow, scales, indices = [], [np.zeros(0)], [], []
+    for tensor in tensors:
+        exact = tensor.sketches["float32"]
+        wide += [exact.rows, exact.column_groups]
+        for dtype in tensor.entry.rounded_in:
+            difference = tensor.sketches[dtype].rows.astype(np.float64) - exact.rows
+            finite = np.abs(difference[np.isfinite(difference)])  # a dtype may overflow
+            scales.append(np.float32(finite.max(initial=1e-30)))
+            narrow.append(difference / scales[-1])
+            wide.append(tensor.sketches[dtype].column_groups)
+        indices.append(tensor.sampled_rows)
+        wide += [tensor.base_samples[dtype] for dtype in tensor.entry.sampled_in]
+    return {
+        "sketches": np.concatenate(wide).astype(np.float32),
+        "sketch_differences": np.concatenate(narrow).astype(np.float16),
+        "sketch_scales": np.array(scales, np.float32),
+        "sampled_rows": np.concatenate(indices).astype(np.int32),
+    }
+
+
+def unpack(
+    entries: Sequence[WeightEntry], heads: int, arrays: dict[str, Array]
+) -> Iterator[ReferenceTensor]:
+    """The reverse of `pack`. Raises a ValueError if the arrays do not fit the entries."""
+    unread = dict(arrays)
+
+    def take(name: str, count: int) -> Array:
+        taken, unread[name] = unread[name][:count], unread[name][count:]
+        if taken.shape != (count,):
+            raise ValueError(name)
+        return taken
+
+    for entry in entries:
+        groups = group_count(entry.width, heads)
+        exact = Sketch(take("sketches", entry.rows), take("sketches", groups))
+        sketches = {"float32": exact}
+        for dtype in entry.rounded_in:
+            difference = take("sketch_differences", entry.rows) * take("sketch_scales", 1)
+            sketches[dtype] = Sketch(exact.rows + difference, take("sketches", groups))
+        rows = take("sampled_rows", entry.sampled)
+        if not ((rows >= 0) & (rows < entry.rows)).all():
+            raise ValueError(entry.name)
+        samples = {dtype: take("sketches", entry.sampled) for dtype in entry.sampled_in}
+        yield ReferenceTensor(entry, sketches, rows, samples)

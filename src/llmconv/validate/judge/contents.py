@@ -1,0 +1,167 @@
+"""The checks on what a subject holds: its weights, its settings and its adapter."""
+
+from dataclasses import dataclass, field
+
+from llmconv.results import WeightFault
+from llmconv.validate.golden.file import BASE, EXACT_GELU, Golden
+from llmconv.validate.golden.measures import finite
+from llmconv.validate.judge import adapter, diagnosis
+from llmconv.validate.judge.adapter import AdapterShare
+from llmconv.validate.judge.bounds import Bounds, known_difference_bound
+from llmconv.validate.judge.checks import tokens_show_adapter
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.settings import wrong_settings
+from llmconv.validate.judge.weights import compare_weights
+from llmconv.validate.subjects.base import Subject, SubjectOutput
+from llmconv.weights.source import Array
+
+_MAKE_AGAIN = {
+    "merged": "merge it again with `llmconv merge --force`",
+    "checkpoint": "convert it again with `llmconv convert --force`",
+    "engine": "validate its checkpoint: if that fails convert again, and if not build again",
+}
+_RECORD_AGAIN = "record it again with `llmconv golden`"
+_UNREADABLE = "an engine's weights cannot be read; validate its checkpoint"
+
+
+@dataclass(frozen=True)
+class StoredFindings:
+    """What reading the weights showed. The defaults are for weights that were not compared."""
+
+    faults: list[WeightFault] = field(default_factory=list)
+    values: int = 0
+    slack: float | None = None
+    shares: list[AdapterShare] = field(default_factory=list)
+    is_unfolded: bool = False  # its Q and K lack the factor that cancels a fixed QK-norm epsilon
+
+
+def check_contents(
+    golden: Golden, subject: Subject, precision: str, findings: Findings
+) -> StoredFindings:
+    stored = _check_weights(golden, subject, precision, findings)
+    _check_settings(golden, subject, findings)
+    if golden.facts.adopts_tanh_gelu and subject.config is not None:
+        kl = finite(golden.kl_from_exact(golden.traces[EXACT_GELU]))
+        findings.at_most("tanh_gelu_kl", kl, known_difference_bound(golden, subject))
+        if not findings.checks[-1].passed:
+            cause = "TensorRT-LLM computes GELU with tanh, which moves this model beyond its noise."
+            findings.explain([cause], "serve this model with transformers")
+    if kl := golden.kl_from_exact(golden.with_weights(precision)):
+        findings.notes.append(
+            f"Its weights have {precision} precision; "
+            f"that rounding alone moves the model by a KL of {kl:.1e}."
+        )
+    return stored
+
+
+def _check_weights(
+    golden: Golden, subject: Subject, precision: str, findings: Findings
+) -> StoredFindings:
+    if golden.is_format_1:
+        findings.skip("wrong_weight_rows", because="a golden file of format 1 has no sketches")
+        findings.notes.append(
+            "This golden file has format 1, which cannot cover weights that no prompt reads, "
+            f"rotary scaling factors, known differences or the tokenizer; {_RECORD_AGAIN}."
+        )
+        if golden.predates_qk_folding and (golden.facts.norm_epsilon or 0) > 1e-5:
+            cause = "This golden file's reference had TensorRT-LLM's QK-norm epsilon, not its own."
+            findings.doubts.append((cause, _RECORD_AGAIN))
+        samples = (probed := subject.probed_rows(golden)) and adapter.probed_samples(
+            golden, probed, precision
+        )
+        return StoredFindings(shares=adapter.shares_in_weights(samples or []))
+    if (pairings := subject.paired_rows(golden)) is None:
+        findings.skip("wrong_weight_rows", because=_UNREADABLE)
+        return StoredFindings()
+    compared = compare_weights(golden, pairings, subject.dtype, precision)
+    findings.at_most("wrong_weight_rows", compared.wrong_rows, 0)
+    is_folded = any(p.reference and p.reference.entry.origin == "folded" for p in pairings)
+    unfolded = subject.config is not None and golden.facts.fold == "epsilon" and not is_folded
+    return StoredFindings(
+        compared.faults,
+        compared.values,
+        max(compared.slack, float(unfolded)),
+        adapter.shares_in_weights(adapter.sketched_samples(pairings, precision)),
+        unfolded,
+    )
+
+
+def _check_settings(golden: Golden, subject: Subject, findings: Findings) -> None:
+    facts, own, fix = golden.facts, subject.settings(), _MAKE_AGAIN[subject.kind]
+    if own is None:
+        names = ("wrong_settings", "layers_with_wrong_window")
+        findings.skip(*names, because="llmconv does not know this class or its position settings")
+        return
+    longest = subject.limits(facts).max_total
+    findings.count("wrong_settings", wrong_settings(facts, own, longest), fix)
+    if not golden.is_format_1 and (facts.rotary_tables is None or own.rotary_tables is None):
+        findings.notes.append(
+            "This model's rotary tables cannot be read, so they were not compared."
+        )
+    if own.windows or any(facts.windows):
+        wrong = facts.wrong_windows(own.windows, longest)
+        findings.at_most("layers_with_wrong_window", wrong, 0)
+        theirs, ours = facts.thresholds.get("attention window", "none"), own.windows or "none"
+        cause = (
+            f"A lost or wrong attention window: the model's is {theirs}, and it runs with {ours}."
+        )
+        findings.explain([cause] if wrong else [], fix)
+
+
+def check_adapter(
+    bounds: Bounds,
+    precision: str,
+    stored: StoredFindings,
+    output: SubjectOutput,
+    covered: Array,
+    findings: Findings,
+) -> list[AdapterShare]:
+    """Returns the shares that tell most: those in the weights, if they could be read."""
+    golden, names = bounds.golden, ("adapter_missing_in_weights", "adapter_missing_in_logits")
+    if not golden.has_adapter:
+        return []
+    if not adapter.has_effect(bounds):
+        findings.skip(*names, because="the adapter changes nothing")
+        return []
+    if stored.shares:
+        worst = max(stored.shares, key=lambda s: (s.is_lost, s.missing / s.tolerance))
+        findings.at_most(names[0], finite(worst.missing), worst.tolerance)
+    else:
+        findings.skip(names[0], because=_UNREADABLE if bounds.on_gpu else "none of it was recorded")
+    if BASE not in golden.traces:
+        findings.skip(names[1], because="for a large model, its weights are proof enough")
+    elif overall := adapter.share_in_logits(bounds, output.trace, precision):
+        findings.at_most(names[1], finite(overall.missing), overall.tolerance)
+        return stored.shares or [overall]
+    else:
+        findings.skip(names[1], because="its effect on these logits is within the noise")
+        by_tokens = tokens_show_adapter(bounds, covered & ~output.trace.present)
+        if not stored.shares and not stored.values and not by_tokens:
+            cause = "The adapter's effect on these prompts is within the noise, so its arrival is"
+            fix = "pass --prompts that it was trained for, or use a finer dtype"
+            findings.doubts.append((f"{cause} not proven.", fix))
+    return stored.shares
+
+
+def explain(
+    golden: Golden,
+    subject: Subject,
+    stored: StoredFindings,
+    shares: list[AdapterShare],
+    symptoms: list[str],
+    findings: Findings,
+) -> None:
+    """Add the causes of a mismatch, the most telling first. `symptoms` come from the outputs."""
+    fix = _MAKE_AGAIN[subject.kind]
+    in_adapter, adapter_fix = adapter.explain_loss(shares)
+    findings.explain(in_adapter, adapter_fix)
+    findings.explain(diagnosis.causes_in_config(golden.facts, subject), fix)
+    findings.explain(diagnosis.causes_in_weights(stored.faults), adapter_fix if in_adapter else fix)
+    if stored.is_unfolded and not findings.causes:
+        epsilon = golden.facts.head_norm_epsilon
+        cause = f"TensorRT-LLM's QK norm has an epsilon of 1e-05, and the model's is {epsilon}."
+        findings.explain([cause], f"{fix}, which scales Q and K to make up for it")
+    findings.explain([] if in_adapter else symptoms, fix)
+    if not findings.causes:
+        known = "Its weights are right, so a setting in its config is wrong."
+        findings.explain([known if stored.values else "Its outputs are not the reference's."], fix)

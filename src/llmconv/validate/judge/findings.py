@@ -1,0 +1,96 @@
+"""Collects what a validation finds: checks, what could not be checked, causes and fixes."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from llmconv.results import Check, SkippedCheck
+
+DESCRIPTIONS = {
+    "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
+    "wrong_settings": "rotary tables, norm epsilons and lengths that are not the model's",
+    "layers_with_wrong_window": "layers whose attention window is not the model's",
+    "nonfinite_positions": "positions with a NaN or infinite logit",
+    "kl": "mean KL divergence from the reference's next-token probabilities",
+    "kl_decode": "the same, over the tokens that were decoded through the KV cache",
+    "top1_agreement": "the share of positions with the same likeliest token",
+    "max_logit_error": "the largest error in any compared logit",
+    "hidden_error": "the relative error of the worst attention or MLP output",
+    "greedy_margin": "by how much the reference prefers its own token where the answers part",
+    "tanh_gelu_kl": "how far TensorRT-LLM's tanh form of GELU alone moves the model",
+    "adapter_missing_in_weights": "the share of the adapter's change that a tensor lacks",
+    "adapter_missing_in_logits": "the share of the adapter's effect that the logits lack",
+    "tokenizer_differences": "ways in which its tokenizer is not the reference's",
+    "wrong_chat_template": "1 if its chat template is not the reference's",
+    "wrong_stop_ids": "faults in the token ids that end an answer",
+}
+_NEAR_MISS = 2  # times the bound
+_NEAR_MISS_TOP1 = 0.02
+
+
+@dataclass
+class Findings:
+    checks: list[Check] = field(default_factory=list)
+    not_run: list[SkippedCheck] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
+    doubts: list[tuple[str, str]] = field(default_factory=list)  # why passing proves too little
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return not all(check.passed for check in self.checks)
+
+    def at_most(
+        self, name: str, value: float | None, bound: float, flag: str = "", needed: float = 0
+    ) -> None:
+        """`flag` overrides the bound. It must reach `needed`, if that is not the value itself."""
+        passed, would_pass = value is not None and value <= bound, None
+        if flag and not passed and value is not None and value <= _NEAR_MISS * bound:
+            step = 10 ** (math.floor(math.log10(needed or value)) - 1)
+            would_pass = f"{flag} {(math.floor((needed or value) / step) + 1) * step:.3g}"
+        self._add(name, value, "<=", bound, passed, would_pass)
+
+    def at_least(self, name: str, value: float, bound: float, flag: str) -> None:
+        is_near = bound - _NEAR_MISS_TOP1 <= value < bound
+        would_pass = f"{flag} {math.floor(value * 1000) / 1000}" if is_near else None
+        self._add(name, value, ">=", bound, value >= bound, would_pass)
+
+    def count(self, name: str, faults: list[str], fix: str) -> None:
+        """A check that passes without faults. Each fault is a sentence, and a cause."""
+        self.at_most(name, len(faults), 0)
+        self.explain(faults, fix)
+
+    def explain(self, causes: list[str], fix: str) -> None:
+        self.causes += causes
+        if causes and fix not in self.fixes:
+            self.fixes.append(fix)
+
+    def skip(self, *names: str, because: str) -> None:
+        self.not_run += [SkippedCheck(name=name, reason=because) for name in names]
+
+    def final_checks(self) -> tuple[Check, ...]:
+        """A wider bound is suggested only if every failed check is a near miss."""
+        if all(check.passed or check.would_pass for check in self.checks):
+            return tuple(self.checks)
+        return tuple(replace(check, would_pass=None) for check in self.checks)
+
+    def _add(
+        self,
+        name: str,
+        value: float | None,
+        sign: str,
+        bound: float,
+        passed: bool,
+        flag: str | None,
+    ) -> None:
+        self.checks.append(
+            Check(
+                name=name,
+                value=value,
+                comparison=sign,
+                bound=bound,
+                passed=passed,
+                would_pass=flag,
+                description=DESCRIPTIONS[name],
+            )
+        )

@@ -1,0 +1,82 @@
+"""Checks the tokenizer, chat template and stop ids that a server would take from the subject."""
+
+from llmconv.files.folders import Folder
+from llmconv.text import listing
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.tokenizer import (
+    TokenizerRecord,
+    describe_tokenizer,
+    files_digest,
+    stated_stop_ids,
+)
+from llmconv.validate.judge.findings import Findings
+
+_TOKENIZER, _TEMPLATE, _STOPS = "tokenizer_differences", "wrong_chat_template", "wrong_stop_ids"
+_COPY = "use the tokenizer files that were saved with the adapter; `llmconv merge` copies them"
+
+
+def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
+    described, names = golden.description, (_TOKENIZER, _TEMPLATE)
+    digest, theirs = files_digest([folder]), described.tokenizer
+    if golden.is_format_1:
+        findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
+        return
+    _check_stop_ids(golden, folder, findings)
+    if digest is None:
+        findings.skip(*names, because="the subject has no tokenizer")
+    elif digest == described.tokenizer_files:
+        findings.count(_TOKENIZER, [], _COPY)
+        findings.count(_TEMPLATE, [], _COPY)
+    elif theirs is None:
+        findings.skip(*names, because="the reference has no tokenizer that loads")
+    elif (ours := _loaded(folder)) is None:
+        findings.count(_TOKENIZER, ["Its tokenizer is incomplete, or does not load."], _COPY)
+        findings.skip(_TEMPLATE, because="the subject's tokenizer does not load")
+    else:
+        findings.count(_TOKENIZER, _differences(ours, theirs), _COPY)
+        if theirs.chat_template is None and ours.chat_template:
+            findings.skip(_TEMPLATE, because="the reference has no chat template")
+            return
+        state = "is not the reference's" if ours.chat_template else "is missing"
+        differs = ours.chat_template != theirs.chat_template
+        findings.count(_TEMPLATE, [f"Its chat template {state}."] * differs, _COPY)
+
+
+def _loaded(folder: Folder) -> TokenizerRecord | None:
+    from llmconv.hf.live.loading import load_tokenizer, quietly  # equal files need no transformers
+
+    config = folder.json("config.json")
+    with quietly():
+        tokenizer = load_tokenizer(config if "model_type" in config else None, [folder])
+    return None if tokenizer is None else describe_tokenizer(tokenizer)
+
+
+def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
+    found = [
+        f"Its tokenizer's {role} is {token!r}, and the reference's is {right!r}."
+        for role, right in theirs.special_tokens.items()
+        if (token := ours.special_tokens.get(role)) != right
+    ]
+    if ours.vocabulary != theirs.vocabulary:
+        return [*found, "Its tokenizer has other tokens or ids than the reference's."]
+    if ours.encoding != theirs.encoding:
+        return [*found, "Its tokenizer splits text differently from the reference's."]
+    return found
+
+
+def _check_stop_ids(golden: Golden, folder: Folder, findings: Findings) -> None:
+    theirs, ours = golden.description.stop_ids, stated_stop_ids(folder)
+    if theirs is None:
+        findings.skip(_STOPS, because="the reference names no end-of-sequence id")
+    elif ours is None and "model_type" not in folder.json("config.json"):
+        findings.skip(_STOPS, because="the subject has no generation config")
+    else:
+        found = []
+        if lacking := sorted(set(theirs.required) - set(ours or ())):
+            found.append(f"Its answers would not stop: it does not end at id {listing(lacking)}.")
+        if surplus := sorted(set(ours or ()) - set(theirs.allowed)):
+            found.append(f"Its answers would be cut short: it ends at id {listing(surplus)}.")
+        fix = (
+            f"set eos_token_id to {theirs.required} in {folder.describe('generation_config.json')}"
+        )
+        findings.count(_STOPS, found, fix)

@@ -1,0 +1,265 @@
+"""Holds every stored row against the reference's sketch of it.
+
+A row may differ from the reference, rounded to the subject's precision, by no more than rounding
+explains. How much that is depends on how the subject was made:
+
+- A tensor that is only copied and cast has one right value, and must have it.
+- One that an adapter or a fold computes can round the other way where the arithmetic differs in
+  its last bits: rarely after a float32 merge, and often after one in 16 bits. A tool rounds all
+  such tensors alike, so the typical one tells how often, and the others are held to that.
+
+Errors are measured in steps: the dtype's largest relative spacing times the row's length. One
+rounding of every value in a row moves its sketch with a variance of about 0.043 squared steps.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from llmconv.results import WeightFault
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.weights import ReferenceTensor
+from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.weights.source import Array
+
+_SPACING = {"bfloat16": 2**-7, "float16": 2**-10}
+_FLOAT32_ERROR = 2e-5  # of a row's length: the sketch's own sums, and its storage
+_ONE_ROUNDING = 0.043
+_SIGMAS = 7
+_MARGIN = 32  # on the typical tensor's variance, since adapters change some tensors more
+# The least and the most variance that is allowed, by a tensor's origin. A stored tensor can differ
+# only where it went to bfloat16 by way of float16.
+_VARIANCE = {"stored": (0.0, 1 / 8), "computed": (2**-14, 1 / 2), "folded": (2**-14, 1 / 2)}
+_RARE_FLIPS = 2**-12  # the share of values that two float32 merges may round differently
+_SHOWN_RUNS = 8
+
+
+@dataclass(frozen=True)
+class WeightComparison:
+    faults: list[WeightFault]
+    wrong_rows: int
+    values: int  # how many stored values were read
+    # How far the right rows are from the rounded reference, as a multiple of its own rounding.
+    # The bounds on logits grow with it: 0 makes them as tight as float32 allows.
+    slack: float
+
+
+@dataclass(frozen=True)
+class _Noise:
+    variance: float = 0.0  # of a row's error, in squared steps
+    flip_rate: float = 0.0  # the share of values that are rounded the other way
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """One pairing, measured against the reference in one dtype."""
+
+    pairing: Pairing
+    dtype: str
+
+    @property
+    def origin(self) -> str | None:
+        """None for rows that have exactly one right value."""
+        reference = self.pairing.reference
+        if reference is None or reference.entry.origin != "stored":
+            return reference.entry.origin if reference else None
+        return "stored" if self.dtype == "bfloat16" and self.dtype in reference.sketches else None
+
+    @cached_property
+    def lengths(self) -> Array:
+        """A vector's rows are single values, which may be small only by cancellation."""
+        stored = self.pairing.stored
+        norms = np.nan_to_num(stored.norms[self.pairing.rows].astype(np.float64), posinf=0)
+        return np.maximum(norms, np.median(norms) if stored.width == 1 else 0)
+
+    @cached_property
+    def excess(self) -> Array:
+        """Each row's error, where it is more than float32 explains; infinite for a NaN."""
+        pairing, stored = self.pairing, self.pairing.stored
+        floor = _FLOAT32_ERROR * self.lengths + 1e-8 * np.abs(pairing.expected("float32")).max()
+        if stored.dtype == "float16":  # its smallest values are spaced more coarsely
+            floor += 2**-23 * math.sqrt(stored.width) * (pairing.reference is not None)
+        errors = np.nan_to_num(np.abs(pairing.errors(self.dtype)), nan=np.inf, posinf=np.inf)
+        return np.where(errors <= floor, 0, errors)
+
+    @cached_property
+    def steps(self) -> Array:
+        return np.asarray(_SPACING.get(self.dtype, 0) * self.lengths + 1e-30)
+
+    @cached_property
+    def squares(self) -> Array:
+        return np.square(np.minimum(self.excess / self.steps, 1e3))
+
+    def wrong(self, noise: _Noise) -> Array:
+        """The rows that this much rounding noise cannot explain."""
+        variance = noise.variance
+        if not variance or self.dtype not in _SPACING:
+            return np.asarray(self.excess > 0)
+        stored, rows, lengths = self.pairing.stored, self.pairing.rows, self.lengths + 1e-30
+        flip = 2 * np.fmin(stored.peaks[rows] / lengths, 1)  # a value or two, rounded the other way
+        # A rounded factor on the whole row, as in DoRA, moves the sketch in proportion to itself.
+        spread = np.hypot(1, np.fmin(np.abs(stored.sketch.rows[rows]) / lengths, _SIGMAS))
+        limit = np.minimum(_SIGMAS * variance**0.5 * spread + flip, 3 * math.sqrt(stored.width))
+        wrong, count = self.excess > limit * self.steps, len(rows)
+        # Small errors in many rows, as from a faint adapter, show only in their mean or number.
+        mean = variance * (1 + 8 * math.sqrt(2 / count)) + 2 * flip.max() ** 2 / count
+        touched = -count * math.expm1(-noise.flip_rate * stored.width)
+        too_large = self.squares[~wrong].sum() > mean * count
+        too_many = np.count_nonzero(self.excess[~wrong]) > touched + _SIGMAS * touched**0.5 + 3
+        return np.asarray(self.excess > 0 if too_large or too_many else wrong)
+
+
+def compare_weights(
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str
+) -> WeightComparison:
+    """`dtype` is that of most stored tensors, and `precision` the coarsest that all values fit."""
+    comparison = _compare(golden, pairings, dtype, precision)
+    # One damaged value can be all that keeps a float16 copy of a bfloat16 merge from fitting
+    # bfloat16. Judged by that dtype, the fault is that value and not every adapted tensor.
+    for coarser in golden.description.coverage.sketch_dtypes if comparison.faults else ():
+        if _SPACING[coarser] > _SPACING.get(precision, 0):
+            other = _compare(golden, pairings, dtype, coarser)
+            comparison = other if 0 < other.wrong_rows < comparison.wrong_rows / 2 else comparison
+    return comparison
+
+
+def _compare(
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str
+) -> WeightComparison:
+    def in_best_dtype(pairing: Pairing) -> _Rows:
+        """Norms may be kept in float32 beside 16-bit matrices, rounded or not."""
+        own = pairing.stored.dtype
+        return _Rows(
+            pairing, min({precision, precision if own == dtype else own}, key=pairing.misfit)
+        )
+
+    measured = list(map(in_best_dtype, pairings))
+    noise = _allowed_noise(measured)
+    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[_Rows, Array]]] = defaultdict(list)
+    right = []
+    for rows in measured:
+        if (mask := rows.wrong(noise.get(rows.origin, _Noise()))).any():
+            wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows, mask))
+        else:
+            right.append(rows if rows.dtype == precision else _Rows(rows.pairing, precision))
+    faults = [*map(_fault, wrong.values()), *_missing(golden, pairings)]
+    values = sum(len(pairing.rows) * pairing.stored.width for pairing in pairings)
+    return WeightComparison(faults, sum(fault.count for fault in faults), values, _slack(right))
+
+
+def _allowed_noise(measured: Sequence[_Rows]) -> dict[str | None, _Noise]:
+    """By origin: the noise of the median matrix, with a margin."""
+    by_tensor: dict[tuple[str, str, int], list[Array]] = defaultdict(list)
+    for rows in measured:
+        reference, width = rows.pairing.reference, rows.pairing.stored.width
+        if rows.origin and reference and width > 1:
+            by_tensor[rows.origin, reference.entry.name, width].append(rows.squares)
+    variances, rates = defaultdict(list), defaultdict(list)
+    for (origin, _, width), parts in by_tensor.items():
+        squares = np.sort(np.concatenate(parts))
+        usual = squares[: -math.ceil(len(squares) / 50)]  # the worst rows may be the fault
+        variances[origin].append(usual.sum() / len(squares))
+        untouched = 1 - np.count_nonzero(squares) / len(squares)
+        rates[origin].append(-math.log(untouched) / width if untouched else 1)
+    return {
+        origin: _Noise(
+            min(most, least + _MARGIN * statistics.median_low(variances[origin] or [0])),
+            _RARE_FLIPS + _MARGIN * statistics.median_low(rates[origin] or [0]),
+        )
+        for origin, (least, most) in _VARIANCE.items()
+    }
+
+
+def _slack(right: Sequence[_Rows]) -> float:
+    """A few values that round the other way can matter more than their share, hence the 20."""
+    rounded = [rows.squares for rows in right if rows.origin or rows.excess.any()]
+    if not rounded:
+        return 0.0
+    overall = math.sqrt(np.concatenate(rounded).mean() / _ONE_ROUNDING)
+    largest = math.sqrt(max(squares.mean() for squares in rounded) / _ONE_ROUNDING)
+    return min(20 * largest, max(1.0, min(overall, 4.0)))
+
+
+def _fault(parts: list[tuple[_Rows, Array]]) -> WeightFault:
+    first, stored = parts[0][0], parts[0][0].pairing.stored
+    rows = np.concatenate([each.pairing.rows[mask] for each, mask in parts])
+    expected = np.concatenate([each.pairing.expected(each.dtype)[mask] for each, mask in parts])
+    found, reference = stored.sketch.rows[rows].astype(np.float64), first.pairing.reference
+    entry = reference.entry if reference else None
+    return WeightFault(
+        tensor=stored.name,
+        ranks=_ranks_at_fault(first),
+        rows=_runs(np.sort(rows)),
+        count=len(rows),
+        problem=_problem(found, expected, stored.norms[rows]),
+        reference=entry.name if entry else None,
+        layer=entry.layer if entry else None,
+        part=entry.part if entry else None,
+    )
+
+
+def _problem(found: Array, expected: Array, norms: Array) -> str:
+    if not np.isfinite(found).all():
+        return "is not finite"
+    if not expected.any():
+        return "should be zero"
+    if not norms.any():
+        return "is zero"
+    factor = float(found @ expected / (expected @ expected))
+    explained = np.linalg.norm(found - factor * expected) < 0.25 * np.linalg.norm(found - expected)
+    if len(found) >= 4 and explained:
+        return f"is {factor:.{3 if abs(factor - 1) > 0.05 else 5}g} times the reference's"
+    return "differs from the reference"
+
+
+def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
+    """A row that is split by columns lies on every rank. The column groups tell whose is wrong."""
+    stored, reference = rows.pairing.stored, rows.pairing.reference
+    if len(stored.ranks) < 2 or reference is None or reference.entry.rows != len(stored.norms):
+        return stored.ranks
+    errors = stored.sketch.column_groups - reference.sketch(rows.dtype).column_groups
+    by_rank = np.nan_to_num(np.abs(errors), nan=np.inf, posinf=np.inf)
+    by_rank = by_rank.reshape(len(stored.ranks), -1).max(axis=1)
+    return tuple(sorted(np.array(stored.ranks)[by_rank >= by_rank.max() / 8].tolist()))
+
+
+def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
+    """The reference's rows that no stored row stands for, unless they are zero or never read."""
+    tensors = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+    unpaired = {name: _matters(tensor) for name, tensor in tensors.items()}
+    for pairing in pairings:
+        if pairing.reference:
+            unpaired[pairing.reference.entry.name][pairing.reference_rows] = False
+    return [
+        WeightFault(
+            tensor=name,
+            ranks=(),
+            rows=_runs(np.flatnonzero(mask)),
+            count=int(mask.sum()),
+            problem="is missing",
+            reference=name,
+            layer=entry.layer,
+            part=entry.part,
+        )
+        for name, mask in unpaired.items()
+        for entry in [tensors[name].entry]
+        # OPT's projections are in the tables, which are compared as folded.
+        if mask.any() and not (golden.facts.fold == "projections" and ".project_" in name)
+    ]
+
+
+def _matters(tensor: ReferenceTensor) -> Array:
+    is_read = np.arange(tensor.entry.rows) >= tensor.entry.first_row
+    return np.asarray(is_read & (tensor.sketch("float32").rows != 0))
+
+
+def _runs(rows: Array) -> str:
+    """Sorted indices as text: "3, 7-9"."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_SHOWN_RUNS]]
+    return ", ".join(shown) + (", ..." if len(runs) > _SHOWN_RUNS else "")

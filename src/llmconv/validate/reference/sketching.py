@@ -1,0 +1,141 @@
+"""Sketches every tensor of the reference, and notes the role that the model gives it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from llmconv.errors import InputError
+from llmconv.events import task
+from llmconv.files.documents import Json
+from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.structure import attention_of, name_of, transposed_weights
+from llmconv.hf.live.weights import Weights
+from llmconv.validate.golden.sketch import Sketcher, direction
+from llmconv.validate.golden.weights import Kind, ReferenceTensor, Sketch, WeightEntry
+from llmconv.validate.reference.known_differences import AsInCheckpoint, fold_factor
+from llmconv.validate.reference.variants import Reference
+from llmconv.validate.reference.weights import StoredWeights, rounded
+from llmconv.weights.source import FLOAT_NAMES, TensorInfo
+from llmconv.weights.torch_io import row_blocks
+
+_SAMPLED_ROWS = 64
+
+
+def sketch_reference(
+    reference: Reference, ran: StreamedModel, dtypes: Sequence[str]
+) -> list[ReferenceTensor]:
+    """`ran` is a model without PEFT's wrappers that has run. Tensors come in its order of use."""
+    transposed, tensors = transposed_weights(ran.module), []
+    roles = list(_roles(ran))
+    with task("reference: sketching the weights", len(roles)) as advance:
+        for role in roles:
+            matrix = _Matrix(role["name"], ran.shapes[role["name"]], role["name"] in transposed)
+            tensors.append(_plain(reference, matrix, role, dtypes))
+            if factor := fold_factor(reference.facts, matrix.name):
+                tensors.append(_folded(reference, matrix, role | {"factor": factor}, dtypes))
+            advance(1)
+    return tensors
+
+
+class _Matrix:
+    """Reads a parameter as [rows, width], with a linear layer's outputs as the rows."""
+
+    def __init__(self, name: str, shape: tuple[int, ...], transposed: bool) -> None:
+        self.name, self._stored_shape, self.transposed = name, shape, transposed
+        info = TensorInfo("F32", shape)
+        self.shape = (info.columns, info.rows) if transposed else (info.rows, info.columns)
+
+    def blocks(self, weights: Weights) -> Iterator[Tensor]:
+        if self.transposed:
+            return iter([weights.load(self.name, self._stored_shape).T])
+        return (weights.read(self.name, rows) for rows in row_blocks(self._stored_shape))
+
+    def rows(self, weights: Weights, rows: list[int]) -> Tensor:
+        if self.transposed:
+            return next(self.blocks(weights))[rows]
+        return torch.cat([weights.read(self.name, range(row, row + 1)) for row in rows])
+
+    def sketches(self, weights: Weights, dtypes: Sequence[str], heads: int) -> dict[str, Sketch]:
+        sketchers = {dtype: Sketcher(self.shape, heads) for dtype in ("float32", *dtypes)}
+        for block in self.blocks(weights):
+            for dtype, sketcher in sketchers.items():
+                sketcher.add(rounded(block, dtype))
+        return {dtype: sketcher.sketch() for dtype, sketcher in sketchers.items()}
+
+
+def _plain(
+    reference: Reference, matrix: _Matrix, role: Json, dtypes: Sequence[str]
+) -> ReferenceTensor:
+    merged, heads, name = reference.merged, reference.facts.heads, matrix.name
+    stored_in = FLOAT_NAMES.get(reference.stored.info(name).dtype)
+    others = [dtype for dtype in dtypes if reference.adapters or dtype != stored_in]
+    sketches = matrix.sketches(merged, others, heads)
+    exact = sketches["float32"].rows
+    if not np.isfinite(exact).all():
+        raise InputError(
+            f"{reference.base.folder.label} holds NaN or infinite values, so it is no reference",
+            found=f"in {name}",
+            fix="fetch the model again, or use an earlier checkpoint",
+        )
+    rows, samples = np.zeros(0, np.int64), {}
+    if not isinstance(merged, StoredWeights):
+        change = np.abs(exact - matrix.sketches(reference.bare, [], heads)["float32"].rows)
+        largest = np.argsort(-change, kind="stable")[:_SAMPLED_ROWS]
+        if len(rows := largest[change[largest] > 0]):
+            before, v = matrix.rows(reference.bare, rows.tolist()), direction(matrix.shape[1])
+            samples = {d: (rounded(before, d) @ v).numpy() for d in ("float32", *dtypes)}
+            role = role | {"origin": "computed" if merged.computes(name) else "stored"}
+    sketches = {d: s for d, s in sketches.items() if d == "float32" or (s.rows != exact).any()}
+    role = role | {"sampled": len(rows), "sampled_in": tuple(samples)}
+    return ReferenceTensor(_entry(role, matrix, sketches), sketches, rows, samples)
+
+
+def _folded(
+    reference: Reference, matrix: _Matrix, role: Json, dtypes: Sequence[str]
+) -> ReferenceTensor:
+    facts, sketches = reference.facts, {}
+    if facts.fold == "projections":
+        matrix = _Matrix(matrix.name, (matrix.shape[0], facts.hidden_size), False)
+    for dtype in ("float32", *dtypes):
+        weights = AsInCheckpoint(reference.merged, facts, reference.config, dtype)
+        sketches[dtype] = matrix.sketches(weights, [], facts.heads)["float32"]
+    entry = _entry(role | {"origin": "folded"}, matrix, sketches)
+    return ReferenceTensor(entry, sketches, np.zeros(0, np.int64), {})
+
+
+def _entry(role: Json, matrix: _Matrix, sketches: dict[str, Sketch]) -> WeightEntry:
+    rounded_in = tuple(dtype for dtype in sketches if dtype != "float32")
+    return WeightEntry(**role, rows=matrix.shape[0], width=matrix.shape[1], rounded_in=rounded_in)
+
+
+def _roles(ran: StreamedModel) -> Iterator[Json]:
+    """Each parameter's place in the model. Those that no token reached come last."""
+    model = ran.module
+    layer_of = {module: n for n, layer in enumerate(ran.layers) for module in layer.modules()}
+    attentions = filter(None, map(attention_of, ran.layers))
+    in_attention = {module for attention in attentions for module in attention.modules()}
+    first_norms: dict[int, nn.Module] = {}
+    past_the_layers, head = False, name_of(model.get_output_embeddings(), model)
+    for name in ran.order_of_use | dict.fromkeys(ran.shapes):
+        module = model.get_submodule(path := name.rpartition(".")[0])
+        kind, layer = "head" if path == head else _kind(module, model), layer_of.get(module)
+        past_the_layers |= layer is not None
+        part = "head" if past_the_layers else "embedding"
+        if layer is not None:
+            is_first_norm = kind == "norm" and first_norms.setdefault(layer, module) is module
+            part = "attention" if is_first_norm or module in in_attention else "mlp"
+        first_row = getattr(module, "offset", 0) if kind == "positions" else 0
+        if 0 not in ran.shapes[name]:
+            yield {"name": name, "kind": kind, "layer": layer, "part": part, "first_row": first_row}
+
+
+def _kind(module: nn.Module, model: Any) -> Kind:
+    if isinstance(module, nn.Embedding):
+        return "tokens" if module is model.get_input_embeddings() else "positions"
+    if isinstance(module, nn.Linear | Conv1D):
+        return "linear"
+    return "norm" if "Norm" in type(module).__name__ else "other"

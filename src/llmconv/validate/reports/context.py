@@ -1,0 +1,20 @@
+"""The lines that every report has on what was compared with what, and when."""
+
+from llmconv.results import ValidationResult
+
+
+def context_lines(result: ValidationResult) -> list[tuple[str, str]]:
+    lines = [("Date", f"{result.created}, llmconv {result.version}")]
+    if result.checks:
+        subject = f"{result.subject_dir} ({result.subject}, {result.precision}), on {result.ran_on}"
+        compared = (
+            f"{result.values_checked:,} stored values; {result.prompt_positions} positions in "
+            f"prompts, and {result.decode_positions} decoded through the KV cache"
+        )
+        lines += [("Subject", subject), ("Model", result.model)]
+        lines += [("Adapter", adapter) for adapter in result.adapters]
+        lines += [("Reference", result.reference), ("Compared", compared)]
+    if result.overridden:
+        lines.append(("Bounds overridden", " ".join(result.overridden)))
+    lines += [("Warning", warning) for warning in result.warnings]
+    return lines + [("Note", note) for note in result.notes]

@@ -1,0 +1,226 @@
+"""Pairs every row of a checkpoint with the reference's row that it stands for.
+
+Nothing here knows a family. TensorRT-LLM's graph says what each stored row does, and the order in
+which transformers uses its modules says what each of those does: attention's linears are Q, K and
+V (or one for all three) and then the output; the MLP's are gate, up (or one for both) and down.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+import numpy as np
+
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.weights import ReferenceTensor
+from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix, best_of, sketch_stored
+from llmconv.weights.source import Array
+
+# A run of a rank's rows: their indices, the reference module, its rows, and whether they are Q's.
+Run = tuple[Array, str, Array, bool]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    number: int
+    prefix: str  # of its names in the checkpoint
+    ranks: list[int]
+
+
+def pair_checkpoint(
+    checkpoint: Checkpoint, golden: Golden, advance: Callable[[float], None]
+) -> list[Pairing]:
+    pairer, config = _Pairer(checkpoint, golden, advance), checkpoint.config
+    tp = config.mapping.tp_size
+    stages = [list(range(start, start + tp)) for start in range(0, len(checkpoint.ranks), tp)]
+    layers = []
+    for stage, ranks in enumerate(stages):
+        numbers = config.layers_of_stage(stage)
+        order = pairer.rank_order(_Layer(numbers[0], "transformer.layers.0.", ranks))
+        layers += [_Layer(n, f"transformer.layers.{i}.", order) for i, n in enumerate(numbers)]
+    # A fused QKV matrix is either stacked or grouped. Older checkpoints do not fold Q and K.
+    forms = product((False, True), (True, False))
+    attention = best_of(*([p for x in layers for p in pairer.qkv(x, *form)] for form in forms))
+    others = [pairing for layer in layers for pairing in pairer.rest_of_layer(layer)]
+    return [*pairer.embeddings(stages[0]), *attention, *others, *pairer.head(stages[-1])]
+
+
+class _Pairer:
+    def __init__(
+        self, checkpoint: Checkpoint, golden: Golden, advance: Callable[[float], None]
+    ) -> None:
+        self._sources, self._config = checkpoint.ranks, checkpoint.config
+        self._graph, self._tp = checkpoint.graph, checkpoint.config.mapping.tp_size
+        self._plain = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+        self._folded = self._plain | {t.entry.name: t for t in golden.weights}
+        self._modules: dict[tuple[int | None, str], list[str]] = {}
+        for name, tensor in self._plain.items():
+            entry, (module, _, suffix) = tensor.entry, name.rpartition(".")
+            role = f"{entry.part} linear" if entry.kind == "linear" else entry.kind
+            if suffix == "weight":
+                self._modules.setdefault((entry.layer, role), []).append(module)
+
+        @cache
+        def stored(name: str, *ranks: int) -> StoredMatrix:
+            shards = [checkpoint.ranks[rank] for rank in ranks]
+            advance(sum(shard.tensors[name].nbytes for shard in shards))
+            return sketch_stored(shards, name, ranks, golden.facts.heads)
+
+        self._stored = stored
+
+    def rank_order(self, layer: _Layer) -> list[int]:
+        """The ranks by the slice that each holds. Their outputs are summed, so any order works."""
+
+        def slice_of(rank: int) -> int:
+            runs = (self._mlp_input(layer, "fc", slot) for slot in range(self._tp))
+            fits = [self._pair(f"{layer.prefix}mlp.fc", rank, each) for each in runs]
+            return min(range(self._tp), key=lambda slot: sum(p.misfit() for p in fits[slot]))
+
+        slots = dict(zip(map(slice_of, layer.ranks), layer.ranks, strict=True))
+        return [slots[slot] for slot in range(self._tp)] if len(slots) == self._tp else layer.ranks
+
+    def embeddings(self, ranks: list[int]) -> Iterator[Pairing]:
+        tables = {"vocab_embedding": "tokens", "position_embedding": "positions"}
+        split = self._config.embedding_sharding_dim if self._config.use_parallel_embedding else None
+        for table, role in list(tables.items())[: 1 + self._graph.position_table]:
+            name, module = f"transformer.{table}", self._module(None, role, 0)
+            for slot, rank in enumerate(ranks[: 1 if split == 1 else None]):
+                holders = ranks if split == 1 else [rank]
+                yield from self._table(name, holders, module, slot if split == 0 else 0)
+
+    def head(self, ranks: list[int]) -> Iterator[Pairing]:
+        if self._graph.final_norm:
+            yield from self._copies("transformer.ln_f", ranks, self._module(None, "norm", -1))
+        for slot, rank in enumerate(ranks):
+            yield from self._table("lm_head", [rank], self._module(None, "head", 0), slot)
+
+    def qkv(self, layer: _Layer, grouped: bool, folded: bool) -> Iterator[Pairing]:
+        graph, size = self._graph, self._graph.head_size
+        heads, kv_heads = graph.heads // self._tp, -(-graph.kv_heads // self._tp)
+        sources = self._modules.get((layer.number, "attention linear"), [])[:-1] or [""]
+        group = graph.heads // graph.kv_heads
+
+        def rows_of(blocks: Array) -> Array:
+            return np.ravel(blocks[:, None] * size + np.arange(size))
+
+        for slot, rank in enumerate(layer.ranks):
+            q = slot * heads + np.arange(heads)
+            kv = slot * graph.kv_heads // self._tp + np.arange(kv_heads)
+            theirs = [q, kv, kv]
+            if len(sources) == 1 and grouped:
+                theirs = [q + 2 * (q // group), *(kv * (group + 2) + group + n for n in (0, 1))]
+            elif len(sources) == 1:
+                theirs = [q, graph.heads + kv, graph.heads + graph.kv_heads + kv]
+            ours = np.split(np.arange(heads + 2 * kv_heads), [heads, heads + kv_heads])
+            if graph.qk_norm and heads == kv_heads:
+                ours = [3 * np.arange(heads) + part for part in range(3)]
+            runs = [
+                (rows_of(ours[part]), sources[part % len(sources)], rows_of(theirs[part]), scaled)
+                for part in range(3)
+                for scaled in [part == 0 or len(sources) > 1]
+            ]
+            yield from self._pair(f"{layer.prefix}attention.qkv", rank, runs, folded)
+
+    def rest_of_layer(self, layer: _Layer) -> Iterator[Pairing]:
+        graph, number = self._graph, layer.number
+        on_heads = ["attention.q_layernorm", "attention.k_layernorm"] if graph.qk_norm else []
+        for index, norm in enumerate(filter(None, ["input_layernorm", *on_heads, graph.mlp_norm])):
+            module = self._module(number, "norm", index)
+            yield from self._copies(layer.prefix + norm, layer.ranks, module)
+        yield from self._output(layer, "attention.dense", "attention linear")
+        for name in ["fc", "gate"][: 1 + (graph.mlp == "gated")]:
+            for slot, rank in enumerate(layer.ranks):
+                runs = self._mlp_input(layer, name, slot)
+                yield from self._pair(f"{layer.prefix}mlp.{name}", rank, runs)
+        yield from self._output(layer, "mlp.proj", "mlp linear")
+
+    def _mlp_input(self, layer: _Layer, name: str, slot: int) -> list[Run]:
+        """transformers applies the activation to its gate, and TensorRT-LLM to its fc."""
+        sources = self._modules.get((layer.number, "mlp linear"), [])[:-1] or [""]
+        width = self._graph.intermediate
+        ours = np.arange(width // self._tp)
+        gate = (sources[0], slot * len(ours) + ours)
+        up = (sources[1], gate[1]) if len(sources) > 1 else (sources[0], width + gate[1])
+        if self._graph.mlp == "swiglu":
+            return [(ours, *up, False), (len(ours) + ours, *gate, False)]
+        return [(ours, *(gate if name == "fc" else up), False)]
+
+    def _output(self, layer: _Layer, name: str, role: str) -> Iterator[Pairing]:
+        """A row-parallel linear: its weight is joined by columns, and its bias must count once."""
+        name, module, ranks = layer.prefix + name, self._module(layer.number, role, -1), layer.ranks
+        rows = np.arange(self._config.hidden_size)
+        weight = self._stored(f"{name}.weight", *ranks)
+        yield from _paired(weight, rows, self._plain.get(f"{module}.weight"), rows)
+        if "bias" not in self._suffixes(name):
+            return
+        biases = [self._stored(f"{name}.bias", rank) for rank in sorted(ranks)]
+        reference = self._plain.get(f"{module}.bias")
+
+        def times(*factors: float) -> list[Pairing]:
+            pairs = zip(biases, factors, strict=True)
+            return [p for b, f in pairs for p in _paired(b, rows, reference, rows, f)]
+
+        on_one_rank = [times(*factors) for factors in np.eye(self._tp)]
+        if self._graph.bias_on_every_rank:
+            yield from best_of(*on_one_rank, times(*[1 / self._tp] * self._tp))
+        else:  # where the loader zeroes the other ranks' biases, they may be stored either way
+            zeroed = on_one_rank[:1] if self._graph.first_rank_bias else []
+            yield from best_of(times(*[1] * self._tp), *zeroed)
+
+    def _table(self, name: str, ranks: list[int], module: str, slot: int) -> Iterator[Pairing]:
+        """Rows past the reference's are padding, which must be zero."""
+        for suffix in self._suffixes(name):
+            stored = self._stored(f"{name}.{suffix}", *ranks)
+            reference = self._folded.get(f"{module}.{suffix}")
+            rows = np.arange(len(stored.norms))
+            first = slot * len(rows) + (reference.entry.first_row if reference else 0)
+            yield from _paired(stored, rows, reference, first + rows)
+
+    def _copies(self, name: str, ranks: Sequence[int], module: str) -> Iterator[Pairing]:
+        for rank in ranks:
+            rows = np.arange(self._sources[rank].tensors[f"{name}.weight"].rows)
+            yield from self._pair(name, rank, [(rows, module, rows, False)])
+
+    def _pair(self, name: str, rank: int, runs: list[Run], folded: bool = False) -> list[Pairing]:
+        pairings = []
+        for suffix, (rows, module, theirs, scaled) in product(self._suffixes(name), runs):
+            reference = (self._folded if folded else self._plain).get(f"{module}.{suffix}")
+            factor = reference.entry.factor if reference and scaled else 1
+            stored = self._stored(f"{name}.{suffix}", rank)
+            pairings += _paired(stored, rows, reference, theirs, factor)
+        return pairings
+
+    def _suffixes(self, name: str) -> list[str]:
+        """The tensors of a module that TensorRT-LLM loads."""
+        graph, module = self._graph, name.rpartition(".")[2]
+        has_bias = {
+            "qkv": graph.qkv_bias,
+            "dense": graph.dense_bias,
+            "lm_head": graph.head_bias,
+            **dict.fromkeys(("fc", "gate", "proj"), graph.mlp_bias),
+        }.get(module, not graph.rms and "embedding" not in module)
+        return ["weight", "bias"] if has_bias else ["weight"]
+
+    def _module(self, layer: int | None, role: str, index: int) -> str:
+        """Empty if the reference has no such module. Its stored rows must then be zero."""
+        modules = self._modules.get((layer, role), [])
+        return modules[index] if -len(modules) <= index < len(modules) else ""
+
+
+def _paired(
+    stored: StoredMatrix,
+    rows: Array,
+    reference: ReferenceTensor | None,
+    theirs: Array,
+    factor: float = 1,
+) -> list[Pairing]:
+    """Pair what the reference has. Any other rows are paired with zeros."""
+    fits = reference is not None and factor != 0 and reference.entry.width == stored.width
+    held = theirs < (reference.entry.rows if reference and fits else 0)
+    pairings = [
+        Pairing(stored, rows[held], reference, theirs[held], factor),
+        Pairing(stored, rows[~held]),
+    ]
+    return [pairing for pairing in pairings if len(pairing.rows)]

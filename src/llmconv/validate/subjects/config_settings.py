@@ -1,0 +1,77 @@
+"""The settings that TensorRT-LLM takes from a checkpoint's or an engine's config."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from llmconv.trtllm.classes import class_of, graph_of
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.graph import Graph
+from llmconv.validate.executor.positions import alibi_slopes, beyond_the_executor, rotary_table
+from llmconv.validate.golden.facts import RotaryTable
+from llmconv.validate.subjects.base import Settings
+from llmconv.weights.source import TensorSource
+from llmconv.weights.torch_io import read_tensor
+
+
+def settings_of(
+    config: CheckpointConfig, windows: list[int] | None, ranks: Sequence[TensorSource] = ()
+) -> Settings | None:
+    if class_of(config) is None or beyond_the_executor(config, graph := graph_of(config)):
+        return None
+    longest, is_long_rope = config.max_position_embeddings, config.is_long_rope
+
+    def table(prompt_length: int) -> RotaryTable:
+        frequencies, magnitude = rotary_table(config, graph.rotary_dim, prompt_length)
+        return RotaryTable(frequencies=frequencies.tolist(), magnitude=magnitude)
+
+    layers = config.num_hidden_layers if graph.rotary_dim else 0
+    epsilons = {graph.attention_epsilon}
+    epsilons |= {graph.mlp_epsilon} if graph.mlp_norm else set()
+    epsilons |= {graph.final_epsilon} if graph.final_norm else set()
+    return Settings(
+        positions=longest,
+        windows=windows,
+        rotary_tables=[(table(1), table(longest))] * layers if layers else [],
+        rotary_names=(config.position_embedding_type, config.rotary_base, config.scaling_type),
+        longrope_length=config.original_max_position_embeddings if is_long_rope else None,
+        norm_epsilons=sorted(epsilons),
+        contradictions=tuple(_contradictions(config, graph, ranks)),
+    )
+
+
+def _contradictions(
+    config: CheckpointConfig, graph: Graph, ranks: Sequence[TensorSource]
+) -> Iterator[str]:
+    base = graph.kernel_rotary_base
+    if base and graph.rotary_dim and not math.isclose(base, config.rotary_base):
+        yield f"the kernel's rotary base is {base:g}, and its table's {config.rotary_base:g}"
+    # NVIDIA's older converters store tables, which then replace those that the config implies.
+    for rank, source in enumerate(ranks):
+        for name in source.tensors:
+            implied = _implied_table(config, graph, name.rpartition(".")[2], rank)
+            if implied is not None:
+                values, tolerance = implied
+                stored = read_tensor(source, name).float().flatten()
+                if stored.shape != values.shape or not ((stored - values).abs() <= tolerance).all():
+                    yield f"{name} on rank {rank} is not the table that the config implies"
+
+
+def _implied_table(
+    config: CheckpointConfig, graph: Graph, name: str, rank: int
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """A table that the attention plugin reads, flattened, and how far each value may be off."""
+    if name == "alibi_slopes":
+        tp_size = config.mapping.tp_size
+        slopes = alibi_slopes(config, graph).chunk(tp_size)[rank % tp_size]
+        return slopes, slopes * 2**-8  # it may be stored in bfloat16
+    is_rotary = name in ("rotary_inv_freq", "embed_positions_for_gpt_attention")
+    if not is_rotary or not graph.rotary_dim or config.is_long_rope:
+        return None
+    frequencies, magnitude = rotary_table(config, graph.rotary_dim, 1)
+    if name == "rotary_inv_freq":
+        return frequencies, frequencies * 1e-5
+    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
+    table = magnitude * torch.stack([angles.cos(), angles.sin()], dim=-1)
+    return table.flatten(), 1e-5 + 1e-6 * angles.flatten().repeat_interleave(2)

@@ -1,0 +1,67 @@
+"""Finds in a checkpoint the few adapted rows that a golden file of format 1 kept.
+
+That format does not say what each tensor does. But conversion only moves rows within a layer, so
+each is found by its values.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from llmconv.hf.names import layer_of
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
+from llmconv.weights.source import Array
+
+
+def find_probed_rows(checkpoint: Checkpoint, golden: Golden) -> list[Array]:
+    matrices = lru_cache(maxsize=1)(lambda part: list(_matrices(checkpoint, part)))
+    found = []
+    for probe, values in zip(golden.description.probes, golden.probe_values, strict=True):
+        layer, is_head = (
+            layer_of(probe.tensor),
+            probe.tensor.startswith(("lm_head", "embed_out")),
+        )
+        part = layer if layer is not None else "lm_head" if is_head else "_embedding"
+        fitting = [rows for width, rows in matrices(part) if width == probe.width]
+        before, after = values[:, : len(probe.rows), : min(probe.width, PROBE_COLUMNS)]
+        candidates = np.concatenate(fitting) if fitting else np.zeros_like(before)
+        found.append(
+            np.stack([_nearest(candidates, *ends) for ends in zip(before, after, strict=True)])
+        )
+    return found
+
+
+def _matrices(checkpoint: Checkpoint, part: int | str) -> Iterator[tuple[int, Array]]:
+    """The width and the leading columns of each whole matrix in a layer, or outside them."""
+    config, tp = checkpoint.config, checkpoint.config.mapping.tp_size
+    for stage in range(config.mapping.pp_size):
+        sources, layers = (
+            checkpoint.ranks[stage * tp : (stage + 1) * tp],
+            config.layers_of_stage(stage),
+        )
+        marker = part if isinstance(part, str) else f".layers.{part - layers.start}."
+        for name, info in sources[0].tensors.items():
+            if marker not in name or len(info.shape) != 2:
+                continue
+            shards = [
+                np.concatenate(
+                    [
+                        source.read_float32(name, rows)[:, :PROBE_COLUMNS].copy()
+                        for rows in info.blocks()
+                    ]
+                )
+                for source in sources
+            ]
+            split_table = "_embedding" in name and info.columns < config.hidden_size
+            if split_table or ".dense." in name or ".proj." in name:
+                yield info.columns * tp, np.concatenate(shards, axis=1)[:, :PROBE_COLUMNS]
+            else:
+                yield info.columns, np.concatenate(shards)
+
+
+def _nearest(candidates: Array, before: Array, after: Array) -> Array:
+    ends = (before, (before + after) / 2, after)
+    distances = np.min([np.square(candidates - end).sum(axis=1) for end in ends], axis=0)
+    return np.asarray(candidates[np.nan_to_num(distances, nan=np.inf).argmin()])

@@ -1,0 +1,46 @@
+"""A merged folder as the subject, run by TensorRT-LLM's PyTorch backend."""
+
+from llmconv.errors import InputError, MachineError
+from llmconv.files.folders import Folder
+from llmconv.trtllm.machine import (
+    release,
+    require_gpus,
+    require_trtllm,
+)
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.subjects.base import SubjectOutput
+from llmconv.validate.subjects.launch import Launch, run_in_child
+from llmconv.validate.subjects.merged import MergedSubject
+
+_NOT_IN_PYTORCH_BACKEND = ("falcon", "gptj", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt")
+
+
+class PyTorchBackendSubject(MergedSubject):
+    on_gpu = True
+
+    def __init__(self, folder: Folder, timeout: float, tp_size: int) -> None:
+        super().__init__(folder)
+        self._timeout, self._tp_size = timeout, tp_size
+        self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
+        if self._model.facts.model_type in _NOT_IN_PYTORCH_BACKEND:
+            raise InputError(
+                f"TensorRT-LLM's PyTorch backend has no {self._model.facts.model_type} model",
+                fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
+            )
+
+    def check_machine(self) -> None:
+        version = require_trtllm("--runtime trtllm")
+        if release(version) < (1, 0):
+            raise MachineError(
+                f"--runtime trtllm needs TensorRT-LLM 1.0 or later, and this is {version}",
+                fix="upgrade it, or build an engine and validate that",
+            )
+        gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
+        self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
+
+    def run(self, golden: Golden, precision: str) -> SubjectOutput:
+        # The backend reads windows from the folder's config, as it will when it serves.
+        job = {"backend": "pytorch", "logits": True, "needs_context": True}
+        job |= {"tp_size": self._tp_size, "dtype": self.dtype}
+        notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
+        return run_in_child(self, golden, job, self._launch, notes)

@@ -1,0 +1,80 @@
+"""A subject's stored tensors, sketched, and paired with the reference rows that they stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from llmconv.validate.golden.sketch import Sketcher
+from llmconv.validate.golden.weights import ReferenceTensor, Sketch
+from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
+from llmconv.weights.torch_io import read_tensor, row_blocks
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    name: str
+    ranks: tuple[int, ...]  # several if it is split by columns; none in a merged folder
+    dtype: str
+    width: int
+    sketch: Sketch
+    norms: Array  # [rows]: each row's length
+    peaks: Array  # [rows]: each row's largest magnitude
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """stored[rows] should be factor * reference[reference_rows], or zero without a reference."""
+
+    stored: StoredMatrix
+    rows: Array
+    reference: ReferenceTensor | None = None
+    reference_rows: Array | None = None
+    factor: float = 1.0
+
+    def expected(self, dtype: str) -> Array:
+        if self.reference is None:
+            return np.zeros(len(self.rows))
+        rows = self.reference.sketch(dtype).rows[self.reference_rows]
+        return np.asarray(self.factor * rows.astype(np.float64))
+
+    def errors(self, dtype: str) -> Array:
+        return np.asarray(self.stored.sketch.rows[self.rows] - self.expected(dtype))
+
+    def misfit(self, dtype: str = "float32") -> float:
+        """About how many rows are wholly wrong. It serves to choose between ways of pairing."""
+        scale = self.stored.norms[self.rows] + np.abs(self.expected(dtype)) + 1e-30
+        return float(np.fmin(np.abs(self.errors(dtype)) / scale, 1).sum())
+
+
+def best_of(*candidates: list[Pairing]) -> list[Pairing]:
+    """Where a converter may choose between forms, the form that this one chose."""
+    return min(candidates, key=lambda pairings: sum(pairing.misfit() for pairing in pairings))
+
+
+def sketch_stored(
+    shards: Sequence[TensorSource],
+    name: str,
+    ranks: Sequence[int],
+    heads: int,
+    transposed: bool = False,
+) -> StoredMatrix:
+    """Read every value of a tensor, whose columns are spread over the `shards` in order."""
+    info = shards[0].tensors[name]
+    shape = (info.rows, info.columns * len(shards))
+    blocks = (
+        torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+        for rows in row_blocks(shape)
+        for parts in [[read_tensor(shard, name, rows) for shard in shards]]
+    )
+    if transposed:
+        blocks, shape = (whole.T for whole in [torch.cat(list(blocks))]), shape[::-1]
+    sketcher, norms, peaks = Sketcher(shape, heads), [], []
+    for block in map(torch.Tensor.float, blocks):
+        sketcher.add(block)
+        norms.append(torch.linalg.vector_norm(block, dim=1))
+        peaks.append(torch.maximum(block.amax(dim=1), -block.amin(dim=1)))
+    sizes = torch.cat(norms).numpy(), torch.cat(peaks).numpy()
+    dtype = FLOAT_NAMES.get(info.dtype, "float32")
+    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketcher.sketch(), *sizes)

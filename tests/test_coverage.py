@@ -1,0 +1,325 @@
+"""Faults that no prompt shows, and right subjects that round in other ways than llmconv does."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.models import (
+    IDS,
+    edit_json,
+    edited_tensors,
+    load,
+    logits,
+    lora,
+    make_adapter,
+    make_model,
+    make_tokenizer,
+    read_json,
+)
+from support.processes import SHARED, needs_shared
+from test_families import LLAMA3, LONGROPE, YARN, execute
+
+import llmconv
+
+RANK0, RANK1 = Path("trt_ckpt/rank0.safetensors"), Path("trt_ckpt/rank1.safetensors")
+CONFIG = Path("trt_ckpt/config.json")
+
+
+def validate(**given):
+    """With one short prompt, so that what is found is not found by running."""
+    Path("p.jsonl").write_text("[5, 6, 7, 8]")
+    subject = {} if "merged_dir" in given else {"checkpoint_dir": "trt_ckpt"}
+    return llmconv.validate(**subject | given, prompts="p.jsonl")
+
+
+def failed(result):
+    return {check.name for check in result.checks if not check.passed}
+
+
+def named(result):
+    return [(fault.tensor, fault.ranks, fault.rows) for fault in result.weight_faults]
+
+
+@pytest.mark.parametrize("table", ["vocab_embedding", "position_embedding"])
+def test_rows_that_no_prompt_reads(table):
+    model = make_model(Path("base"), "opt", vocab_size=301, max_position_embeddings=301)
+    llmconv.convert(model_dir=model, tp_size=2, use_parallel_embedding=True)
+    with edited_tensors(RANK1) as tensors:
+        tensors[name := f"transformer.{table}.weight"][[140, 141, 150]] = torch.nan
+    result = validate(model_dir=model)
+    assert failed(result) == {"wrong_weight_rows"}
+    assert named(result) == [(name, (1,), "140-141, 150")]  # the last is padding
+    assert result.first_divergence.part == "embedding"
+
+
+def test_the_last_bit_of_one_value(base):
+    llmconv.convert(model_dir=base, tp_size=2)
+    with edited_tensors(RANK1) as tensors:
+        row = tensors[name := "transformer.layers.0.mlp.proj.weight"][17]
+        row.view(torch.int16)[row.abs().argmax()] ^= 1
+    assert named(validate(model_dir=base)) == [(name, (1,), "17")]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_one_value_under_an_adapter(base, adapter, dtype):
+    """In float16 that value alone keeps the checkpoint from having the merge's precision."""
+    llmconv.merge(adapter_dir=adapter)
+    llmconv.convert(model_dir="merged-bf16", dtype=dtype)
+    with edited_tensors(RANK0) as tensors:
+        tensors[name := "transformer.layers.1.mlp.fc.weight"][5, 100] += 0.0313
+    assert named(validate(adapter_dir=adapter)) == [(name, (0,), "5")]
+
+
+def test_a_faint_adapter_that_one_rank_lacks(tmp_path):
+    base = make_model(tmp_path / "base", hidden_size=256, intermediate_size=512)
+    make_adapter(tmp_path / "lora", base, strength=0.001)
+    llmconv.convert(adapter_dir="lora", tp_size=2)
+    llmconv.convert(model_dir=base, tp_size=2, output_dir="bare")
+    with edited_tensors(RANK1) as tensors:
+        bare = load_file("bare/rank1.safetensors")
+        tensors |= {n: t for n, t in bare.items() if ".dense." in n or ".proj." in n}
+    result = validate(adapter_dir="lora")
+    assert [fault.ranks for fault in result.weight_faults] == [(1,)] * 4
+
+
+def test_an_adapter_that_is_a_tenth_too_strong(base):
+    make_adapter(Path("lora"), base, strength=0.02)
+    edit_json(shutil.copytree("lora", Path("other")) / "adapter_config.json", lora_alpha=6.6)
+    llmconv.convert(adapter_dir="other")
+    result = validate(adapter_dir="lora")
+    assert "adapter_missing_in_weights" in failed(result)
+    assert "% of its scale" in result.causes[0]
+
+
+def test_a_float32_folder_is_held_to_float32(base):
+    load(base).save_pretrained("wide")
+    with edited_tensors(Path("wide/model.safetensors")) as tensors:
+        tensors[name := "model.layers.0.mlp.up_proj.weight"][8:] *= 1.0018
+    result = validate(model_dir=base, merged_dir="wide")
+    assert named(result) == [(name, (), "8-95")]
+    assert "1.0018 times" in result.causes[0]
+
+
+def test_an_adapter_leaves_the_bounds_as_tight(base, adapter):
+    bounds = []
+    for given in (None, adapter):
+        llmconv.convert(model_dir=base, adapter_dir=given, force=True)
+        result = llmconv.validate(model_dir=base, adapter_dir=given, checkpoint_dir="trt_ckpt")
+        bounds.append({check.name: check.bound for check in result.checks})
+    for name in ("kl", "max_logit_error", "hidden_error"):
+        assert bounds[1][name] < 2 * bounds[0][name]
+
+
+@pytest.mark.parametrize("strength", [0.01, 0.1])
+@pytest.mark.parametrize(
+    ("stored", "loaded", "how"),
+    [
+        (torch.bfloat16, torch.bfloat16, "safe"),
+        (torch.bfloat16, torch.bfloat16, "all in 16 bits"),
+        (torch.bfloat16, torch.bfloat16, "dora"),
+        (torch.bfloat16, torch.float16, "all in 16 bits"),
+        (torch.float32, torch.float16, "safe"),
+    ],
+)
+def test_a_merge_by_peft_verifies_and_a_fault_in_it_does_not(stored, loaded, how, strength):
+    base = make_model(Path("base"), dtype=stored, hidden_size=128)
+    make_adapter(Path("lora"), base, lora(use_dora=how == "dora"), strength=strength)
+    wide = how != "all in 16 bits"
+    live = peft.PeftModel.from_pretrained(
+        load(base).to(loaded), "lora", autocast_adapter_dtype=wide
+    )
+    live.merge_and_unload(safe_merge=how == "safe").save_pretrained("theirs")
+    llmconv.convert(model_dir="theirs", dtype="bfloat16", tp_size=2)
+    for subject in ({"merged_dir": "theirs"}, {"checkpoint_dir": "trt_ckpt"}):
+        result = llmconv.validate(adapter_dir="lora", **subject)
+        assert result.verified, (result.causes, failed(result))
+    with edited_tensors(RANK1) as tensors:
+        tensors["transformer.layers.0.mlp.fc.weight"][3, 9] += 0.2
+        tensors["transformer.layers.1.mlp.gate.weight"] *= 1.02
+    result = llmconv.validate(adapter_dir="lora", checkpoint_dir="trt_ckpt")
+    assert [(fault.layer, fault.count > 1) for fault in result.weight_faults] == [
+        (0, False),
+        (1, True),
+    ]
+
+
+def test_float32_norms_beside_16_bit_matrices():
+    model = make_model(Path("base"))
+    with edited_tensors(model / "model.safetensors") as tensors:
+        tensors |= {n: t.float() * 1.003 for n, t in tensors.items() if "norm" in n}
+    assert llmconv.validate(model_dir=model, merged_dir=model).verified
+
+
+def test_an_expert_that_no_token_reaches():
+    model = make_model(Path("base"), "granitemoe", num_local_experts=64, intermediate_size=8)
+    with edited_tensors(model / "model.safetensors") as tensors:
+        router = next(name for name in sorted(tensors) if "router" in name)
+        tensors[router].zero_()  # ties go to the first experts
+    other = shutil.copytree(model, Path("other"))
+    with edited_tensors(other / "model.safetensors") as tensors:
+        tensors[name := router.replace("router.layer", "output_linear")][33, 2, 1] += 0.1
+    result = validate(model_dir=model, merged_dir=other)
+    assert (failed(result), named(result)) == (
+        {"wrong_weight_rows"},
+        [(name, (), str(33 * 64 + 2))],
+    )
+
+
+FAR = {"max_position_embeddings": 131072}
+SLOW = LLAMA3 | {"factor": 32.0, "original_max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "changes", "cause"),
+    [
+        (
+            "llama",
+            FAR | {"rope_scaling": SLOW},
+            {"rotary_scaling": SLOW | {"factor": 8}},
+            "4 times",
+        ),
+        ("llama", FAR, {"max_position_embeddings": 64}, "Wrong length"),
+        ("llama", {}, {"rotary_base": 10001}, "Wrong rotary base"),
+        ("llama", {}, {"norm_epsilon": 1e-5}, "Wrong norm epsilon"),
+        (
+            "qwen2",
+            {"rope_scaling": YARN},
+            {"rotary_scaling": YARN | {"mscale": 1.001}},
+            "scaled by",
+        ),
+        ("gpt_neox", {}, {"rotary_emb_base": 100}, "kernel's rotary base is 100"),
+        (
+            "phi3",
+            {"rope_scaling": LONGROPE, "original_max_position_embeddings": 40},
+            {"longrope_scaling_long_factors": [2.0] * 8},
+            "for long prompts",
+        ),
+    ],
+)
+def test_a_setting_that_no_prompt_shows(family, settings, changes, cause):
+    model = make_model(Path("base"), family, **json.loads(json.dumps(settings)))
+    make_adapter(Path("lora"), model)
+    llmconv.convert(adapter_dir="lora")
+    assert validate(adapter_dir="lora").verified
+    edit_json(CONFIG, **changes)
+    result = validate(adapter_dir="lora")
+    assert "wrong_settings" in failed(result)
+    assert cause in " ".join(result.causes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "check"),
+    [
+        ({"sliding_window": 9001}, "layers_with_wrong_window"),
+        ({"max_position_embeddings": 64}, "wrong_settings"),
+        ({"rms_norm_eps": 2e-6}, "wrong_settings"),
+        ({"rope_scaling": SLOW | {"rope_theta": 1e4}}, "wrong_settings"),
+    ],
+)
+def test_a_merged_folders_settings(changes, check):
+    model = make_model(Path("base"), "mistral", sliding_window=9000, **FAR)
+    edit_json(shutil.copytree(model, Path("other")) / "config.json", **changes)
+    assert check in failed(validate(model_dir=model, merged_dir="other"))
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["rotary_inv_freq", "embed_positions_for_gpt_attention"])
+def test_a_stored_rotary_table_replaces_the_configs(name):
+    case = SHARED / "conformance/foreign/gptj-tp2"
+    shutil.copytree(case / "checkpoint", "trt_ckpt", copy_function=shutil.copyfile)
+    Path("trt_ckpt").chmod(0o755)
+    assert validate(model_dir=case / "hf").verified
+    with edited_tensors(RANK1) as tensors:
+        tensors[name].view(-1)[-2] *= 1.01
+    assert f"{name} on rank 1" in validate(model_dir=case / "hf").causes[0]
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 1e-6])
+def test_qwen3s_epsilon_is_folded_exactly(epsilon):
+    model = make_model(Path("base"), "qwen3", rms_norm_eps=epsilon)
+    with edited_tensors(model / "model.safetensors") as tensors:  # so that the epsilon matters
+        for name in (name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight"))):
+            tensors[name] *= epsilon**0.5
+    llmconv.convert(model_dir=model, dtype="float32", tp_size=2)
+    assert (execute("trt_ckpt", IDS[0].tolist(), 16) - logits(load(model))[0]).abs().max() < 1e-4
+    assert validate(model_dir=model).verified
+
+
+@pytest.mark.parametrize(("epsilon", "verdict"), [(1e-6, "verified"), (0.01, "mismatch")])
+def test_an_unfolded_qwen3_passes_only_within_the_noise(epsilon, verdict):
+    """As NVIDIA's converter writes it."""
+    model = make_model(Path("base"), "qwen3", torch.float16, rms_norm_eps=1e-5)
+    llmconv.convert(model_dir=model)
+    edit_json(CONFIG, norm_epsilon=epsilon)
+    edit_json(model / "config.json", rms_norm_eps=epsilon)
+    result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
+    assert (result.verdict, result.weight_faults) == (verdict, ())
+    assert ("QK norm" in " ".join(result.causes)) is (verdict == "mismatch")
+
+
+def test_an_epsilon_that_float16_cannot_fold(refused):
+    model = make_model(Path("base"), "qwen3", rms_norm_eps=1e-9)
+    assert "--dtype bfloat16" in refused("convert", "--model-dir", model, "--dtype", "float16")
+
+
+def test_tanh_gelu_is_adopted_only_within_the_noise():
+    model = make_model(Path("base"), "gpt_neox", torch.float16)
+    llmconv.convert(model_dir=model)
+    assert "tanh_gelu_kl" in [check.name for check in validate(model_dir=model).checks]
+    with edited_tensors(model / "model.safetensors") as tensors:  # the two differ most near -2.7
+        tensors["gpt_neox.layers.1.mlp.dense_h_to_4h.weight"] *= 0
+        tensors["gpt_neox.layers.1.mlp.dense_h_to_4h.bias"].fill_(-2.7)
+        tensors["gpt_neox.layers.1.mlp.dense_4h_to_h.weight"] *= 300
+    llmconv.convert(model_dir=model, force=True)
+    assert failed(validate(model_dir=model)) == {"tanh_gelu_kl"}
+    assert validate(model_dir=model, merged_dir=model).verified  # transformers runs that exactly
+
+
+@pytest.fixture
+def chat(base, adapter):
+    """A fine-tune with a new template and a new end of turn."""
+    make_tokenizer(base, chat_template="base {{ messages }}")
+    make_tokenizer(adapter, eos_token="w7", chat_template="tuned {{ messages }}")
+    Path("p.jsonl").write_text("[5, 6, 7, 8]")
+    llmconv.golden(adapter_dir=adapter, prompts="p.jsonl", output="golden")
+    return llmconv.merge(adapter_dir=adapter).output_dir
+
+
+def swap_two_ids(folder):
+    stored = read_json(folder / "tokenizer.json")
+    stored["model"]["vocab"] |= {"w50": 60, "w51": 59}
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+
+
+def with_the_bases_files(folder):
+    for file in Path("base").iterdir():
+        if file.suffix != ".safetensors":
+            shutil.copy(file, folder)
+
+
+TOKENIZER, TEMPLATE, STOPS = "tokenizer_differences", "wrong_chat_template", "wrong_stop_ids"
+
+
+@pytest.mark.parametrize(
+    ("change", "checks"),
+    [
+        (lambda folder: None, set()),
+        (lambda f: edit_json(f / "tokenizer_config.json", pad_token="<unk>"), set()),
+        (with_the_bases_files, {TOKENIZER, TEMPLATE, STOPS}),
+        (swap_two_ids, {TOKENIZER}),
+        (lambda f: edit_json(f / "tokenizer.json", pre_tokenizer=None), {TOKENIZER}),
+        (lambda f: (f / "tokenizer.json").unlink(), {TOKENIZER}),
+        (lambda f: (f / "chat_template.jinja").unlink(), {TEMPLATE}),
+        (lambda f: edit_json(f / "generation_config.json", eos_token_id=2), {STOPS}),
+        (lambda f: edit_json(f / "generation_config.json", eos_token_id=[16, 40]), {STOPS}),
+    ],
+)
+def test_the_tokenizer_template_and_stop_ids(chat, change, checks):
+    change(chat)
+    result = llmconv.validate(golden="golden", merged_dir=chat)
+    assert failed(result) == checks
+    assert bool(result.fixes) is bool(checks)

@@ -1,0 +1,182 @@
+"""What a failure says, and the reports."""
+
+import html
+import json
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from support.models import edited_tensors, make_adapter, make_tokenizer
+
+import llmconv
+from llmconv.validate.judge import comparison
+
+REPORTS = ["r.json", "r.xml", "r.md", "r.html"]
+FLAGS = [word for name in REPORTS for word in ("--report", name)]
+VALIDATE = ["validate", "--model-dir", "base", "--checkpoint-dir", "trt_ckpt"]
+WIDE = ["--max-kl", 99, "--max-logit-error", 99, "--min-top1", 0, "--max-hidden-error", 99]
+
+
+def spoil(factor=1.5):
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        tensors["transformer.layers.1.mlp.proj.weight"] *= factor
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_every_report_keeps_text_as_text(cli, base):
+    hostile = "<script>alert(1)</script> a|b \x1b[31m ]]>"
+    make_tokenizer(base)
+    Path("p.txt").write_text(" ".join([hostile] * 8))
+    cli("convert", "--model-dir", base)
+    spoil(-3)
+    subject = Path("trt_ckpt").rename("<b>[x](y)*&")
+    reports = [
+        word for name in ("r.json", "r.xml", "r.md", "a/r.html") for word in ("--report", name)
+    ]
+    ran = cli(
+        "validate",
+        "--model-dir",
+        base,
+        "--checkpoint-dir",
+        subject,
+        "--prompts",
+        "p.txt",
+        *reports,
+        "--json",
+        code=1,
+    )
+
+    assert json.loads(Path("r.json").read_text()) == ran.json
+    assert hostile in ran.json["prompts"][0]
+    suite = ElementTree.parse("r.xml").find("testsuite")
+    assert int(suite.get("failures")) == len(suite.findall("testcase/failure")) > 1
+    assert "<script>alert(1)</script>" in suite.find("system-out").text
+    markdown = MarkdownIt().enable("table").render(Path("r.md").read_text())
+    for page in (Page(markdown), Page(Path("a/r.html").read_text())):
+        assert not {"script", "b", "a", "em"} & set(page.tags)
+        assert "<script>alert(1)</script> a|b \\x1b[31m ]]>" in page.text
+        assert str(subject) in page.text
+        assert "layer 1, in the MLP" in page.text
+    assert page.tags.count("svg") == 2
+    assert page.tags.count("circle") == len(ran.json["layers"]) + len(ran.json["positions"])
+
+
+def test_a_failure_leads_with_its_cause_and_no_bound_can_hide_it(cli, base):
+    cli("convert", "--model-dir", base)
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        fc, gate = (f"transformer.layers.1.mlp.{name}.weight" for name in ("fc", "gate"))
+        tensors[fc], tensors[gate] = tensors[gate], tensors[fc]
+    printed = cli(*VALIDATE, code=1).out
+    summary, cause, _, fix = printed.splitlines()[:4]
+    assert summary.startswith("mismatch")
+    assert cause.startswith(f"  cause  {fc} on rank 0 differs")
+    assert fix == "  fix    convert it again with `llmconv convert --force`"
+    assert "--max" not in printed
+    assert cli(*VALIDATE, *WIDE, "--json", code=1).json["verdict"] == "mismatch"
+
+
+def test_a_flag_is_suggested_for_a_near_miss_and_every_report_says_so(cli, base):
+    cli("convert", "--model-dir", base)
+    checks = {check["name"]: check for check in cli(*VALIDATE, "--json").json["checks"]}
+    error = checks["max_logit_error"]["value"]
+    assert "would admit" not in cli(*VALIDATE, "--max-logit-error", error / 3, code=1).out
+    printed = cli(*VALIDATE, "--max-logit-error", error / 1.5, code=1).out
+    flag = next(line for line in printed.splitlines() if "would admit" in line).split(": ")[1]
+    assert f"(bounds overridden: {flag})" in cli(*VALIDATE, *shlex.split(flag), *FLAGS).out
+    assert all(flag in Path(name).read_text() for name in REPORTS)
+
+
+def test_reports_say_what_was_checked_and_when(cli, base, adapter):
+    make_tokenizer(base)
+    cli("convert", "--adapter-dir", adapter)
+    result = cli(*VALIDATE, "--adapter-dir", adapter, "--revision", "v1", *FLAGS, "--json").json
+    answer = result["answers"][0]
+    assert answer["expected"] == answer["found"]
+    assert len(answer["found"].split()) == 16
+    assert result["version"] == llmconv.__version__
+    wanted = [str(base), str(adapter), result["created"][:10], result["version"], "v1 is ignored"]
+    wanted += ["mean KL divergence", "the subject has no generation config"]
+    wanted.append(next(word for word in answer["found"].split() if word[0] == "w"))
+    for name in REPORTS:
+        report = html.unescape(Path(name).read_text())
+        assert [text for text in wanted if text not in report] == [], name
+
+
+def test_another_adapter_is_not_called_the_bare_base(cli, base, adapter):
+    make_adapter(Path("other"), base, strength=0.05, seed=7)
+    cli("convert", "--adapter-dir", "other")
+    result = cli(*VALIDATE, "--adapter-dir", adapter, "--json", code=1).json
+    assert "it has another adapter" in result["causes"][0]
+    assert "this is the bare base" not in " ".join(result["causes"])
+
+
+def verdicts():
+    suite = ElementTree.parse("r.xml").find("testsuite")
+    return {
+        json.loads(Path("r.json").read_text())["verdict"],
+        "verified" if suite.get("failures") == "0" else "error",
+        Path("r.md").read_text().split()[2],
+        Page(Path("r.html").read_text()).text.split()[1],
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["--checkpoint-dir", "./gone"], 2),
+        (["--max-kl", "-1"], 2),
+        (["--nonsense"], 2),
+        (["--prompts", "gone.txt"], 2),
+        (["--runtime", "trtllm"], 2),
+        (["--device", "cuda"], 3),
+        ([], 4),
+    ],
+)
+def test_an_error_turns_an_earlier_green_report_red(cli, base, monkeypatch, words, code):
+    cli("convert", "--model-dir", base)
+    cli(*VALIDATE, *FLAGS)
+    assert verdicts() == {"verified"}
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(comparison, "compare", lambda *_: 1 / 0)
+    Path("mine.json").write_text('{"verdict": 1}')
+    cli(*VALIDATE, *FLAGS, "--report=mine.json", "--report", "new.md", *words, code=code)
+    assert verdicts() == {"error"}
+    assert f"(exit {code})" in Path("r.md").read_text()
+    assert (Path("mine.json").read_text(), Path("new.md").exists()) == ('{"verdict": 1}', False)
+
+
+def test_a_report_is_red_while_the_run_could_still_be_killed(cli, base, monkeypatch):
+    cli("convert", "--model-dir", base)
+    cli(*VALIDATE, *FLAGS)
+    seen = []
+    monkeypatch.setattr(
+        "llmconv.commands.validate.write_reports", lambda *_: seen.append(verdicts())
+    )
+    cli(*VALIDATE, *FLAGS)
+    assert seen == [{"error"}]
+
+
+def test_a_recipe_that_fails_earlier_turns_its_report_red(cli, base):
+    Path("recipe.yaml").write_text(f"model_dir: base\nvalidate: {{report: {REPORTS}}}\n")
+    words = ["run", "recipe.yaml", "--until", "validate"]
+    cli(*words)
+    cli(*words, "--set", "convert.tp_size=3", code=2)
+    assert verdicts() == {"error"}
+    cli(*words)  # nothing else changed, but the reports must be written again
+    assert verdicts() == {"verified"}
