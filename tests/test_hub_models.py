@@ -20,7 +20,7 @@ WIDER = {
 @pytest.mark.parametrize("model", WIDER)
 def test_no_false_alarm(model):
     recorded = llmconv.golden(model_dir=model, output="golden")
-    assert recorded.total_bytes < 20e6
+    assert recorded.total_bytes < 8e6
     for dtype in ("float16", "bfloat16"):
         for layout in ({}, WIDER[model]):
             llmconv.convert(model_dir=model, dtype=dtype, **layout)

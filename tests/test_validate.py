@@ -50,6 +50,7 @@ def assert_is_the_live_model(golden, live):
 def test_blocks_of_rows_and_runs_of_tokens_change_nothing(tmp_path, monkeypatch, family):
     """Against from_pretrained with live PEFT, with limits so small that everything is split."""
     monkeypatch.setattr("llmconv.weights.torch_io._BLOCK_ELEMENTS", 1500)
+    monkeypatch.setattr("llmconv.weights.torch_io._FEWEST_ROWS", 1)
     monkeypatch.setattr("llmconv.hf.live.long_inputs.TOKENS_AT_ONCE", 16)
     monkeypatch.setattr("llmconv.hf.live.long_inputs.SCORES_AT_ONCE", 4000)
     settings = {"falcon": {"activation": "relu"}, "gpt_neox": {"hidden_act": "relu"}}

@@ -1,20 +1,30 @@
 """From tensor sources to torch."""
 
 from collections.abc import Iterator
+from functools import cache
 
+import numpy as np
 import torch
 
 from llmconv.errors import MachineError
 from llmconv.weights.source import TensorInfo, TensorSource
 
-_BLOCK_ELEMENTS = 1 << 22  # large enough for fast products, and small enough to reuse its memory
+_BLOCK_ELEMENTS = 1 << 20  # a block then stays in the processor's cache from one step to the next
+_FEWEST_ROWS = 96  # below this, matrix products slow down
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
     """The runs of rows in which torch should read a tensor of this shape."""
     info = TensorInfo("F32", shape)
-    step = max(1, _BLOCK_ELEMENTS // max(1, info.columns))
+    _keep_freed_memory()
+    step = max(_FEWEST_ROWS, _BLOCK_ELEMENTS // max(1, info.columns))
     return (range(start, min(start + step, info.rows)) for start in range(0, info.rows, step))
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc hands each freed block back to the kernel, until it has seen a larger one freed."""
+    np.empty(30 << 20, np.uint8)
 
 
 def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> torch.Tensor:
