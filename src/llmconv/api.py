@@ -35,6 +35,7 @@ def merge(
     dtype: str = "bfloat16",
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
+    trained_on: str | None = None,
     dry_run: bool = False,
     threads: int | None = None,
     force: bool = False,
@@ -59,6 +60,7 @@ def convert(
     embedding_sharding_dim: int = 0,
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
+    trained_on: str | None = None,
     dry_run: bool = False,
     mpi: bool = False,
     threads: int | None = None,
@@ -104,6 +106,7 @@ def golden(
     no_cache: bool = False,
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
+    trained_on: str | None = None,
     force: bool = False,
 ) -> results.GoldenResult:
     """Record the reference's outputs and noise, so that `validate` needs no Hugging Face model."""
@@ -135,6 +138,7 @@ def validate(
     max_hidden_error: float | None = None,
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
+    trained_on: str | None = None,
 ) -> results.ValidationResult:
     """Compare one subject with one reference. A mismatch is returned, not raised."""
     given = options.ValidateOptions(**locals())

@@ -69,6 +69,26 @@ class FineTuneOptions(Options):
     adapter_revision: tuple[str, ...] = option(
         None, repeated(TEXT), "The adapters' Hub revision: one for all, or one for each.", COMMAND
     )
+    trained_on: str | None = option(
+        None,
+        one_of("nf4", "nf4-double", aliases={"nf4_double": "nf4-double"}),
+        "Round the base as QLoRA training did, before the adapter is added.",
+        COMMAND,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.trained_on and not self.adapter_dir:
+            raise InputError(
+                "--trained-on describes an adapter's base, and no adapter was given",
+                fix="pass --adapter-dir; or leave it out, as a merged folder or golden file "
+                "already has the rounding",
+            )
+
+    def values(self, *scopes: Scope) -> dict[str, Any]:
+        """`trained_on` decides the output, but is recorded only when set: older keys stay valid."""
+        rounding = self.trained_on and Scope.MANIFEST in scopes
+        return super().values(*scopes) | ({"trained_on": self.trained_on} if rounding else {})
 
 
 @dataclass(frozen=True, kw_only=True)

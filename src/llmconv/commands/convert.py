@@ -37,7 +37,7 @@ class ConvertJob(FolderJob[ConvertResult]):
         self.options, self._opened, self._group = options, fine_tune, group or ProcessGroup()
         model = after or self._fine_tune.merged
         self._family = model.model_type
-        self.plan = plan_checkpoint(model, after or self._fine_tune.base, options)
+        self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
 
     @cached_property

@@ -18,12 +18,14 @@ from llmconv.text import counted
 class FineTune:
     """Opening one reads only configs and headers, so that nothing large is downloaded in vain.
 
-    The reference reads `stored` and `adapters`. The converting side reads `base`, which has the
-    family's tensor names, and `merged`, which is the base with the adapters overlaid.
+    The reference reads `stored`, `adapters` and `trained_on`. The converting side reads `named`,
+    which has the family's tensor names; `base`, which is that model as training saw it; and
+    `merged`, which is the base with the adapters overlaid.
     """
 
     def __init__(self, options: FineTuneOptions) -> None:
         self._options, self._fetched = options, False
+        self.trained_on = options.trained_on
         self.adapter_folders = _adapter_folders(options)
         if options.model_dir is not None:
             self.base_folder = open_folder(options.model_dir, options.revision)
@@ -38,7 +40,7 @@ class FineTune:
         self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
         labels = [folder.label for folder in self.adapter_folders]
         self.stored = open_stored_model(self.base_folder, labels, model_type_of)
-        self._named = self.base = self.merged = named_model(
+        self.named = self.base = self.merged = named_model(
             self.stored, naming_of(self.stored.config)
         )
         if self.adapters:
@@ -46,7 +48,7 @@ class FineTune:
                 warn_of_gaps,  # without adapters, numpy stays unloaded
             )
 
-            self._overlay(tie_stored_copy(self._named, compare=False))
+            self._overlay(tie_stored_copy(self.named, compare=False))
             for adapter in self.adapters:
                 warn_of_gaps(self.base, adapter)
 
@@ -61,8 +63,8 @@ class FineTune:
             for adapter in self.adapters:
                 adapter.weights.fetch()
                 check_values(adapter)
-            if self.base.head_is_embedding and not tie_stored_copy(self._named).head_is_embedding:
-                self._overlay(self._named)  # the config says "tied", but the stored head differs
+            if self.base.head_is_embedding and not tie_stored_copy(self.named).head_is_embedding:
+                self._overlay(self.named)  # the config says "tied", but the stored head differs
         self._fetched = True
 
     def as_options(self) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class FineTune:
             "adapter_dir": [folder.label for folder in self.adapter_folders],
             "revision": options.revision or found_commit,
             "adapter_revision": options.adapter_revision,
+            "trained_on": options.trained_on,
         }
 
     def as_reference(self) -> dict[str, Any]:
@@ -82,7 +85,10 @@ class FineTune:
 
     def _overlay(self, base: Model) -> None:
         from llmconv.adapters.overlay import apply_adapters
+        from llmconv.adapters.trained_on import as_trained
 
+        if self.trained_on:
+            base = as_trained(base, self.trained_on)
         self.base, self.merged = base, apply_adapters(base, self.adapters)
 
 

@@ -64,6 +64,7 @@ class Manifest(Document):
             "revision": model.commit,
             "adapter_dir": [item.location for item in adapters],
             "adapter_revision": commits if any(commits) else [],
+            "trained_on": self.options.get("trained_on"),
         }
 
     def stale_files(self, folder: Path) -> list[str]:
