@@ -35,8 +35,8 @@ def test_the_adapters_tokens_win(tmp_path, base):
     assert (tokenizer.eos_token_id, len(tokenizer)) == (131, 133)
     assert tokenizer.chat_template.startswith("tuned")
     assert read_json(merged / "config.json")["vocab_size"] == 136
-    for name in ("config.json", "generation_config.json"):
-        assert read_json(merged / name)["eos_token_id"] == 131
+    assert read_json(merged / "config.json")["eos_token_id"] == 131
+    assert read_json(merged / "generation_config.json")["eos_token_id"] == [131, 2]
     assert not (merged / "merges.txt").exists()
 
 

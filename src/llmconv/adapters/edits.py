@@ -1,5 +1,6 @@
 """Turns one module's adapter keys into terms, checking every shape on the way."""
 
+import re
 from dataclasses import dataclass
 
 from llmconv.adapters.keys import ModuleKeys
@@ -7,9 +8,12 @@ from llmconv.adapters.settings import Settings
 from llmconv.adapters.terms import Added, LowRank, Normalised, RowsReplaced, Scaled, Stored, Term
 from llmconv.errors import InputError
 from llmconv.hf.adapter import Adapter
+from llmconv.hf.stored import shard_hint
 from llmconv.text import listing
 
 _SAVED = {"weight", "bias", "token_rows"}
+# OPT's, BART's and their kin's: they take a mask or token ids, and count the positions themselves.
+_COUNTS_POSITIONS = re.compile(r"\bembed_positions$")
 _RESIZE_FIX = (
     "if tokens were added, save the adapter with save_embedding_layers=True; otherwise pass the "
     "model that it was trained on as --model-dir"
@@ -67,6 +71,15 @@ class ModuleEdit:
                 found=f"its weight is {term.info}",
                 fix="merge it with PEFT's merge_and_unload()",
             )
+        if roles.keys() & {"embedding_up", "token_rows"} and _COUNTS_POSITIONS.search(
+            self.entry.module
+        ):
+            raise InputError(
+                f"{self.adapter.folder.label} adapts the position table {self.entry.module}",
+                cause="that module is not called with the rows that it looks up, so in training "
+                "PEFT added other rows of the adapter than a merge would",
+                fix="serve it with PEFT, or train again with the table in modules_to_save",
+            )
         if "token_rows" in roles:
             term = self.with_token_rows(term)
         if "ia3" in roles:
@@ -74,7 +87,9 @@ class ModuleEdit:
             factors = self.tensor("ia3", (outputs, 1), (1, inputs))
             return Scaled(term, factors, by_row=self._ia3_scales_output() != self.is_conv1d)
         if "up" in roles:
-            return self._low_rank(term, "up", "down", self.is_conv1d)
+            # A targeted parameter gets B @ A as it is stored, whatever module holds it.
+            by_parameter = self.settings.targets_weight_of(self.entry.module)
+            return self._low_rank(term, "up", "down", self.is_conv1d and not by_parameter)
         if "embedding_up" in roles:
             return self._low_rank(term, "embedding_up", "embedding_down", transposed=True)
         return term
@@ -89,7 +104,7 @@ class ModuleEdit:
                     fix="train without lora_bias, or only on layers that have a bias",
                 )
             vector = self.tensor("up_bias", term.info.shape)
-            return Added(term, vector, self.settings.scale(self.entry.module))
+            return Added(term, vector, self.settings.scale(self.entry.spellings))
         if term and "ia3" in self.entry.keys and self._ia3_scales_output():
             return Scaled(term, self.tensor("ia3"), by_row=True)
         return term
@@ -112,7 +127,7 @@ class ModuleEdit:
         outputs, inputs = self._sides(term, transposed)
         rank = self.tensor(down_role).info.rows
         pruned = self.settings.peft_type == "ADALORA"
-        if not pruned and rank != (stated := self.settings.rank(self.entry.module)):
+        if not pruned and rank != (stated := self.settings.rank(self.entry.spellings)):
             raise InputError(
                 f"{self.adapter.config_label} gives another rank than the tensors have",
                 found=f"r is {stated}, but {self.entry.keys[down_role]} has rank {rank}",
@@ -125,7 +140,8 @@ class ModuleEdit:
         if rank == 0:
             return term
         values = self.tensor("singular_values", (rank, 1)) if pruned else None
-        term = LowRank(term, up, down, self.settings.scale(self.entry.module), transposed, values)
+        scale = self.settings.scale(self.entry.spellings)
+        term = LowRank(term, up, down, scale, transposed, values)
         if "magnitude" not in self.entry.keys:
             return term
         magnitude = self.tensor("magnitude", (outputs,), (1, outputs), (outputs, 1))
@@ -144,7 +160,7 @@ def misfit(adapter: Adapter, tensor: Stored, expected: tuple[int, ...]) -> Input
     return InputError(
         f"{adapter.folder.label} does not fit this base model",
         found=f"{tensor.name} is {list(tensor.info.shape)}, expected {list(expected)}",
-        cause=trained_on(adapter),
+        cause=trained_on(adapter) + shard_hint(tensor.info.shape, expected),
         fix=_RESIZE_FIX,
     )
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
+from llmconv.hf.names import unwrapped
+from llmconv.text import listing
 
 # Longer endings first, since several of them end in "weight" or "bias".
 _ROLES = {
@@ -22,24 +24,35 @@ _ROLES = {
 }
 _ENDINGS = [(re.compile(rf"(.+?)\.{ending}"), role) for ending, role in _ROLES.items()]
 # The untrained twin of a saved module, and state that only training uses.
-_IGNORED = re.compile(r"\.(original_module\.|lora_velora_embed|lora_monteclora_sampler\.|ranknum$)")
+_IGNORED = re.compile(
+    r"\.(original_module\.|lora_velora_embed|lora_monteclora_sampler\.|"
+    r"trainable_tokens_original|ranknum$)"
+)
+# A state dict has the adapter's name after each of these. save_pretrained() takes it out.
+_NAMED = re.compile(
+    r"\.(lora_[ABE]|lora_embedding_[AB]|lora_magnitude_vector|ia3_l|trainable_tokens_delta|ranknum)"
+    r"\.(?!(?:weight|bias)$)([^.]+)"
+)
 
 
 @dataclass(frozen=True)
 class ModuleKeys:
-    module: str  # its path as the adapter has it
+    module: str  # its path in the bare model
     keys: dict[str, str]  # by role
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """Its path, and the longer one by which PEFT knew it if the model was wrapped."""
+        key, last = next(iter(self.keys.values())), self.module.rpartition(".")[2]
+        wrapped = key.split(KEY_PREFIX, 1)[-1].rpartition(f"{last}.")[0] + last
+        return (self.module,) if wrapped == self.module else (self.module, wrapped)
 
 
 def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
     """Returns each module's keys; and the keys of any other saved parameters, by parameter name."""
     modules: dict[str, ModuleKeys] = {}
     others = {}
-    for key in adapter.weights.tensors:
-        plain = key.replace(".modules_to_save.", ".")
-        if _IGNORED.search(key) or (plain != key and plain in adapter.weights.tensors):
-            continue
-        name = key.removeprefix(KEY_PREFIX)
+    for key, name in _plain_names(adapter).items():
         matches = ((match[1], role) for end, role in _ENDINGS if (match := end.fullmatch(name)))
         module, role = next(matches, (None, None))
         if module is None or role is None:
@@ -53,3 +66,25 @@ def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
                 fix="save the adapter again with save_pretrained()",
             )
     return list(modules.values()), others
+
+
+def _plain_names(adapter: Adapter) -> dict[str, str]:
+    """Each key that counts, as save_pretrained() names it in a model that nothing wraps."""
+    keys = adapter.weights.tensors
+    found = sorted({match[2] for key in keys if (match := _NAMED.search(unwrapped(key)))})
+    if len(found) > 1:
+        raise InputError(
+            f"{adapter.folder.label} holds several adapters in one file",
+            found=listing(found, 4),
+            fix="save the one that you want with save_pretrained(..., selected_adapters=[NAME])",
+        )
+    named_copy = f".modules_to_save.{found[0] if found else 'default'}."
+    names = {key: _NAMED.sub(r".\1", unwrapped(key)) for key in keys}
+    present, plain = set(names.values()), {}
+    for key, name in names.items():
+        own = name.replace(named_copy, ".")
+        original = own.replace(".modules_to_save.", ".")
+        is_second_copy = original != name and original in present
+        if not _IGNORED.search(name) and not is_second_copy:
+            plain[key] = own
+    return plain

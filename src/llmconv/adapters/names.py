@@ -1,11 +1,16 @@
 """Finds the base model's tensor that an adapter's key refers to."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection
 
 from llmconv.hf.model import HEAD_NAMES
 
 _CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
+# transformers regroups a multimodal model as it loads it: language_model.model.layers on disk is
+# model.language_model.layers in memory. The two names are alike without these parts.
+_CONTAINERS = re.compile(r"^((model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
 
 
 def is_conv1d(module: str, model_type: str) -> bool:
@@ -13,14 +18,24 @@ def is_conv1d(module: str, model_type: str) -> bool:
     return model_type in _CONV1D_TYPES and module.rpartition(".")[2] in _CONV1D_MODULES
 
 
-def match_name(name: str, known: Collection[str]) -> str | None:
-    """The known name that equals this one, with or without the base model's prefix."""
-    first, _, rest = name.partition(".")
-    if name in known:
-        return name
-    if first in HEAD_NAMES:
-        return next((f"{head}.{rest}" for head in HEAD_NAMES if f"{head}.{rest}" in known), None)
-    if rest in known:
-        return rest
-    longer = [other for other in known if other.partition(".")[2] == name]
-    return longer[0] if len(longer) == 1 else None
+class NameIndex:
+    """A base model's tensor names, found by the names that a loaded model gives the tensors."""
+
+    def __init__(self, known: Collection[str], known_family: bool) -> None:
+        self._known = known
+        self._without_prefix: dict[str, list[str]] = defaultdict(list)
+        self._without_containers: dict[str, list[str]] = defaultdict(list)
+        for name in known:
+            self._without_prefix[name.partition(".")[2]].append(name)
+            if not known_family:
+                self._without_containers[_CONTAINERS.sub("", name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        """None if no tensor goes by this name, or if several could."""
+        first, _, rest = name.partition(".")
+        spellings = [f"{head}.{rest}" for head in HEAD_NAMES] if first in HEAD_NAMES else [rest]
+        if exact := next((other for other in (name, *spellings) if other in self._known), None):
+            return exact
+        found = self._without_prefix.get(name)
+        found = found or self._without_containers.get(_CONTAINERS.sub("", name), [])
+        return found[0] if len(found) == 1 else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.keys import sort_keys
-from llmconv.adapters.names import is_conv1d, match_name
+from llmconv.adapters.names import NameIndex, is_conv1d
 from llmconv.adapters.settings import Settings, read_settings
 from llmconv.adapters.terms import Overlay, Stored, Term
 from llmconv.adapters.vetting import check_headers
@@ -22,8 +22,8 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     for adapter in adapters:
         terms = _apply(base, terms, adapter)
     config = base.config
-    if base.embedding and base.head:
-        config = _with_vocabulary(base, terms[base.embedding], terms[base.head])
+    if base.embedding:
+        config = _with_vocabulary(base, terms[base.embedding], terms[base.head or base.embedding])
     return replace(
         base,
         config=config,
@@ -36,11 +36,11 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
     settings = read_settings(adapter.config, adapter.config_label)
     check_headers(adapter, settings)
     modules, others = sort_keys(adapter)
-    terms = dict(before)
+    terms, index = dict(before), NameIndex(before, bool(base.naming))
     edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
 
     def find(name: str, key: str) -> str:
-        if found := match_name(name, before):
+        if found := index.find(name):
             return found
         raise InputError(
             f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
@@ -143,7 +143,7 @@ def _vocabulary_tensors(base: Model) -> tuple[str | None, ...]:
 
 def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, object]:
     before = [base.weights.tensors[name].rows for name in (base.embedding, base.head) if name]
-    if [embedding.info.rows, head.info.rows] == before:
+    if [embedding.info.rows, head.info.rows][: len(before)] == before:
         return base.config
     if embedding.info.rows != head.info.rows:
         raise InputError(
@@ -153,5 +153,6 @@ def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, obje
         )
     size = {"vocab_size": embedding.info.rows}
     if isinstance(text := base.config.get("text_config"), dict):
-        return base.config | {"text_config": text | size}
+        outer = size if "vocab_size" in base.config else {}
+        return base.config | outer | {"text_config": text | size}
     return base.config | size

@@ -2,12 +2,17 @@
 
 import math
 import re
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from llmconv.adapters.patterns import Patterns
 from llmconv.errors import InputError
+from llmconv.events import warn
 from llmconv.files.documents import Document, Json, parse_as
+from llmconv.hf.names import unwrapped
 
 _MERGE_WITH_PEFT = (
     "merge it with PEFT's merge_and_unload() on a 16-bit base, then pass the result to "
@@ -41,7 +46,7 @@ _REFUSED_OPTIONS = {
 # These steer training, or choose the modules, which the saved keys already show.
 _NO_EFFECT = frozenset(
     """task_type auto_mapping base_model_name_or_path revision inference_mode exclude_modules
-    target_modules target_parameters layers_to_transform layers_pattern lora_dropout bias
+    target_modules layers_to_transform layers_pattern lora_dropout bias
     fan_in_fan_out megatron_core loftq_config eva_config corda_config astra_config lora_ga_config
     velora_config monteclora_config use_qalora qalora_group_size runtime_config merge_weights
     modules_to_tie target_modules_to_tie feedforward_modules init_ia3_weights target_r tinit
@@ -67,16 +72,38 @@ class Settings(Document):
     modules_to_save: list[str] | None = None
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
+    target_parameters: list[str] | None = None
 
-    def rank(self, module: str) -> Any:
-        return _by_pattern(self.rank_pattern, module, self.r)
+    @cached_property
+    def ranks(self) -> Patterns:
+        return Patterns(self.rank_pattern or {} if self.peft_type == "LORA" else {})
 
-    def scale(self, module: str) -> float:
-        alpha: float = _by_pattern(self.alpha_pattern, module, self.lora_alpha)
-        if self.peft_type == "ADALORA":
-            return (alpha if alpha > 0 else self.init_r) / (self.init_r + 1e-5)
-        rank = self.rank(module)
+    @cached_property
+    def alphas(self) -> Patterns:
+        return Patterns(self.alpha_pattern or {})
+
+    def rank(self, spellings: Sequence[str]) -> Any:
+        return next(self.ranks.matches(self._targets(spellings)), self.r)
+
+    def scale(self, spellings: Sequence[str]) -> float:
+        if self.peft_type == "ADALORA":  # it inherits alpha_pattern from LoRA, but never reads it
+            return (self.lora_alpha if self.lora_alpha > 0 else self.init_r) / (self.init_r + 1e-5)
+        alpha = next(self.alphas.matches(self._targets(spellings)), self.lora_alpha)
+        rank = self.rank(spellings)
         return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
+
+    def has_rival_alphas(self, spellings: Sequence[str]) -> bool:
+        return len(set(self.alphas.matches(self._targets(spellings)))) > 1
+
+    def targets_weight_of(self, module: str) -> bool:
+        """Whether target_parameters chose the module's weight. Its keys look like any other's."""
+        targets = self.target_parameters or ()
+        return any(f".{module}.weight".endswith(f".{unwrapped(name)}") for name in targets)
+
+    def _targets(self, spellings: Sequence[str]) -> Sequence[str]:
+        """The names that PEFT holds against the patterns: the parameter's, if that was targeted."""
+        by_parameter = self.targets_weight_of(spellings[0])
+        return [f"{name}.weight" for name in spellings] if by_parameter else spellings
 
     def saves_own_copy(self, module: str) -> bool:
         return any(f".{module}".endswith(f".{name}") for name in self.modules_to_save or ())
@@ -106,15 +133,24 @@ def read_settings(config: Json, where: str) -> Settings:
                 fix="if it only affects training, remove it from the file; "
                 f"else {_MERGE_WITH_PEFT}",
             )
-    for pattern in (*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())):
-        try:
-            _matches(pattern, "")
-        except re.error as error:
-            raise InputError(
-                f"{where} has a rank or alpha pattern that is not a regular expression",
-                found=f"{pattern}: {error}",
-                fix="correct it",
-            ) from error
+    try:
+        _ = settings.ranks, settings.alphas
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{where} has a rank or alpha pattern that is not a regular expression",
+            found=f"{getattr(error, 'pattern', '')}: {error}",
+            fix="correct it",
+        ) from error
+    if settings.peft_type == "LORA" and settings.lora_alpha == 0:
+        raise InputError(
+            f"{where} sets lora_alpha to 0, which switches the adapter off",
+            cause="some exporters, such as verl's model merger, write 0 as they do not know it",
+            fix="set lora_alpha to the value that training used",
+        )
+    if settings.peft_type == "LORA" and "lora_alpha" not in stated:
+        warn(
+            f"{where} has no lora_alpha, so PEFT's default of 8 is used; check it against training"
+        )
     return settings
 
 
@@ -162,12 +198,3 @@ def _is_understood(key: str, config: Json) -> bool:
     tunes_a_feature_that_is_off = config.get(f"use_{key.split('_')[0]}") is False
     known = key in Settings.model_fields or key in _NO_EFFECT
     return known or is_metadata or tunes_a_feature_that_is_off
-
-
-def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    matching = (value for pattern, value in (patterns or {}).items() if _matches(pattern, module))
-    return next(matching, default)
-
-
-def _matches(pattern: str, module: str) -> bool:
-    return re.fullmatch(rf"(.*\.)?({pattern})", module) is not None

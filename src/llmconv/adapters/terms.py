@@ -2,14 +2,15 @@
 
 Each tensor of the merged model is a tree of terms, such as LowRank(Stored(W), B, A) for
 W + scale * B @ A. A term computes a few float32 rows when it is asked, so no tensor is held whole.
+Building the trees needs only headers, and so no numpy.
 """
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-
-import numpy as np
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from llmconv.weights.source import Array, TensorInfo, TensorSource
 
@@ -37,11 +38,23 @@ class Stored(Term):
         return self.source.read_float32(self.name, rows)
 
 
-@lru_cache(maxsize=8)
-def _small(tensor: Stored, transposed: bool = False) -> Array:
-    """Load an adapter's factor or vector whole. The cache keeps those that are in use."""
-    values = tensor.source.read_float32(tensor.name)
-    return np.ascontiguousarray(values.T) if transposed else values
+_loaded: WeakKeyDictionary[TensorSource, dict[str, dict[str, Array]]] = WeakKeyDictionary()
+_loading = threading.Lock()  # or every thread would load a copy of its own
+
+
+def _whole(tensor: Stored, role: str, transposed: bool = False) -> Array:
+    """An adapter's factor or vector, loaded whole. At a high rank one takes tens of megabytes.
+
+    Tensors are written one after another, so each adapter keeps only its last two of each role.
+    """
+    with _loading:
+        kept = _loaded.setdefault(tensor.source, {}).setdefault(role, {})
+        if tensor.name not in kept:
+            if len(kept) == 2:
+                del kept[next(iter(kept))]
+            values = tensor.source.read_float32(tensor.name)
+            kept[tensor.name] = values.T.copy() if transposed else values
+        return kept[tensor.name]
 
 
 @dataclass(frozen=True)
@@ -64,18 +77,19 @@ class LowRank(Edit):
     singular_values: Stored | None = None
 
     def block(self, rows: range) -> Array:
-        first, second = (self.down, self.up) if self.transposed else (self.up, self.down)
-        left = _small(first, self.transposed)[rows.start : rows.stop]
+        if self.transposed:
+            left = _whole(self.down, "left", transposed=True)[rows.start : rows.stop]
+            right = _whole(self.up, "right", transposed=True)
+        else:
+            left, right = self.up.block(rows), _whole(self.down, "right")
         if self.singular_values:
-            left = left * _small(self.singular_values).T
+            left = left * _whole(self.singular_values, "singular values").T
         # Scaling the small factor instead of the product saves a pass over the block. It rounds
         # exactly as PEFT does only if the scale is a power of two.
         early = math.frexp(self.scale)[0] == 0.5
-        delta: Array = (left * np.float32(self.scale if early else 1)) @ _small(
-            second, self.transposed
-        )
+        delta: Array = (left * self.scale if early else left) @ right
         if not early:
-            delta *= np.float32(self.scale)
+            delta *= self.scale
         delta += self.inner.block(rows)
         return delta
 
@@ -88,7 +102,7 @@ class Added(Edit):
     scale: float
 
     def block(self, rows: range) -> Array:
-        return self.inner.block(rows) + np.float32(self.scale) * self.vector.block(rows)
+        return self.inner.block(rows) + self.scale * self.vector.block(rows)
 
 
 @dataclass(frozen=True)
@@ -99,7 +113,7 @@ class Scaled(Edit):
     by_row: bool
 
     def block(self, rows: range) -> Array:
-        factors = _small(self.factors).reshape(-1)
+        factors = _whole(self.factors, "factors").reshape(-1)
         block = self.inner.block(rows)
         block *= factors[rows.start : rows.stop, None] if self.by_row else factors
         return block
@@ -112,6 +126,8 @@ class Normalised(Edit):
     by_row: bool
 
     def block(self, rows: range) -> Array:
+        import numpy as np
+
         block = self.inner.block(rows)
         # A zero length gives NaN, as it does in PEFT, and rounding then refuses the tensor.
         with np.errstate(invalid="ignore"):
@@ -120,6 +136,8 @@ class Normalised(Edit):
 
     @cached_property
     def _lengths(self) -> Array:
+        import numpy as np
+
         squares = np.zeros(self.info.columns)
         for rows in self.info.blocks():
             squares += np.square(self.inner.block(rows)).sum(axis=0, dtype=np.float64)
@@ -137,7 +155,7 @@ class RowsReplaced(Edit):
         block = self.inner.block(rows)
         for position, index in enumerate(self.indices):
             if index in rows:
-                block[index - rows.start] = _small(self.values)[position]
+                block[index - rows.start] = _whole(self.values, "rows")[position]
         return block
 
 
@@ -149,6 +167,8 @@ class Overlay(TensorSource):
         self.tensors = {name: term.info for name, term in terms.items()}
 
     def read(self, name: str, rows: range) -> Array:
+        import numpy as np
+
         term = self.terms[name]
         if isinstance(term, Stored):
             return term.source.read(term.name, rows)

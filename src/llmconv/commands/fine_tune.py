@@ -3,6 +3,10 @@
 import os
 from typing import Any
 
+from llmconv.adapters.classifier import with_classifier_head
+from llmconv.adapters.overlay import apply_adapters
+from llmconv.adapters.trained_on import as_trained
+from llmconv.adapters.vetting import check_values, warn_of_gaps
 from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening
@@ -44,10 +48,6 @@ class FineTune:
             self.stored, naming_of(self.stored.config)
         )
         if self.adapters:
-            from llmconv.adapters.vetting import (
-                warn_of_gaps,  # without adapters, numpy stays unloaded
-            )
-
             self._overlay(tie_stored_copy(self.named, compare=False))
             for adapter in self.adapters:
                 warn_of_gaps(self.base, adapter)
@@ -58,8 +58,6 @@ class FineTune:
             return
         self.stored.files.fetch()
         if self.adapters:
-            from llmconv.adapters.vetting import check_values
-
             for adapter in self.adapters:
                 adapter.weights.fetch()
                 check_values(adapter)
@@ -84,9 +82,7 @@ class FineTune:
         return traced_back(self.as_options())
 
     def _overlay(self, base: Model) -> None:
-        from llmconv.adapters.overlay import apply_adapters
-        from llmconv.adapters.trained_on import as_trained
-
+        base = with_classifier_head(base, self.adapters)
         if self.trained_on:
             base = as_trained(base, self.trained_on)
         self.base, self.merged = base, apply_adapters(base, self.adapters)

@@ -6,12 +6,15 @@ from llmconv.adapters.retention import Retention, adapted_tensors, measure_reten
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.convert.families import describe
-from llmconv.convert.source_check import check_required_tensors
+from llmconv.convert.plan import plan_checkpoint
+from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.errors import InputError
-from llmconv.hf.model import Model
+from llmconv.events import Silent, listening, warn
+from llmconv.hf.config import is_classifier
+from llmconv.hf.model import Model, own_class
 from llmconv.merge.folder import plan_folder
 from llmconv.option_types import Scope
-from llmconv.options import ConvertOptions, MergeOptions, ValidateOptions
+from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
@@ -25,10 +28,8 @@ class MergeJob(FolderJob[MergeResult]):
         if not options.adapter_dir:
             raise InputError("no adapter was given", fix="pass --adapter-dir")
         self.options, self._fine_tune = options, fine_tune or FineTune(options)
-        _check_complete(self._fine_tune.merged)
-        self._plan = plan_folder(
-            self._fine_tune.merged, self._fine_tune.adapter_folders, options.dtype
-        )
+        merged = _checked(self._fine_tune.merged)
+        self._plan = plan_folder(merged, self._fine_tune.adapter_folders, options.dtype)
         self.nbytes = self._plan.nbytes
 
     @property
@@ -57,8 +58,10 @@ class MergeJob(FolderJob[MergeResult]):
         with staged(self.destination, self._plan.nbytes) as staging:
             self._plan.write(staging, model.weights, self.options.threads)
             staging.publish(self.provenance.manifest(staging.path))
-        if model.naming:
+        if _can_be_converted(model):
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
+        if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference either
+            return self._result(retention, InspectOptions.command_line(path=output))
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
@@ -78,11 +81,40 @@ class MergeJob(FolderJob[MergeResult]):
         )
 
 
-def _check_complete(model: Model) -> None:
-    """Refuse a known family's model that lacks a tensor; transformers would make up its values."""
+def _checked(model: Model) -> Model:
+    """The model to write: with its auto_map only if transformers' own class cannot load it.
+
+    A known family's model that lacks a tensor is refused; transformers would make up its values.
+    """
+    if model.naming is None or own_class(model.config, model.naming):
+        return model
+    native = {key: value for key, value in model.config.items() if key != "auto_map"}
     try:
         spec = describe(model.config, model.config_label)
     except InputError:
-        return  # a model that llmconv cannot convert can still be merged
-    if str(model.config["architectures"][0]).endswith(("CausalLM", "LMHeadModel")):
+        # It can be merged though not converted. The setting at fault may be its own code's.
+        needs_no_code = is_classifier(native) or model.model_type == "falcon"
+        return replace(model, config=native) if needs_no_code else model
+    if not model.architecture.endswith(("CausalLM", "LMHeadModel")):
+        return replace(model, config=native)
+    try:
         check_required_tensors(model, spec)
+        if "auto_map" in model.config:
+            check_all_used(model, spec)
+    except InputError as error:
+        if "auto_map" not in model.config or model.model_type == "falcon":
+            raise  # Falcon's config was translated, and its first code cannot read that
+        warn(
+            f"{error.message}, for transformers' own class; so it keeps the code that it came with"
+        )
+        return model
+    return replace(model, config=native)
+
+
+def _can_be_converted(model: Model) -> bool:
+    try:
+        with listening(Silent()):
+            plan_checkpoint(model, model, ConvertOptions())
+    except InputError:
+        return False
+    return True

@@ -7,6 +7,7 @@ from llmconv.convert.rules import Rule, ShardContext
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
+from llmconv.hf.stored import shard_hint
 from llmconv.text import counted, listing
 
 _RESTORE = "restore the config.json that was saved with these weights"
@@ -34,6 +35,7 @@ def check_required_tensors(model: Model, spec: ModelSpec) -> None:
             raise InputError(
                 f"{model.config_label} does not describe the weights beside it",
                 found=found,
+                cause="the config is another model's" + shard_hint(tensors[name].shape, shape),
                 fix=_RESTORE,
             )
     if missing := [name for _, name, _ in needed if name not in tensors]:

@@ -28,6 +28,9 @@ class Folder:
     def has(self, name: str) -> bool:
         return name in self.names or (self.root is not None and os.path.lexists(self.root / name))
 
+    def has_file(self, name: str) -> bool:
+        return self.has(name) and not (self.root and os.path.isdir(self.root / name))
+
     def path(self, name: str) -> Path:
         if path := self.cached(name):
             return path

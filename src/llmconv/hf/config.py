@@ -56,6 +56,16 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
     return _native_falcon(config, where) if is_falcon else config
 
 
+def architecture_of(config: Json) -> str:
+    """The name of the model's class; "" if the config has none."""
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def is_classifier(config: Json) -> bool:
+    return architecture_of(config).endswith(("Classification", "QuestionAnswering", "RewardModel"))
+
+
 def with_both_rope_spellings(config: Json, where: str) -> Json:
     """Add transformers 4's keys to a config from 5. Without them, 4 silently uses its defaults."""
     keys, model_type = parse_as(RopeKeys, config, where), config["model_type"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
-from llmconv.hf.config import with_both_rope_spellings
-from llmconv.hf.names import is_old_buffer
+from llmconv.hf.config import architecture_of, with_both_rope_spellings
+from llmconv.hf.names import is_old_buffer, unwrapped
 from llmconv.hf.stored import StoredModel
 from llmconv.text import natural_order
 from llmconv.weights.source import Renamed, TensorSource
@@ -47,6 +47,10 @@ class Model:
         return str(self.config["model_type"])
 
     @property
+    def architecture(self) -> str:
+        return architecture_of(self.config)
+
+    @property
     def config_label(self) -> str:
         return self.folder.describe("config.json")
 
@@ -69,11 +73,26 @@ def named_model(stored: StoredModel, naming: Naming | None) -> Model:
 
 
 def portable_config(config: Json, naming: Naming | None, where: str) -> Json:
-    """The config in a spelling that transformers 4.57 and 5 read alike, without remote code."""
+    """The config in a spelling that transformers 4.57 and 5 read alike."""
+    # The weights are renamed on the way out, so a pointer to their file would lead nowhere.
+    config = {key: value for key, value in config.items() if key != "transformers_weights"}
     if naming:
-        config = {key: value for key, value in config.items() if key != "auto_map"}
         config["architectures"] = config.get("architectures") or [naming.architecture]
     return with_both_rope_spellings(config, where)
+
+
+def own_class(config: Json, naming: Naming | None) -> str | None:
+    """The class in the model's own code, unless transformers has since taken that class in.
+
+    Phi-3 and Falcon still name the code that they were first published with, and do not need it.
+    """
+    classes = config.get("auto_map")
+    if not isinstance(classes, dict):
+        return None
+    stated = classes.get("AutoModelForCausalLM") or architecture_of(config)
+    name = str(stated).rpartition(".")[2]
+    is_native = naming and name in (naming.architecture, "RWForCausalLM")
+    return None if is_native else name
 
 
 def tie_stored_copy(model: Model, compare: bool = True) -> Model:
@@ -91,16 +110,20 @@ def tie_stored_copy(model: Model, compare: bool = True) -> Model:
 
 
 def says_tied(config: Json, naming: Naming | None) -> bool:
-    return bool(config.get("tie_word_embeddings", naming.tied if naming else True))
+    text = config.get("text_config")
+    default = naming.tied if naming else True
+    if isinstance(text, dict):
+        default = text.get("tie_word_embeddings", default)
+    return bool(config.get("tie_word_embeddings", default))
 
 
 def _usual_names(model: StoredModel, naming: Naming | None) -> dict[str, str]:
     """Maps each tensor's usual name to its stored one."""
     names: dict[str, str] = {}
     for stored in model.files.tensors:
-        if is_old_buffer(stored, bool(naming)):
+        name = unwrapped(stored)
+        if is_old_buffer(name, bool(naming)):
             continue
-        name = stored.removeprefix("_orig_mod.")  # left by torch.compile
         first, _, rest = name.partition(".")
         if naming and first in HEAD_NAMES:
             name = f"{naming.head}.{rest}"

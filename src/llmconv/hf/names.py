@@ -6,6 +6,15 @@ import re
 _OLD_BUFFER = re.compile(
     r".*\.((attn|attention)\.(bias|masked_bias|embed_positions)|rotary_emb\.inv_freq)"
 )
+# What torch.compile, FSDP, activation checkpointing and Lightning leave anywhere in a name.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module|_forward_module)\.")
+# What DeepSpeed, DDP, TRL's value-head model and PEFT, perhaps twice, put in front of it.
+_OUTER_WRAPPERS = re.compile(r"^(module\.|pretrained_model\.|base_model\.model\.)+")
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name in the bare transformers model."""
+    return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
 def is_old_buffer(name: str, known_family: bool) -> bool:

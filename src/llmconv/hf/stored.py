@@ -3,6 +3,7 @@
 The converting side and the reference both start from this, and then read it each in its own way.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -63,6 +64,14 @@ def repair_command(config: Json, adapters: Sequence[str] = ()) -> str:
     for adapter in adapters or ["ADAPTER"]:
         words += ["--adapter-dir", adapter]
     return command("llmconv", "merge", *words, "--output-dir", "merged-bf16")
+
+
+def shard_hint(found: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    """A further cause of a wrong shape, where the tensor is a whole fraction of the right one."""
+    part, whole = math.prod(found), math.prod(expected)
+    if 0 < part < whole and whole % part == 0:
+        return f"; or it is one rank's shard of a save from {whole // part}, and must be gathered"
+    return ""
 
 
 def _refuse_stowaway_adapter(folder: Folder, adapters: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """The tokenizer files that go with a base model and its adapters."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +9,12 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Json, json_bytes, read_text, refuse_lfs_pointer, unreadable
 from llmconv.files.folders import Folder
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "tekken.json")
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|[\w.-]+\.(model|tiktoken|tokenizer)")
+_COMPANION = re.compile(
+    r"merges\.txt|(added_tokens|special_tokens_map|tekken|normalizer|emoji|byte_maps)\.json|"
+    r"word_(shape|pronunciation)\.json|bpe\.codes|dict\.txt|\w+\.spm|tokenizer\.model\.v\w+|"
+    r"[\w-]*vocab[\w-]*\.(json|txt|bpe)"
+)
 _CONFIG = "tokenizer_config.json"
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _MORE_TEMPLATES = "additional_chat_templates"
@@ -24,7 +29,9 @@ class TokenizerFiles:
 
     @property
     def vocabulary_owner(self) -> Folder | None:
-        return next((self.owners[name] for name in _VOCABULARIES if name in self.owners), None)
+        return next(
+            (self.owners[name] for name in self.owners if _VOCABULARY.fullmatch(name)), None
+        )
 
     def json(self, name: str) -> Json:
         return self.owners[name].json(name) if name in self.owners else {}
@@ -94,17 +101,21 @@ def tokenizer_files(folders: Sequence[Folder]) -> TokenizerFiles:
     owners: dict[str, Folder] = {}
     inherited = None
     for folder in folders:
-        names = [name for name in (*_VOCABULARIES, *_COMPANIONS, _CONFIG) if name in folder.names]
+        names = sorted(filter(folder.has_file, filter(_is_tokenizer_file, folder.names)))
         templates = _template_files(folder)
         stated = folder.optional_json(_CONFIG).get("chat_template")
         if stated or templates:
             inherited = stated
             owners = {name: owner for name, owner in owners.items() if "chat_template" not in name}
-        if not folder.names.isdisjoint(_VOCABULARIES):
+        if any(map(_VOCABULARY.fullmatch, names)):
             kept = ("chat_template", _CONFIG)
             owners = {n: owner for n, owner in owners.items() if any(part in n for part in kept)}
         owners |= dict.fromkeys(names + templates, folder)
     return TokenizerFiles(owners, inherited)
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return name == _CONFIG or bool(_VOCABULARY.fullmatch(name) or _COMPANION.fullmatch(name))
 
 
 def _template_files(folder: Folder) -> list[str]:

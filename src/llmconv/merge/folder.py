@@ -8,9 +8,11 @@ from llmconv.errors import InputError
 from llmconv.events import note, task, warn
 from llmconv.files.documents import Json, json_bytes
 from llmconv.files.folders import Folder
+from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import tokenizer_files
-from llmconv.merge.tokens import check_vocabulary, configs_with_tokens
+from llmconv.merge.companions import carried_files
+from llmconv.merge.tokens import check_vocabulary, configs_with_tokens, with_pad_token
 from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
@@ -18,7 +20,6 @@ from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
 
 SHARD_BYTES = 5_000_000_000
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,12 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
     tokenizer = tokenizer_files(folders)
     check_vocabulary(merged, tokenizer)
     config, generation = configs_with_tokens(merged.config, folders, tokenizer)
+    if is_classifier(config):
+        config, generation = with_pad_token(config, folders, tokenizer), {}
     config = config | {"dtype": dtype, "torch_dtype": dtype}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
-    companions = tokenizer.contents() | _carried_files(merged.folder, config)
+    companions = carried_files(folders, config, tokenizer) | tokenizer.contents()
     if generation:
         companions["generation_config.json"] = json_bytes(generation)
     tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
@@ -92,7 +95,8 @@ def _announce_untying(base: Model) -> None:
     names = base.config.get("architectures") or ["ForCausalLM"]
     causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     if not base.head_is_embedding:
-        warn("the base says that its head is tied, but stores another one; that one is kept")
+        if base.naming or "tie_word_embeddings" in base.config:  # else "tied" was only a guess
+            warn("the base says that its head is tied, but stores another one; that one is kept")
     elif causal and not base.config.get("is_encoder_decoder"):
         note("the embedding and the output head now differ, so they are no longer tied")
     else:
@@ -118,10 +122,3 @@ def _shards(tensors: dict[str, TensorInfo]) -> list[OutputFile]:
         OutputFile(f"model-{number:05}-of-{len(groups):05}.safetensors", group)
         for number, group in enumerate(groups, 1)
     ]
-
-
-def _carried_files(base: Folder, config: Json) -> dict[str, bytes]:
-    """Processor settings, and an unfamiliar model's own code. It is copied, and never run."""
-    code = [n for n in base.names if n.endswith(".py") and "/" not in n and "auto_map" in config]
-    names = [name for name in _PROCESSOR_FILES if name in base.names] + sorted(code)
-    return {name: base.path(name).read_bytes() for name in names}

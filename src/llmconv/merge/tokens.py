@@ -20,9 +20,8 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
     if needed <= rows:
         return
     owner = tokenizer.vocabulary_owner or merged.folder
-    # Such models are published with placeholders for images, which never reach the embedding.
-    multimodal = "text_config" in merged.config or merged.model_type == "gemma3_text"
-    if multimodal and needed <= tokenizer_files([merged.folder]).size:
+    # Some are published with spare tokens, such as an image's placeholder, that have no row.
+    if needed <= tokenizer_files([merged.folder]).size:
         warn(f"the base's tokenizer has {needed} ids for {rows} rows, as it was published")
         return
     raise InputError(
@@ -36,22 +35,63 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
 def configs_with_tokens(
     config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles
 ) -> tuple[Json, Json]:
-    """The model config and the generation config, with the adapters' end-of-sequence ids."""
-    generation = folders[0].optional_json(_GENERATION)
-    stops = generation.get("eos_token_id", config.get("eos_token_id"))
-    new_stops = None
+    """The model config and the generation config, with the adapters' end-of-sequence ids.
+
+    The earlier ids stay beside a new one, since the model may still end a text with them.
+    """
+    generation, before = folders[0].optional_json(_GENERATION), tokenizer_files(folders[:1])
+    old = generation.get("eos_token_id", config.get("eos_token_id"))
+    stops, new = _ids(old), []
     token = tokenizer.special_token("eos_token")
-    if token in tokenizer.ids and token != tokenizer_files(folders[:1]).special_token("eos_token"):
-        stop = tokenizer.ids[token]
-        new_stops = stops if isinstance(stops, list) and stop in stops else stop
+    if token in tokenizer.ids and token != before.special_token("eos_token"):
+        new = [tokenizer.ids[token]]
+        stops = _joined(new, stops, before, tokenizer)
     for folder in folders[1:]:
         stated = folder.optional_json(_GENERATION)
         generation |= stated
-        if stated.get("eos_token_id") not in (None, stops):
-            new_stops = stated["eos_token_id"]
-    if new_stops is None:
+        if (ids := _ids(stated.get("eos_token_id"))) and ids != _ids(old):
+            # A shorter list of the same ids drops the others on purpose.
+            earlier = [] if set(ids) < set(stops) else stops
+            new = new or ids
+            stops = _joined(ids + [i for i in new if i not in ids], earlier, before, tokenizer)
+    if not new:
         return config, generation
-    if new_stops != stops:
-        note(f"eos_token_id is now {new_stops}, as the adapter has it")
-    stated = {"eos_token_id": new_stops}
-    return config | stated, generation and generation | stated
+    every = stops if len(stops) > 1 or isinstance(old, list) else stops[0]
+    if every != old:
+        note(f"eos_token_id is now {every}, with the adapter's")
+    # generate() reads the generation config. Where there is one, a single id may stay single.
+    single = generation and len(new) == 1 and not isinstance(old, list)
+    return (
+        config | {"eos_token_id": new[0] if single else every},
+        generation and generation | {"eos_token_id": every},
+    )
+
+
+def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles) -> Json:
+    """A classifier reads the last token that is not padding, so it needs training's pad id."""
+    stated = [folder.optional_json("config.json").get("pad_token_id") for folder in folders[:0:-1]]
+    of_tokenizer = tokenizer.ids.get(tokenizer.special_token("pad_token") or "")
+    choices = (*stated, config.get("pad_token_id"), of_tokenizer)
+    if tokenizer.special_token("pad_token") != tokenizer_files(folders[:1]).special_token(
+        "pad_token"
+    ):
+        choices = (*stated, of_tokenizer, *choices)
+    pad = next((choice for choice in choices if choice is not None), None)
+    if pad is None:
+        warn("this classifier has no pad_token_id; set it in config.json to score padded batches")
+        return config
+    return config | {"pad_token_id": pad}
+
+
+def _ids(stated: object) -> list[int]:
+    return [i for i in (stated if isinstance(stated, list) else [stated]) if isinstance(i, int)]
+
+
+def _joined(
+    new: list[int], earlier: list[int], before: TokenizerFiles, after: TokenizerFiles
+) -> list[int]:
+    """An earlier id is dropped only if its token has moved, in a vocabulary that was replaced."""
+    if set(new) <= set(earlier):
+        return earlier
+    moved = {index for token, index in before.ids.items() if after.ids.get(token, index) != index}
+    return new + [index for index in earlier if index not in new and index not in moved]

@@ -6,6 +6,7 @@ from importlib import import_module
 from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
+from llmconv.hf.config import architecture_of, is_classifier
 from llmconv.hf.model import Naming
 from llmconv.text import listing
 
@@ -24,6 +25,20 @@ def model_type_of(architectures: object) -> str | None:
 
 
 def describe(config: Json, where: str) -> ModelSpec:
+    if is_classifier(config):
+        raise InputError(
+            f"this is a classifier or reward model ({architecture_of(config)}), "
+            "which llmconv cannot convert",
+            cause="its checkpoints are those of causal language models, with a vocabulary head",
+            fix="`llmconv merge` still works on it; serve its output with transformers",
+        )
+    if config["model_type"] not in MODEL_TYPES and config.get("vision_config"):
+        raise InputError(
+            f"{where} describes a multimodal {config['model_type']} model, "
+            "which llmconv cannot convert",
+            cause="its checkpoints are those of text-only models, with no vision encoder",
+            fix="`llmconv merge` still works on it; serve its output, or use NVIDIA's scripts",
+        )
     if config["model_type"] not in MODEL_TYPES:
         raise InputError(
             f"{where} describes a {config['model_type']} model, "

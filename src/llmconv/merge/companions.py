@@ -1,0 +1,77 @@
+"""Processor settings, and the code that a model, tokenizer or processor brings with it.
+
+Code is copied, and never run.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from llmconv.events import warn
+from llmconv.files.documents import Json, unreadable
+from llmconv.files.folders import Folder
+from llmconv.hf.tokenizer import TokenizerFiles
+
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+_IMPORTED = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
+_QUOTED_FILE = re.compile(rb"""["']([\w-]+(?:\.\w+)+)["']""")
+# Code may mention these too, but merge writes its own, or they are no part of a tokenizer.
+_NOT_DATA = re.compile(
+    r".*\.(safetensors|bin|pth?|md)|.*\.index\.json|(|adapter_|generation_)config\.json|llmconv\.json"
+)
+
+
+def carried_files(
+    folders: Sequence[Folder], config: Json, tokenizer: TokenizerFiles
+) -> dict[str, bytes]:
+    """`folders` are the base and its adapters. Of each file, the last one's copy is taken."""
+    owners = {name: f for f in folders for name in _PROCESSOR_FILES if name in f.names}
+    settings = [tokenizer.json("tokenizer_config.json"), *(f.json(n) for n, f in owners.items())]
+    wanted = [module for values in settings for module in _modules(values)]
+    if "auto_map" in config:
+        base = folders[0]
+        owners |= {name: base for name in base.names if name.endswith(".py") and "/" not in name}
+        wanted += [module for module in _modules(config) if module not in owners]
+    files = {name: _read(folder, name) for name, folder in sorted(owners.items())}
+    seen = set()
+    while wanted:
+        if (name := wanted.pop()) in seen:
+            continue
+        seen.add(name)
+        owner = next((folder for folder in reversed(folders) if name in folder.names), None)
+        if owner is None:
+            warn(f"the model's own code needs {name}, which {folders[0].label} lacks")
+            continue
+        files[name] = _read(owner, name)
+        if name.endswith(".py"):
+            wanted += _needed_by(files[name], owner)
+    return files
+
+
+def _modules(settings: Json) -> Iterator[str]:
+    """The files that an auto_map names. `org/repo--module.Class` lives in another repository."""
+    classes = settings.get("auto_map")
+    for entry in classes.values() if isinstance(classes, dict) else [classes]:
+        for name in entry if isinstance(entry, list) else [entry]:
+            if isinstance(name, str) and re.fullmatch(r"[\w-]+\.\w+", name):
+                yield f"{name.partition('.')[0]}.py"
+
+
+def _needed_by(code: bytes, folder: Folder) -> list[str]:
+    """The modules that this code imports from beside it, and the files there that it names."""
+    modules = [f"{(module or name).decode()}.py" for module, name in _IMPORTED.findall(code)]
+    quoted = (name.decode() for name in _QUOTED_FILE.findall(code))
+    return modules + [
+        name for name in quoted if folder.has_file(name) and not _NOT_DATA.fullmatch(name)
+    ]
+
+
+def _read(folder: Folder, name: str) -> bytes:
+    path = folder.path(name)
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
