@@ -83,7 +83,8 @@ def test_a_drawn_adapter_computes_what_live_peft_does(seed):
     tied = chance.random() < 0.5
     base = make_model(Path("base"), family, tie_word_embeddings=tied, **MODELS[family])
     config = draw_config(chance, load(base))
-    live = make_adapter(Path("lora"), base, config, strength=0.05)
+    resized = 140 if chance.random() < 0.2 else None
+    live = make_adapter(Path("lora"), base, config, resized, strength=0.05)
     try:
         llmconv.merge(adapter_dir="lora", dry_run=True)
     except llmconv.InputError as error:

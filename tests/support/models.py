@@ -17,6 +17,7 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 256},
     "gptj": {"rotary_dim": 8},
     "llama": _LLAMA_LIKE,
+    "ministral": _LLAMA_LIKE | {"sliding_window": 8, "head_dim": 16},
     "mistral": _LLAMA_LIKE | {"sliding_window": 8},
     "opt": {"ffn_dim": 96},
     "phi3": _LLAMA_LIKE,

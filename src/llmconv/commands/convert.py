@@ -7,8 +7,8 @@ from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import announce, plan_checkpoint
-from llmconv.events import Silent, listening
-from llmconv.hf.model import Model
+from llmconv.events import Silent, listening, warn
+from llmconv.hf.model import Model, own_class
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
@@ -39,6 +39,11 @@ class ConvertJob(FolderJob[ConvertResult]):
         self._family = model.model_type
         self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
+        if name := own_class(model.config, model.naming):
+            warn(
+                f"{model.config_label} names its own class {name}, whose code is never run; "
+                f"it is converted as transformers' {model.model_type} model, which may differ"
+            )
 
     @cached_property
     def _fine_tune(self) -> FineTune:

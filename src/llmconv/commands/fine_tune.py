@@ -1,18 +1,23 @@
 """A base model and its adapters, opened together. The jobs of a recipe share one."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from llmconv.adapters.classifier import with_classifier_head
+from llmconv.adapters.inclusion import refuse_if_included
 from llmconv.adapters.overlay import apply_adapters
 from llmconv.adapters.trained_on import as_trained
 from llmconv.adapters.vetting import check_values, warn_of_gaps
+from llmconv.commands.trained_config import check_trained_config
 from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
-from llmconv.events import Silent, listening
+from llmconv.events import Silent, listening, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
 from llmconv.hf.model import Model, named_model, tie_stored_copy
+from llmconv.hf.readings import warn_of_other_readings
+from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
 from llmconv.store.manifest import InputSnapshot, read_manifest
@@ -44,9 +49,16 @@ class FineTune:
         self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
         labels = [folder.label for folder in self.adapter_folders]
         self.stored = open_stored_model(self.base_folder, labels, model_type_of)
+        for adapter in self.adapters:
+            if not _same_place(adapter.folder, self.base_folder):
+                check_trained_config(self.stored, adapter.folder)
+                check_beside_adapter(adapter, self.stored.files)
+        _warn_of_repeats(self.snapshots)
         self.named = self.base = self.merged = named_model(
             self.stored, naming_of(self.stored.config)
         )
+        if self.named.naming:
+            warn_of_other_readings(self.stored)
         if self.adapters:
             self._overlay(tie_stored_copy(self.named, compare=False))
             for adapter in self.adapters:
@@ -61,6 +73,10 @@ class FineTune:
             for adapter in self.adapters:
                 adapter.weights.fetch()
                 check_values(adapter)
+                beside = _same_place(adapter.folder, self.base_folder)
+                if beside or _lies_inside(adapter.folder, self.base_folder):
+                    base = with_classifier_head(self.named, [adapter])
+                    refuse_if_included(base, adapter, unless_sure=beside)
             if self.base.head_is_embedding and not tie_stored_copy(self.named).head_is_embedding:
                 self._overlay(self.named)  # the config says "tied", but the stored head differs
         self._fetched = True
@@ -102,6 +118,30 @@ def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
         return fine_tune
     at_hand = all(item.commit or os.path.isdir(item.location) for item in manifest.inputs)
     return (manifest.fine_tune_options() if at_hand else None) or fine_tune
+
+
+def _same_place(first: Folder, second: Folder) -> bool:
+    if first.root and second.root:
+        return first.root.resolve() == second.root.resolve()
+    return first == second
+
+
+def _lies_inside(inner: Folder, outer: Folder) -> bool:
+    return bool(inner.root and outer.root and outer.root.resolve() in inner.root.resolve().parents)
+
+
+def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
+    """An adapter may be given twice, or be merged into a folder that was made with it."""
+    base, *adapters = snapshots
+    with listening(Silent()):
+        manifest = read_manifest(base.folder) if adapters and base.folder.root else None
+    earlier = manifest.inputs if manifest else []
+    seen = {item.digest: f"{base.folder.label} already includes it" for item in earlier}
+    for adapter in adapters if seen or len(adapters) > 1 else ():
+        digest = adapter.record().digest
+        if digest in seen:
+            warn(f"the adapter {adapter.folder.label} is applied twice: {seen[digest]}")
+        seen[digest] = f"the same adapter was given before, as {adapter.folder.label}"
 
 
 def _adapter_folders(options: FineTuneOptions) -> list[Folder]:

@@ -1,18 +1,32 @@
 """llmconv inspect."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import read_settings
+from llmconv.adapters.vetting import check_headers
+from llmconv.commands.build import BuildJob
+from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.inspect_model import describe_model
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
-from llmconv.files.folders import Folder, open_folder
+from llmconv.files.folders import Folder, is_hub_id, open_folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, kind_of
 from llmconv.hf.adapter import open_adapter
 from llmconv.hf.names import layer_of
-from llmconv.options import BuildOptions, InspectOptions, MergeOptions, ValidateOptions
+from llmconv.hf.side_files import check_beside_adapter
+from llmconv.hf.stored import BNB_REPOSITORY, float_original
+from llmconv.hf.tokenizer import tokenizer_files
+from llmconv.merge.tokens import check_vocabulary
+from llmconv.options import (
+    BuildOptions,
+    FineTuneOptions,
+    InspectOptions,
+    MergeOptions,
+    ValidateOptions,
+)
 from llmconv.results import InspectResult
 from llmconv.store.manifest import read_manifest
 from llmconv.text import command
@@ -45,10 +59,11 @@ def inspect_folder(options: InspectOptions) -> InspectResult:
             "and inspect that folder",
         )
     if kind == "model":
-        facts, next_command = describe_model(folder, gpu_memory)
+        facts, next_command = describe_model(folder, options)
+    elif kind == "adapter":
+        facts, next_command = _adapter(folder, options.revision)
     else:
-        describe = {"adapter": _adapter, "checkpoint": _checkpoint, "engine": _engine}[kind]
-        facts, next_command = describe(folder)
+        facts, next_command = (_checkpoint if kind == "checkpoint" else _engine)(folder)
         if gpu_memory and "gpu_memory" in facts:
             facts["weights_fit"] = facts["gpu_memory"]["weight_bytes"] <= gpu_memory * 2**30
     if folder.commit:
@@ -63,7 +78,7 @@ def inspect_folder(options: InspectOptions) -> InspectResult:
     return InspectResult(path=folder.label, kind=kind, facts=facts, next_command=next_command)
 
 
-def _adapter(folder: Folder) -> tuple[Json, str | None]:
+def _adapter(folder: Folder, revision: str | None) -> tuple[Json, str | None]:
     config = folder.json("adapter_config.json")
     facts: Json = {
         "type": config.get("peft_type"),
@@ -72,8 +87,8 @@ def _adapter(folder: Folder) -> tuple[Json, str | None]:
         "alpha": config.get("lora_alpha"),
         "features": [name for name in _FEATURES if config.get(name)],
     }
-    if folder.root or "safetensors" in find_entry(folder, ADAPTER_WEIGHTS):
-        adapter = open_adapter(folder)
+    has_header = folder.root or "safetensors" in find_entry(folder, ADAPTER_WEIGHTS)
+    if adapter := open_adapter(folder) if has_header else None:
         tensors, (modules, _) = adapter.weights.tensors, sort_keys(adapter)
         saved = [item for item in modules if item.keys.keys() <= {"weight", "bias"}]
         facts |= {
@@ -86,11 +101,23 @@ def _adapter(folder: Folder) -> tuple[Json, str | None]:
             "layers_touched": len({layer_of(key) for key in tensors} - {None}),
         }
     facts["has_tokenizer"] = any(name.startswith("tokenizer") for name in folder.names)
+    given: Json = {"adapter_dir": folder.label, "adapter_revision": folder.commit and revision}
+    base = str(config.get("base_model_name_or_path"))
+    on_the_hub = "/" in base and is_hub_id(base)
+    if on_the_hub and BNB_REPOSITORY.fullmatch(base):
+        given = {"model_dir": float_original(base)} | given
     try:
-        read_settings(config, folder.describe("adapter_config.json"))
+        settings = read_settings(config, folder.describe("adapter_config.json"))
+        if adapter:
+            check_headers(adapter, settings)
+        if adapter and not on_the_hub:  # describing an adapter needs no network for its base
+            fine_tune = FineTune(FineTuneOptions(**given))
+            check_vocabulary(fine_tune.merged, tokenizer_files([fine_tune.base_folder, folder]))
+        elif adapter:
+            check_beside_adapter(adapter, None)
     except InputError as error:
         return facts | {"cannot_merge": str(error)}, None
-    return facts, MergeOptions.command_line(adapter_dir=folder.label)
+    return facts, MergeOptions.command_line(**given)
 
 
 def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
@@ -102,6 +129,7 @@ def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
         if unmodelled(checkpoint.config) is None:
             check_tensors(checkpoint)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
+        BuildJob(BuildOptions(checkpoint_dir=Path(folder.label), dry_run=True))  # plans the build
     except InputError as error:
         return facts | {"cannot_build": str(error)}, None
     return facts, BuildOptions.command_line(checkpoint_dir=folder.label)

@@ -15,14 +15,13 @@ from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
-from llmconv.files.kinds import MODEL_WEIGHTS
 from llmconv.hf.config import read_config
 from llmconv.hf.model import HEAD_NAMES, named_model, says_tied
 from llmconv.hf.quantization import find_quantization
-from llmconv.hf.stored import open_stored_model, repair_command
-from llmconv.options import ConvertOptions, Layout
+from llmconv.hf.stored import open_stored_model, repair_command, weights_entry
+from llmconv.options import ConvertOptions, InspectOptions, Layout
 from llmconv.trtllm.memory import kv_bytes_per_token
-from llmconv.weights.files import WeightFiles, find_entry
+from llmconv.weights.files import WeightFiles
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
 _CONTEXT_TOKENS = 4096
@@ -30,8 +29,10 @@ _USABLE_MEMORY = 0.9  # the rest is for activations and CUDA itself
 _BYTES_PER_WEIGHT = 2
 
 
-def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str | None]:
-    config, entry = read_config(folder, model_type_of), find_entry(folder, MODEL_WEIGHTS)
+def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
+    config = read_config(folder, model_type_of)
+    entry = weights_entry(folder, config)
+    repair = repair_command(config, hub_id=folder.label if folder.commit else "")
     # A pickle has no header to read, so on the Hub its config must do.
     tensors = WeightFiles(folder, entry).tensors if folder.root or "safetensors" in entry else {}
     quantization = find_quantization(config, tensors)
@@ -42,7 +43,7 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
         "dtype": FLOAT_NAMES.get(str(dtype), dtype),
         "quantization": quantization and asdict(quantization),
     }
-    converting: Json = {"model_dir": folder.label}
+    converting: Json = {"model_dir": folder.label, "revision": folder.commit and options.revision}
     try:
         spec = describe(config, folder.describe("config.json"))
         facts |= _from_spec(spec, config)
@@ -53,13 +54,13 @@ def describe_model(folder: Folder, gpu_memory: float | None) -> tuple[Json, str 
             facts["attention"]["evidence"] += "; the QKV shapes agree"
     except InputError as error:
         facts["cannot_convert"] = str(error)
-        return facts, repair_command(config) if quantization else None
-    if gpu_memory:
+        return facts, repair if quantization else None
+    if gpu_memory := options.gpu_memory:
         fitting = _smallest_layout(spec, gpu_memory * 2**30)
         facts["smallest_layout"] = fitting or "none fits"
         converting |= {name: fitting[name] for name in ("tp_size", "pp_size") if fitting}
     if quantization:
-        return facts, repair_command(config)
+        return facts, repair
     return facts, ConvertOptions.command_line(**converting)
 
 

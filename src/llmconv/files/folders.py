@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from llmconv.errors import InputError, RunError
 from llmconv.events import note, warn
 from llmconv.files.documents import Json, read_json, unreadable
+from llmconv.text import natural_order
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -30,6 +32,13 @@ class Folder:
 
     def has_file(self, name: str) -> bool:
         return self.has(name) and not (self.root and os.path.isdir(self.root / name))
+
+    def subfolders_with(self, name: str) -> list[str]:
+        """The folders inside this one, one or two levels down, that hold a file of this name."""
+        found = [other for other in self.names if other.endswith(f"/{name}")]
+        if self.root is not None:
+            found = [p for depth in (1, 2) for p in glob("*/" * depth + name, root_dir=self.root)]
+        return sorted((path.rpartition("/")[0] for path in found), key=natural_order)
 
     def path(self, name: str) -> Path:
         if path := self.cached(name):
@@ -58,7 +67,12 @@ class Folder:
 
 def local_folder(location: str | os.PathLike[str]) -> Folder:
     root = Path(os.path.expanduser(location))
-    if root.is_file():
+    if os.path.isfile(root):
+        if root.suffix == ".nemo":
+            raise InputError(
+                f"{location} is a NeMo checkpoint, in Megatron's layout",
+                fix="export it to the Hugging Face format with NeMo, and pass that folder",
+            )
         raise InputError(f"{location} is a file, not a folder", fix=f"pass {root.parent}")
     try:
         # macOS leaves a ._name file beside each real one on foreign file systems.
@@ -70,11 +84,14 @@ def local_folder(location: str | os.PathLike[str]) -> Folder:
     return Folder(str(location), names, root)
 
 
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text)) and not os.path.exists(text)
+
+
 def open_folder(location: str | os.PathLike[str], revision: str | None = None) -> Folder:
     """A folder on disk if there is one, else a Hub repository."""
     text = str(location)
-    may_be_id = isinstance(location, str) and _HUB_ID.fullmatch(text)
-    if may_be_id and not os.path.exists(text):
+    if isinstance(location, str) and is_hub_id(text):
         return _hub_folder(text, revision)
     if revision is not None:
         warn(f"the revision {revision} is ignored, because {text} is a folder and not a Hub id")

@@ -1,7 +1,11 @@
 """Tells the kinds of folder apart, so that a mix-up gets a useful message."""
 
+import re
+from collections.abc import Sequence
+
 from llmconv.errors import InputError
 from llmconv.files.folders import Folder
+from llmconv.files.other_formats import refuse_other_format
 from llmconv.text import command, listing, natural_order
 
 _DESCRIPTIONS = {
@@ -10,6 +14,7 @@ _DESCRIPTIONS = {
     "checkpoint": "a TensorRT-LLM checkpoint",
     "engine": "a TensorRT-LLM engine",
 }
+_MARKERS = ("adapter_config.json", "config.json")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
     "model.safetensors",
@@ -21,7 +26,8 @@ MODEL_WEIGHTS = (
 
 def kind_of(folder: Folder) -> str:
     has_weights = not folder.names.isdisjoint(MODEL_WEIGHTS)
-    if "adapter_config.json" in folder.names and not has_weights:
+    is_model = has_weights and "config.json" in folder.names  # else they may be a value head's
+    if "adapter_config.json" in folder.names and not is_model:
         return "adapter"
     if "config.json" not in folder.names:
         raise _unrecognised(folder, "config.json or adapter_config.json")
@@ -35,11 +41,14 @@ def kind_of(folder: Folder) -> str:
 
 def require_kind(folder: Folder, wanted: str) -> None:
     marker = "adapter_config.json" if wanted == "adapter" else "config.json"
-    if folder.names.isdisjoint(("config.json", "adapter_config.json")):
+    if folder.names.isdisjoint(_MARKERS):
         raise _unrecognised(folder, marker)
     found = "adapter" if wanted == "adapter" and marker in folder.names else kind_of(folder)
     if found == wanted:
         return
+    if wanted == "adapter":
+        refuse_other_format(folder)
+        _refuse_outer_folder(folder, [marker])
     fix = f"pass it as --{found}-dir, to a command that takes one"
     if found == "adapter" and wanted == "model":
         fix = command("llmconv", "merge", "--adapter-dir", folder.label)
@@ -50,14 +59,39 @@ def require_kind(folder: Folder, wanted: str) -> None:
     )
 
 
-def _unrecognised(folder: Folder, marker: str) -> InputError:
-    children = sorted({name.split("/")[0] for name in folder.names}, key=natural_order)
-    if saves := [name for name in children if name.startswith("checkpoint-")]:
-        return InputError(
-            f"{folder.label} is a Trainer output folder, with only checkpoints inside",
-            found=listing(saves, 5),
-            fix=f"pass one of them; the latest is {command(folder.describe(saves[-1]))}",
+def is_trainer_checkpoint(subfolder: str) -> bool:
+    return bool(re.search(r"(^|/)(checkpoint-|epoch_|global_step_?)\d", subfolder))
+
+
+def _refuse_outer_folder(folder: Folder, markers: Sequence[str]) -> None:
+    """Point to the save inside a trainer's output folder: the final one, or else the latest."""
+    saves = next(filter(None, map(folder.subfolders_with, markers)), [])
+    if not saves or "snapshots" in folder.names:
+        return
+    finals = [name for name in saves if not is_trainer_checkpoint(name)]
+    best = next((name for name in finals if "final" in name), (finals or saves)[-1])
+    place, fix = (
+        folder.describe(best),
+        f"pass one of them; the {'final one' if finals else 'latest'} is",
+    )
+    if len(finals) > 1 and "final" not in best:
+        fix = "pass one of them, such as"
+    if folder.root is None:
+        place, fix = (
+            f"local/{best}",
+            f"run `hf download {folder.label} --local-dir local`, and {fix}",
         )
+    raise InputError(
+        f"{folder.label} is a Trainer output folder, with its saves in subfolders",
+        found=listing([best, *(name for name in saves if name != best)], 5),
+        fix=f"{fix} {command(place)}",
+    )
+
+
+def _unrecognised(folder: Folder, marker: str) -> InputError:
+    refuse_other_format(folder)
+    _refuse_outer_folder(folder, [marker, *_MARKERS])
+    children = sorted({name.split("/")[0] for name in folder.names}, key=natural_order)
     fix = "pass the folder that save_pretrained() wrote"
     if "snapshots" in children:
         fix = "this is a Hub cache entry: pass the Hub id, or a folder under snapshots/"

@@ -13,7 +13,7 @@ from llmconv.files.kinds import require_kind
 UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
 _LEGACY_FALCON_TYPES = ("RefinedWeb", "RefinedWebModel")
-_LEGACY_FALCON_KEYS = {
+LEGACY_FALCON_KEYS = {
     "n_layer": "num_hidden_layers",
     "n_head": "num_attention_heads",
     "n_head_kv": "num_kv_heads",
@@ -42,6 +42,12 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
                 found=f"{key} is {count}",
                 fix="correct it, or fetch it again",
             )
+    if stored.get("configuration_files"):
+        raise InputError(
+            f"{where} sets configuration_files",
+            cause="transformers then reads another config, which it picks by its own version",
+            fix="copy the one that you want over config.json, without that key",
+        )
     model_type = stored.get("model_type")
     if not isinstance(model_type, str):
         model_type = model_type_of(stored.get("architectures"))
@@ -51,8 +57,11 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
             found="no model_type",
             fix="restore the config.json that came with the model",
         )
-    config = stored | {"model_type": model_type}
-    is_falcon = model_type in ("falcon", *_LEGACY_FALCON_TYPES)
+    return with_native_keys(stored | {"model_type": model_type}, where)
+
+
+def with_native_keys(config: Json, where: str) -> Json:
+    is_falcon = config["model_type"] in ("falcon", *_LEGACY_FALCON_TYPES)
     return _native_falcon(config, where) if is_falcon else config
 
 
@@ -112,7 +121,7 @@ def _with_rope_by_layer_type(config: Json, stated: Json, where: str) -> Json:
 
 def _native_falcon(config: Json, where: str) -> Json:
     """Falcon first shipped with remote code, whose keys FalconConfig silently ignores."""
-    native = {_LEGACY_FALCON_KEYS.get(key, key): value for key, value in config.items()}
+    native = {LEGACY_FALCON_KEYS.get(key, key): value for key, value in config.items()}
     if config["model_type"] in _LEGACY_FALCON_TYPES:
         if config.get("apply_residual_connection_post_layernorm"):
             raise InputError(

@@ -10,15 +10,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llmconv.errors import InputError
+from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
-from llmconv.files.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS
+from llmconv.files.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, is_trainer_checkpoint
 from llmconv.hf.config import read_config
 from llmconv.hf.quantization import find_quantization
-from llmconv.text import command
-from llmconv.weights.files import WeightFiles, find_entry
+from llmconv.hf.side_files import check_beside_model
+from llmconv.text import command, listing
+from llmconv.weights.files import WeightFiles, find_entry, leaves_folder
 
 _WRAPPED = re.compile(r"\.(base_layer|lora_[ABE]|lora_embedding_A|ia3_l|modules_to_save)\b")
+BNB_REPOSITORY = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit", re.I)
+_TORCHTUNE_FILES = {"adapter_model.pt", "adapter_0.pt", "original_repo_id.json", "recipe_state.pt"}
 _QUANTIZED_SUFFIX = re.compile(r"[-_](bnb|unsloth|gptq|awq|fp8|[48]bit|int[48])\b.*", re.I)
 
 
@@ -41,8 +45,9 @@ def open_stored_model(
     """Read a float model's config and headers. `adapters` are those to be overlaid on it."""
     config = read_config(folder, model_type_of)
     _refuse_stowaway_adapter(folder, adapters)
+    _check_inner_adapters(folder, adapters)
     _refuse_quantized(folder, config, None, adapters)
-    files = WeightFiles(folder, find_entry(folder, MODEL_WEIGHTS))
+    files = WeightFiles(folder, weights_entry(folder, config))
     _refuse_quantized(folder, config, files, adapters)
     if wrapped := next(filter(_WRAPPED.search, files.tensors), None):
         raise InputError(
@@ -51,19 +56,42 @@ def open_stored_model(
             fix="save the adapter alone with PeftModel.save_pretrained(ADAPTER), then run\n"
             + command("llmconv", "merge", "--adapter-dir", "ADAPTER"),
         )
+    check_beside_model(folder, files)
     return StoredModel(folder, config, files)
 
 
-def repair_command(config: Json, adapters: Sequence[str] = ()) -> str:
+def repair_command(config: Json, adapters: Sequence[str] = (), hub_id: str = "") -> str:
     """The command that merges the adapters into the float model behind a quantized folder."""
-    origin = str(config.get("_name_or_path") or "")
-    is_float_hub_id = re.fullmatch(r"[\w-]+/[\w.-]+", origin) and not _QUANTIZED_SUFFIX.search(
-        origin
-    )
-    words = ["--model-dir", origin if is_float_hub_id else "FLOAT_BASE"]
+    words = ["--model-dir", float_original(hub_id, str(config.get("_name_or_path") or ""))]
     for adapter in adapters or ["ADAPTER"]:
         words += ["--adapter-dir", adapter]
     return command("llmconv", "merge", *words, "--output-dir", "merged-bf16")
+
+
+def float_original(hub_id: str, origin: str = "") -> str:
+    """The Hub id of the 16-bit model behind a quantized one with this id and _name_or_path."""
+    ids = [name for name in (hub_id, origin) if re.fullmatch(r"[\w-]+/[\w.-]+", name)]
+    twins = [match[1] for name in ids if (match := BNB_REPOSITORY.fullmatch(name))]
+    # Unsloth publishes each such pair. For other owners, the twin is only the last guess.
+    sure = [name for name in twins if name.startswith("unsloth/")]
+    plain = [name for name in ids if name != hub_id and not _QUANTIZED_SUFFIX.search(name)]
+    return next(iter(sure + plain + twins), "FLOAT_BASE")
+
+
+def weights_entry(folder: Folder, config: Json) -> str:
+    """transformers reads the file that the config's transformers_weights names, if it has one."""
+    name = config.get("transformers_weights")
+    if name is None:
+        return find_entry(folder, MODEL_WEIGHTS)
+    is_safetensors = str(name).endswith((".safetensors", ".safetensors.index.json"))
+    if not is_safetensors or leaves_folder(name) or not folder.has(name):
+        raise InputError(
+            f"{folder.describe('config.json')} has a transformers_weights that cannot be read",
+            found=f"{name!r:.80}",
+            cause="it must name a safetensors file or index inside the folder",
+            fix="put that file there, or remove the key to use the usual weight files",
+        )
+    return str(name)
 
 
 def shard_hint(found: tuple[int, ...], expected: tuple[int, ...]) -> str:
@@ -75,16 +103,55 @@ def shard_hint(found: tuple[int, ...], expected: tuple[int, ...]) -> str:
 
 
 def _refuse_stowaway_adapter(folder: Folder, adapters: Sequence[str]) -> None:
-    has_adapter = "adapter_config.json" in folder.names and not folder.names.isdisjoint(
-        ADAPTER_WEIGHTS
-    )
-    if has_adapter and os.path.realpath(folder.label) not in map(os.path.realpath, adapters):
+    """Refuse an adapter in the model's own folder, unless it is to be applied."""
+    found = sorted(folder.names & {*ADAPTER_WEIGHTS, "adapters.safetensors"})
+    if not found:
+        return
+    if "adapter_config.json" not in folder.names:
+        raise InputError(
+            f"{folder.label} holds a model, and an adapter's weights without their config",
+            found=found[0],
+            fix="to apply them, put them in a folder with their adapter_config.json, and pass it "
+            f"as --adapter-dir; if the model already includes them, move {found[0]} away",
+        )
+    if not folder.names.isdisjoint(_TORCHTUNE_FILES):
+        raise InputError(
+            f"the weights in {folder.label} already include the adapter beside them",
+            found=listing(sorted(folder.names & _TORCHTUNE_FILES)),
+            cause="torchtune saves the merged model and its adapter together, "
+            "so applying the adapter would add it twice",
+            fix="pass the original model as --model-dir, and this folder as --adapter-dir; "
+            "or move the adapter_* files away, and convert this folder with no adapter",
+        )
+    if not _is_among(folder.label, adapters):
         raise InputError(
             f"{folder.label} holds both a model and an adapter",
             cause="transformers would apply the adapter, but the weights may already include it",
-            fix=f"to apply it, add {command('--adapter-dir', folder.label)}; "
-            "otherwise move its files away",
+            fix=f"if they are the bare base, add {command('--adapter-dir', folder.label)}; "
+            "if they include it, move the adapter_* files away, and do not pass it",
         )
+
+
+def _check_inner_adapters(folder: Folder, adapters: Sequence[str]) -> None:
+    inner = folder.subfolders_with("adapter_config.json")
+    left_out = [name for name in inner if not _is_among(folder.describe(name), adapters)]
+    finals = [name for name in left_out if not is_trainer_checkpoint(name)]
+    if finals and not adapters:
+        first = command(folder.describe(finals[0]))
+        download = "" if folder.root else "download the repository; then, "
+        raise InputError(
+            f"{folder.label} has an adapter in a subfolder, which its weights may not include",
+            found=listing(finals, 3),
+            cause="some exporters, such as verl's, save the bare base and put the adapter inside",
+            fix=f"{download}to apply it, add --adapter-dir {first}; "
+            "to use the weights as they are, move that subfolder away",
+        )
+    if left_out:
+        warn(f"{folder.label} has adapters in {listing(left_out, 3)}, which are not applied")
+
+
+def _is_among(location: str, adapters: Sequence[str]) -> bool:
+    return os.path.realpath(location) in map(os.path.realpath, adapters)
 
 
 def _refuse_quantized(
@@ -99,5 +166,14 @@ def _refuse_quantized(
             found=found.evidence,
             cause=found.cause,
             fix="merge the adapter into the original 16-bit model:\n"
-            + repair_command(config, adapters),
+            + repair_command(config, adapters, folder.label if folder.commit else "")
+            + _trained_on_hint(config),
         )
+
+
+def _trained_on_hint(config: Json) -> str:
+    settings = config.get("quantization_config")
+    if not isinstance(settings, dict) or settings.get("bnb_4bit_quant_type") != "nf4":
+        return ""
+    kind = "nf4-double" if settings.get("bnb_4bit_use_double_quant") else "nf4"
+    return f"\nadd --trained-on {kind} to round that model as this one is"

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, parse_as
 from llmconv.files.folders import Folder, hub_errors
+from llmconv.files.other_formats import refuse_other_format
 from llmconv.text import listing
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
 from llmconv.weights.source import Array, TensorInfo, TensorSource
@@ -19,7 +20,7 @@ class WeightFiles(TensorSource):
     """A Hub repository's headers are read remotely; `fetch` must come before any data is read."""
 
     def __init__(self, folder: Folder, entry: str) -> None:
-        self._folder = folder
+        self._folder, self.entry = folder, entry
         self._open: dict[str, TensorSource] = {}
         self._file_of: dict[str, str] = {}
         listed = _read_index(folder, entry) if entry.endswith(".index.json") else {}
@@ -47,6 +48,10 @@ class WeightFiles(TensorSource):
                 cause="it was saved while its weights were sharded (DeepSpeed, FSDP) or unwrapped",
                 fix="gather the weights and save again, or use a trainer checkpoint",
             )
+
+    @property
+    def file_names(self) -> set[str]:
+        return set(self._headers)
 
     def fetch(self) -> None:
         for file, header in self._headers.items():
@@ -82,6 +87,7 @@ def find_entry(folder: Folder, candidates: Sequence[str]) -> str:
     for name in candidates:
         if name in folder.names:
             return name
+    refuse_other_format(folder)
     others = sorted(n for n in folder.names if n.endswith((".safetensors", ".bin", ".gguf", ".pt")))
     raise InputError(
         f"{folder.label} has no weights file or index",
@@ -91,6 +97,10 @@ def find_entry(folder: Folder, candidates: Sequence[str]) -> str:
     )
 
 
+def leaves_folder(name: str) -> bool:
+    return name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name
+
+
 def _read_index(folder: Folder, entry: str) -> dict[str, str]:
     where = folder.describe(entry)
     listed = parse_as(_Index, folder.json(entry), where).weight_map
@@ -98,7 +108,7 @@ def _read_index(folder: Folder, entry: str) -> dict[str, str]:
         raise InputError(f"{where} lists no tensors", fix="save or fetch the model again")
     files = sorted(set(listed.values()))
     for file in files:
-        if file.startswith("/") or ".." in PurePosixPath(file).parts or "\0" in file:
+        if leaves_folder(file):
             raise InputError(
                 f"{where} names a shard outside its folder",
                 found=file,

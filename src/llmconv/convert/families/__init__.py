@@ -49,6 +49,8 @@ def describe(config: Json, where: str) -> ModelSpec:
     hf = HFConfig(config, where)
     if config.get("is_causal") is False:
         raise hf.unsupported("is_causal = false", "its decoders mask later tokens")
+    if config.get("per_layer_config"):
+        raise hf.unsupported("per_layer_config", "all of its layers share one set of settings")
     return _family(config["model_type"]).describe(hf)
 
 

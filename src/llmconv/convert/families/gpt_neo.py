@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
@@ -18,13 +18,19 @@ class Keys(Document):
     vocab_size: PositiveInt = 50257
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt | None = None
-    num_layers: PositiveInt = 24
-    num_heads: PositiveInt = 16
+    # transformers also takes these two under their usual names, and those win.
+    num_layers: PositiveInt = Field(
+        24, validation_alias=AliasChoices("num_hidden_layers", "num_layers")
+    )
+    num_heads: PositiveInt = Field(
+        16, validation_alias=AliasChoices("num_attention_heads", "num_heads")
+    )
     max_position_embeddings: PositiveInt = 2048
     activation_function: str = "gelu_new"
     layer_norm_epsilon: PositiveFloat = 1e-5
     window_size: PositiveInt = 256
     attention_types: list[tuple[list[Literal["global", "local"]], PositiveInt]] | None = None
+    attention_layers: list[Literal["global", "local"]] | None = None  # wins over attention_types
 
 
 def describe(hf: HFConfig) -> ModelSpec:
@@ -37,7 +43,7 @@ def describe(hf: HFConfig) -> ModelSpec:
     }
     patterns = c.attention_types or [(["global", "local"], 12)]
     kinds = (kind for kinds, times in patterns if kinds for _ in range(times) for kind in kinds)
-    local = [kind == "local" for kind in islice(kinds, c.num_layers + 1)]
+    local = [kind == "local" for kind in c.attention_layers or islice(kinds, c.num_layers + 1)]
     windows = hf.windows(c.window_size, local, c.num_layers)
     return replace(gpt_like(hf, as_gpt2, as_gpt2.sizes(hf), attention), windows=windows)
 

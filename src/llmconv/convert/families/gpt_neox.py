@@ -24,6 +24,7 @@ class Keys(Document):
     use_parallel_residual: bool = True
     attention_bias: bool = True
     rotary_emb_base: PositiveFloat | None = None
+    head_dim: PositiveInt | None = None
     rotary_pct: PositiveFloat | None = None
 
 
@@ -32,8 +33,15 @@ def describe(hf: HFConfig) -> ModelSpec:
     parallel, bias, width = c.use_parallel_residual, c.attention_bias, c.intermediate_size
     heads = hf.heads(c.hidden_size, c.num_attention_heads, None)
     scalings = TABLE_SCALINGS if parallel else SCALINGS
-    own_keys = replace(hf, values=hf.values | {"rope_theta": c.rotary_emb_base})
-    stated = read_rope(own_keys, fraction=c.rotary_pct or 0.25)
+    # transformers overwrites these two top-level keys with NeoX's own, even with their defaults.
+    own_keys = {"rope_theta": c.rotary_emb_base, "partial_rotary_factor": c.rotary_pct or 0.25}
+    stated = read_rope(replace(hf, values=hf.values | own_keys))
+    if c.head_dim and c.head_dim != heads.head_size:
+        # It sizes only the rotary table; the heads still divide the hidden size.
+        channels = int(c.head_dim * stated.fraction)
+        stated = replace(stated, fraction=channels / heads.head_size)
+        if int(heads.head_size * stated.fraction) != channels:
+            raise hf.unsupported(f"head_dim = {c.head_dim}", "no rotary_pct gives its channels")
     rope = rotary(hf, stated, heads.head_size, c.max_position_embeddings, scalings, partial=True)
     config: Json = {"hidden_act": hf.activation(c.hidden_act), "norm_epsilon": c.layer_norm_eps}
     config |= rope.config

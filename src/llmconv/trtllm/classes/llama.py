@@ -29,7 +29,7 @@ def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
 
 CLASS = ModelClass(
     architectures=("LlamaForCausalLM", "MistralForCausalLM"),
-    computes=("llama", "mistral"),
+    computes=("llama", "mistral", "ministral"),
     pipelined=True,
     graph=_graph,
     keys=Keys,

@@ -1,0 +1,120 @@
+"""Holds a config.json that lies beside an adapter against its base's.
+
+Axolotl and others save the config that they trained with there. If it has another rope, window or
+architecture, the adapter learned in another model than the base describes.
+"""
+
+import re
+
+from llmconv.convert.families import describe, naming_of
+from llmconv.convert.spec import ModelSpec
+from llmconv.errors import InputError
+from llmconv.events import Silent, listening, warn
+from llmconv.files.documents import Json
+from llmconv.files.folders import Folder
+from llmconv.hf.config import with_both_rope_spellings, with_native_keys
+from llmconv.hf.model import own_class
+from llmconv.hf.stored import StoredModel
+from llmconv.text import listing
+
+# How the model was loaded, trained or sampled from; and what the adapter's own tensors settle.
+_NO_EFFECT = re.compile(
+    r"_.*|.*(version|dropout|pdrop|layerdrop|dtype|_token_ids?|label|labels|label2id|loss.*)|"
+    r"(unsloth|output_|summary_|quantization|return_dict|tokenizer_|task_specific).*|"
+    r"architectures|auto_map|use_cache|initializer_range|gradient_checkpointing|problem_type|"
+    r"pretraining_tp|attn_implementation|vocab_size|tie_word_embeddings|transformers_weights|"
+    r"(max|min)_length|do_sample|temperature|top_[kp]|model_name"
+)
+# Where one config leaves such a key to its default, the other's value is worth a warning.
+_SHAPES_THE_MODEL = re.compile(r"rope|rotary|window|alibi|softcap|scal|layer_types|bias|act")
+_LENGTHS = ("max_position_embeddings", "n_positions")
+_ROPES_THAT_READ_THE_LENGTH = ("dynamic", "yarn", "longrope", "su")
+
+
+def check_trained_config(base: StoredModel, adapter: Folder) -> None:
+    if "config.json" not in adapter.names:
+        return
+    where, saved = adapter.describe("config.json"), adapter.json("config.json")
+    if "model_type" not in saved and "architectures" not in saved:
+        # Not transformers' file: perhaps a trainer's arguments, or a few overrides.
+        saved = base.config | {k: v for k, v in saved.items() if k in base.config or "rope" in k}
+    with listening(Silent()):
+        saved = with_native_keys({"model_type": base.config["model_type"]} | saved, where)
+        ours, theirs = _comparable(base.config, base.config_label), _comparable(saved, where)
+    differing = [key for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
+    # A longer limit alone changes no output.
+    if not any(str(v) in _ROPES_THAT_READ_THE_LENGTH for k, v in ours.items() if "rope_type" in k):
+        for key in [key for key in differing if key.endswith(_LENGTHS)]:
+            if key in ours and key in theirs and "original" not in key:
+                warn(f"{where} has {key} {theirs[key]}; the base's {ours[key]} is kept")
+                differing.remove(key)
+                saved = saved | {key: ours[key]}
+    specs = [_spec(config) for config in (base.config, saved)]
+    if None not in specs and not own_class(base.config, naming_of(base.config)):
+        # A known family, whose defaults settle the keys that one of the two leaves out.
+        if specs[0] == specs[1]:
+            return
+        sure = [key for key in differing if (key in ours and key in theirs) or "rope" in key]
+        sure = sure or differing
+    else:
+        sure = [k for k in differing if (k in ours and k in theirs) or k.endswith("rope_type")]
+    if sure:
+        raise _conflict(base, where, saved, [_difference(key, ours, theirs) for key in sure])
+    if unsure := [key for key in differing if _SHAPES_THE_MODEL.search(key)]:
+        warn(
+            f"only one of {where} and {base.config_label} sets {listing(unsure, 6)}; the base's "
+            "config is used, so check that those values are the defaults"
+        )
+
+
+def _comparable(config: Json, where: str, prefix: str = "") -> Json:
+    """The settings that could change the output, flat, and in one spelling of rope."""
+    config = with_both_rope_spellings({"model_type": None} | config, where)
+    if "rope_scaling" in config:  # rope_parameters, if there are any, were translated
+        config = config | {"rope_parameters": None}
+    if isinstance(scaling := config.get("rope_scaling"), dict):
+        kind = scaling.get("rope_type") or scaling.get("type")
+        scaling = {key: value for key, value in scaling.items() if key != "type"}
+        plain = kind in ("default", "mrope")  # transformers saves the second as the first
+        config = config | {"rope_scaling": scaling | {"rope_type": None if plain else kind}}
+    flat: Json = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and not _NO_EFFECT.fullmatch(key):
+            flat |= _comparable(value, where, f"{prefix}{key}.")
+        elif (
+            value is not None
+            and not _NO_EFFECT.fullmatch(key)
+            and not (prefix and key == "model_type")
+        ):
+            flat[prefix + key] = "mistral" if value == "ministral" else value
+    return flat
+
+
+def _spec(config: Json) -> object:
+    """All that a known family computes from this config; None if llmconv cannot tell."""
+    try:
+        spec: ModelSpec = describe(config | {"architectures": None, "vocab_size": 1}, "")
+    except InputError:
+        return None
+    windows = list(spec.windows) if any(spec.windows) else []
+    return spec.architecture, spec.sizes, spec.config, spec.first, spec.layer, spec.last, windows
+
+
+def _difference(key: str, ours: Json, theirs: Json) -> str:
+    return (
+        f"{key} is {theirs.get(key, 'unset')!s:.60}, and the base's {ours.get(key, 'unset')!s:.60}"
+    )
+
+
+def _conflict(base: StoredModel, where: str, saved: Json, found: list[str]) -> InputError:
+    edits = ["without its quantization_config"] if "quantization_config" in saved else []
+    if saved.get("vocab_size") != base.config.get("vocab_size"):
+        edits.append("with the base's vocab_size")
+    return InputError(
+        f"{where} describes another model than {base.config_label}",
+        found="\n".join(found[:6]),
+        cause="trainers such as Axolotl save the config that they trained with beside the adapter",
+        fix=f"to get the model as it was trained, copy {base.folder.label}, put {where} into the "
+        f"copy{''.join(f', {edit}' for edit in edits)}, and pass the copy as --model-dir; "
+        f"to keep the base's settings, move {where} away",
+    )

@@ -1,0 +1,62 @@
+"""Warns where llmconv reads a config otherwise than the installed transformers does.
+
+llmconv takes a config as its author meant it, whichever generation of transformers wrote it.
+Someone who loads the same folder with the installed one may then see another model.
+"""
+
+from llmconv.events import warn
+from llmconv.files.documents import Json
+from llmconv.hf.config import LEGACY_FALCON_KEYS, with_both_rope_spellings
+from llmconv.hf.stored import StoredModel
+
+_Rope = tuple[object, object, object]  # the base, the fraction that rotates, and the scaling's type
+
+
+def warn_of_other_readings(model: StoredModel) -> None:
+    """For the families that llmconv converts, whose rope defaults are known."""
+    saved, where = model.folder.json("config.json"), model.config_label
+    # n_embed is the one early name that FalconConfig still takes.
+    early = sorted(saved.keys() & LEGACY_FALCON_KEYS.keys() - {"n_embed"})
+    if early and model.config["model_type"] == "falcon":
+        warn(f"llmconv reads the early Falcon key {early[0]} in {where}, and transformers does not")
+    ours = _rope(with_both_rope_spellings(model.config, where), new_keys=True)
+    readings = {"4": _rope(model.config, new_keys=False), "5": _rope(model.config, new_keys=True)}
+    if all(reading == ours for reading in readings.values()):
+        return
+    installed = _transformers_version()
+    theirs = readings["4" if installed.startswith("4.") else "5"]
+    if installed and theirs != ours:
+        warn(
+            f"transformers {installed} reads the rope settings in {where} as {_told(theirs)}; "
+            f"llmconv reads {_told(ours)}"
+        )
+
+
+def _rope(config: Json, new_keys: bool) -> _Rope:
+    """As transformers 5 reads it, or with 4's keys alone."""
+    base, fraction = config.get("rope_theta"), config.get("partial_rotary_factor")
+    if config["model_type"] == "gpt_neox":
+        base, fraction = config.get("rotary_emb_base"), config.get("rotary_pct") or 0.25
+    stated = config.get("rope_scaling") or (config.get("rope_parameters") if new_keys else None)
+    stated = stated if isinstance(stated, dict) else {}
+    if new_keys:
+        base = stated.get("rope_theta") or base
+        fraction = stated.get("partial_rotary_factor") or fraction
+    kind = stated.get("rope_type") or stated.get("type") or "default"
+    if config["model_type"] == "phi3" and kind in ("su", "yarn"):
+        kind = "longrope"
+    return base or 10000, fraction or 1, kind
+
+
+def _told(rope: _Rope) -> str:
+    return "rope_theta {}, a rotary fraction of {} and the type {}".format(*rope)
+
+
+def _transformers_version() -> str:
+    """From its metadata, since importing it takes seconds. "" if it is not installed."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("transformers")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,119 @@
+"""Weight files that lie beside a model or an adapter, and that its loader would not read.
+
+Some trainers save what they trained besides the LoRA matrices, such as embeddings and norms, in a
+file of their own. A merge without it would be another model.
+"""
+
+import re
+from collections.abc import Iterator
+
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.files.folders import Folder
+from llmconv.hf.adapter import Adapter
+from llmconv.hf.names import unwrapped
+from llmconv.text import listing
+from llmconv.weights.files import WeightFiles
+from llmconv.weights.pickle_names import pickled_strings
+from llmconv.weights.safetensors_file import SafetensorsFile
+
+_WEIGHT_FILE = re.compile(r"[^/]+\.(safetensors|bin|pt|pth|ckpt)")
+# State for resuming a run, and the trainer's own copy of what it also saved for Hugging Face.
+_TRAINING_STATE = re.compile(
+    r"optim|scheduler|rng_state|random_states|scaler|_args\.|_states?[._]|sampler|dataloader|"
+    r"_fsdp|^adapter_model\.pt$"
+)
+_PART_OF_A_MODEL = re.compile(r"-\d+-of-\d+\.|^(hf_model_|meta_model_|consolidated)")
+# Enough to refuse a file whose contents cannot be seen: LongLoRA's, LLaVA's and the like.
+_NAMED_AS_TRAINED = re.compile(r"trainable|projector|embed|lm_head")
+_PARAMETER = re.compile(r"[\w.]+\.(weight|bias)|[\w.]+\.lora_[\w.]+")
+
+
+def check_beside_adapter(adapter: Adapter, base: WeightFiles | None) -> None:
+    """Without the `base`, a whole model beside the adapter is known only by its config."""
+    folder, unused = adapter.folder, []
+    own = {_bare_name(name) for name in adapter.weights.tensors}
+    for file in _unread(folder, adapter.weights):
+        names = None if _PART_OF_A_MODEL.search(file) else _tensor_names(folder, file)
+        if names and all(name.startswith("v_head.") for name in names):
+            warn(
+                f"{folder.describe(file)} holds a value head, which the merged model will not have"
+            )
+            continue
+        extra = {name for name in names or () if name not in own and "lora_" not in name}
+        whole = _is_whole(extra, base) if base else "config.json" in folder.names
+        if (extra and not whole) or (not names and _NAMED_AS_TRAINED.search(file)):
+            raise InputError(
+                f"{folder.describe(file)} holds weights that are not in the adapter",
+                found=listing(sorted(extra), 3),
+                cause="some trainers save embeddings, norms or a projector apart from the LoRA "
+                "matrices, and a merge without them would be another model",
+                fix=f"to apply them, add its tensors to {adapter.weights.entry} under the same "
+                "names; then, or if they were not trained, move the file away",
+            )
+        if names != set():
+            unused.append(file)
+    if unused:
+        warn(
+            f"{folder.label} also holds {listing(unused, 3)}, which is not used: "
+            f"the model is the base with {adapter.weights.entry}"
+        )
+
+
+def check_beside_model(folder: Folder, weights: WeightFiles) -> None:
+    """Models are often published in several formats, so another whole copy is harmless."""
+    own = {unwrapped(name) for name in weights.tensors}
+    if weights.entry == "model.safetensors" and "model.safetensors.index.json" in folder.names:
+        warn(
+            f"{folder.label} has both model.safetensors and an index of shards; like transformers, "
+            "llmconv reads the single file, so remove it if it is from an earlier save"
+        )
+    for file in _unread(folder, weights):
+        if _PART_OF_A_MODEL.search(file) or file.startswith("adapter_model."):
+            continue
+        names = _tensor_names(folder, file)
+        if names and _is_whole(names, weights):
+            continue
+        if changes := sorted(name for name in names or () if name in own or "lora_" in name):
+            raise InputError(
+                f"{folder.describe(file)} holds other values for some of the model's weights",
+                found=listing(changes, 3),
+                cause="transformers would not read them, but they may be what was trained",
+                fix="to apply them, load them into the model and save it again; "
+                "otherwise move the file away",
+            )
+        if names or _NAMED_AS_TRAINED.search(file):
+            warn(f"{folder.describe(file)} is not among the model's weight files, and is not used")
+
+
+def _unread(folder: Folder, read: WeightFiles) -> Iterator[str]:
+    for file in sorted(folder.names - read.file_names):
+        if _WEIGHT_FILE.fullmatch(file) and not _TRAINING_STATE.search(file):
+            yield file
+
+
+def _tensor_names(folder: Folder, file: str) -> set[str] | None:
+    """Empty if the file holds no weights. None if it may, and their names are not known."""
+    if folder.root is None:
+        return None  # it is not downloaded just to be looked at
+    path = folder.root / file
+    if not path.is_file():
+        return set()
+    if file.endswith(".safetensors"):
+        try:
+            return set(map(_bare_name, SafetensorsFile(path).tensors))
+        except InputError:
+            return None
+    strings = pickled_strings(path)
+    if "param_groups" in strings or not any("_rebuild_" in text for text in strings):
+        return set()  # an optimizer's state, or no tensors at all
+    return set(map(_bare_name, filter(_PARAMETER.fullmatch, strings))) or None
+
+
+def _bare_name(name: str) -> str:
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)", "", unwrapped(name))
+
+
+def _is_whole(names: set[str], model: WeightFiles) -> bool:
+    """Copies differ a little in their tied heads and buffers."""
+    return len(names) >= 0.8 * len(model.tensors)
