@@ -46,6 +46,7 @@ def contenders(family: str, model: Path, output: Path, with_peft: bool) -> dict[
         return commands | {"convert --tp-size 8": [*LLMCONV, "convert", *paths, "--tp-size", 8]}
     commands |= {
         "convert": [*LLMCONV, "convert", *paths],
+        "convert --dtype float16": [*LLMCONV, "convert", *paths, "--dtype", "float16"],
         "convert --pp-size 2": [*LLMCONV, "convert", *paths, "--pp-size", 2],
         "convert --adapter-dir": [*LLMCONV, "convert", *paths, *adapter],
         "merge": [*LLMCONV, "merge", *paths, *adapter],

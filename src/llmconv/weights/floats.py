@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from llmconv.errors import InputError
+from llmconv.weights import float16
 from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, Array, TensorSource, main_dtype
 
 # The smallest magnitudes that round to infinity.
@@ -32,11 +33,20 @@ def storage_type(dtype: str) -> str:
 
 
 def widen(stored: Array, dtype: str) -> Array:
+    if dtype == "F16":
+        return float16.to_float32(stored)
     if dtype != "BF16":
         return stored.astype(np.float32, copy=False)
     bits = stored.astype(np.uint32)
     bits <<= 16
     return bits.view(np.float32)
+
+
+def recast(stored: Array, source: str, dtype: str, name: str) -> Array:
+    """Stored values of the dtype `source`, rounded to another."""
+    if (source, dtype) == ("BF16", "F16") and (half := float16.from_bfloat16(stored)) is not None:
+        return half
+    return narrow(widen(stored, source), dtype, name)
 
 
 def narrow(values: Array, dtype: str, name: str) -> Array:
@@ -56,6 +66,8 @@ def narrow(values: Array, dtype: str, name: str) -> Array:
             cause="the training run diverged, or the file is damaged",
             fix="use an earlier checkpoint, or fetch the file again",
         )
+    if dtype == "F16":
+        return float16.from_float32(values)
     if dtype != "BF16":
         return values.astype(storage_type(dtype), copy=False)
     bits = values.view(np.uint32)

@@ -124,11 +124,12 @@ class Cast(TensorSource):
         }
 
     def read(self, name: str, rows: range) -> Array:
-        from llmconv.weights.floats import narrow
+        from llmconv.weights.floats import recast
 
+        stored = self._source.read(name, rows)
         if self._unchanged(name):
-            return self._source.read(name, rows)
-        return narrow(self._source.read_float32(name, rows), self.tensors[name].dtype, name)
+            return stored
+        return recast(stored, self._source.tensors[name].dtype, self.tensors[name].dtype, name)
 
     def is_stored(self, name: str) -> bool:
         return self._unchanged(name) and self._source.is_stored(name)
