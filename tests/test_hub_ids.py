@@ -33,6 +33,9 @@ class Hub(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
+        for kind in [kind for kind in self.server.faults if kind in f"{self.headers}{self.path}"]:
+            if faults := self.server.faults[kind]:
+                return self.answer(faults.pop(), Retry_After=0)
         listing = re.fullmatch(
             r"/api/models/org/(\w+)(?:/revision/(\w+))?", self.path.split("?")[0]
         )
@@ -64,6 +67,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(base, adapter, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.repos, server.downloads = {"base": base, "lora": adapter}, []
+    server.faults = {}  # statuses to answer first, by a part of the request
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {
         k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
@@ -138,3 +142,29 @@ def test_what_cannot_be_fetched(hub, words, settings, code, said):
     assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (code, True, False), (
         ran.stderr
     )
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.faults |= {"/api/models": [429, 503], "bytes=0-": [429]}
+    ran = hub.llmconv("convert", "--model-dir", "org/base")
+    assert (ran.returncode, hub.faults) == (0, {"/api/models": [], "bytes=0-": []}), ran.stderr
+    hub.faults["/api/models"] = [429] * 99
+    ran = hub.llmconv("inspect", "org/second")
+    assert (ran.returncode, "limiting your requests" in ran.stderr) == (4, True)
+
+
+def test_a_token_without_permission_is_named(hub):
+    hub.faults["config.json"] = [403] * 99
+    ran = hub.llmconv("inspect", "org/base")
+    assert (ran.returncode, "fine-grained token" in ran.stderr) == (2, True), ran.stderr
+
+
+def test_the_revision_that_unsloth_wrote_is_ignored(hub, adapter):
+    for revision, code in (("unsloth", 0), ("gone", 2)):
+        edit_json(
+            adapter / "adapter_config.json", base_model_name_or_path="org/base", revision=revision
+        )
+        ran = hub.llmconv("merge", "--adapter-dir", adapter, "--dry-run")
+        assert ran.returncode == code, ran.stderr
+    assert "--revision main" in ran.stderr
+    assert hub.llmconv("merge", "--adapter-dir", adapter, "--revision", "main").returncode == 0

@@ -4,27 +4,42 @@ The names in `__all__` are the public interface. Every submodule is private.
 """
 
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-if not _TYPE_CHECKING:
+TYPE_CHECKING = False  # importing typing would take longer than all of this file
+if TYPE_CHECKING:
+    from llmconv.api import build, convert, doctor, golden, inspect, merge, run, validate
+    from llmconv.errors import InputError, LlmconvError, MachineError, RunError
+    from llmconv.results import (
+        BuildResult,
+        ConvertResult,
+        DoctorResult,
+        GoldenResult,
+        InspectResult,
+        MergeResult,
+        RunResult,
+        ValidationResult,
+    )
+    from llmconv.version import __version__
+else:
     # Python binds a subpackage to its name here when it is first imported. These four share their
     # names with functions, so that must have happened before the functions take the names over.
     for _stage in ("merge", "convert", "build", "validate"):
         _import_module(f"llmconv.{_stage}")
+        del globals()[_stage]
 
-from llmconv.api import build, convert, doctor, golden, inspect, merge, run, validate
-from llmconv.errors import InputError, LlmconvError, MachineError, RunError
-from llmconv.results import (
-    BuildResult,
-    ConvertResult,
-    DoctorResult,
-    GoldenResult,
-    InspectResult,
-    MergeResult,
-    RunResult,
-    ValidationResult,
-)
-from llmconv.version import __version__
+    def __getattr__(name: str) -> object:
+        """Import on first use. The program can handle Ctrl-C only once this file has run."""
+        for module in ("version", "errors", "api", "results") if name in __all__ else ():
+            if name in (names := vars(_import_module(f"llmconv.{module}"))):
+                globals()[name] = names[name]
+                return names[name]
+        raise AttributeError(f"module 'llmconv' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+del TYPE_CHECKING
 
 __all__ = [
     "BuildResult",

@@ -1,3 +1,3 @@
-from llmconv.cli.main import main
+from llmconv.cli.start import start
 
-main()
+start()

@@ -1,5 +1,7 @@
 """The errors that llmconv raises. Each carries its exit code and says how to go on."""
 
+import errno
+
 
 class LlmconvError(Exception):
     """What went wrong, the evidence, why it happened, and the fix."""
@@ -40,11 +42,24 @@ class RunError(LlmconvError):
     exit_code = 4
 
 
+def too_many_files(error: OSError) -> MachineError:
+    return MachineError(
+        "this process may not open enough files",
+        found=str(error),
+        cause="every shard and every rank's file is open at once",
+        fix="raise the limit, with `ulimit -n 4096`",
+    )
+
+
 def as_llmconv_error(error: Exception) -> LlmconvError:
     """The error itself if it is ours. Any other is the machine's fault, or a bug."""
     if isinstance(error, LlmconvError):
         return error
     found = f"{type(error).__name__}: {error}"[:500]
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return too_many_files(error)
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+        return InputError("a file's name is too long", found=found, fix="choose a shorter one")
     if isinstance(error, OSError | MemoryError | ImportError):
         fix = "check this machine with `llmconv doctor`; --debug shows where it happened"
         return RunError("llmconv could not finish", found=found, fix=fix)

@@ -16,6 +16,7 @@ from llmconv.errors import InputError
 from llmconv.text import command, listing
 
 REQUIRED = MISSING
+_LONGEST_NAME, _LONGEST_PATH = 255, 4095  # in bytes, on Linux
 
 
 class Scope(Enum):
@@ -149,7 +150,11 @@ def _text(value: object) -> str:
 
 
 def _path(value: object) -> Path:
-    return Path(os.path.expanduser(_text(value)))
+    path = Path(os.path.expanduser(_text(value)))
+    name = os.fsencode(path)
+    if len(name) > _LONGEST_PATH or max(map(len, name.split(b"/"))) > _LONGEST_NAME:
+        raise ValueError
+    return path
 
 
 def _location(value: object) -> str | Path:
@@ -183,7 +188,7 @@ BOUND = number("X", lambda value: 0 <= value <= 1e30, "give 0 or more")
 FRACTION = number("X", lambda value: 0 <= value <= 1, "give a fraction from 0 to 1")
 GIBIBYTES = ValueType("GB", _gibibytes, "give a size above zero, such as 80, 80GB or 24GiB")
 TEXT = ValueType("TEXT", _text, "give it as text")
-FILE = ValueType("FILE", _path, "give the path of a file")
-FOLDER = ValueType("DIR", _path, "give the path of a folder")
+FILE = ValueType("FILE", _path, "give the path of a file, with no name over 255 bytes")
+FOLDER = ValueType("DIR", _path, "give the path of a folder, with no name over 255 bytes")
 FOLDER_OR_ID = ValueType("DIR|ID", _location, "give the path of a folder, or a Hub id")
 ASSIGNMENT = ValueType("KEY=VALUE", _assignment, "it has no value; write convert.tp_size=2")

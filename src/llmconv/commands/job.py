@@ -7,7 +7,7 @@ from llmconv.events import Silent, listening
 from llmconv.files.folders import local_folder
 from llmconv.options import BuildOptions, ConvertOptions, MergeOptions
 from llmconv.store.manifest import Manifest, Provenance, read_manifest
-from llmconv.store.output import Destination
+from llmconv.store.output import Destination, clear_leftovers
 
 R = TypeVar("R")
 
@@ -50,6 +50,7 @@ class FolderJob(Job[R]):
     def is_up_to_date(self) -> bool:
         """Whether the output is whole, and was written from the same inputs and options."""
         output = self.options.output_dir
+        clear_leftovers(Destination(output, self.options.force, ()))
         with listening(Silent()):
             manifest = read_manifest(local_folder(output)) if output.is_dir() else None
         return bool(manifest and not manifest.stale_files(output) and self.would_write(manifest))

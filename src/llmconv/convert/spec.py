@@ -13,6 +13,7 @@ from llmconv.text import listing
 
 D = TypeVar("D", bound=Document)
 
+_MOST_HEADS_OR_CHANNELS = 1 << 16  # a larger count is a typing error
 _ACTIVATIONS = {
     "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_new", "gelu_accurate": "gelu_new",
     "gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_pytorch_tanh", "quick_gelu": "quick_gelu",
@@ -64,7 +65,8 @@ class HFConfig:
 
     def heads(self, hidden: int, query: int, kv: int | None, size: int | None = None) -> HeadLayout:
         kv = kv or query
-        if query % kv or (size is None and hidden % query):
+        absurd = max(query, size or hidden // query) > _MOST_HEADS_OR_CHANNELS
+        if absurd or query % kv or (size is None and hidden % query):
             raise InputError(
                 f"{self.where} gives head counts that do not fit together",
                 found=f"{query} query heads and {kv} KV heads, for a hidden size of {hidden}",

@@ -1,13 +1,15 @@
 """Text and JSON files, read as people really save them."""
 
 import codecs
+import errno
 import json
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from llmconv.errors import InputError
+from llmconv.errors import InputError, LlmconvError, too_many_files
 
 Json = dict[str, Any]
 
@@ -24,6 +26,14 @@ class Document(BaseModel):
         frozen=True, defer_build=True, protected_namespaces=(), allow_inf_nan=False
     )
 
+    @field_validator("*")
+    @classmethod
+    def _fits_a_machine_word(cls, value: object) -> object:
+        """JSON's numbers have no limit, but the floats and arrays that they end up in do."""
+        if isinstance(value, int | float) and abs(value) >= 2**63:
+            raise ValueError("it is too large")
+        return value
+
 
 D = TypeVar("D", bound=Document)
 
@@ -37,8 +47,10 @@ def refuse_lfs_pointer(start: bytes, path: object) -> None:
         )
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    if path.is_symlink() and not path.exists():
+def unreadable(path: Path, error: OSError) -> LlmconvError:
+    if error.errno == errno.EMFILE:
+        return too_many_files(error)
+    if os.path.islink(path) and not os.path.exists(path):
         return InputError(
             f"{path} is a link to a file that is gone",
             cause="a folder from the Hub cache was copied without the files that it links to",

@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 from llmconv.errors import InputError, RunError
 from llmconv.events import note, warn
 from llmconv.files.documents import Json, read_json, unreadable
+from llmconv.files.hub import ask_hub
 from llmconv.text import natural_order
 
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -46,8 +45,9 @@ class Folder:
         from huggingface_hub import hf_hub_download
 
         note(f"downloading {self.describe(name)}")
-        with hub_errors(self.label):
-            return Path(hf_hub_download(self.label, name, revision=self.commit))
+        return Path(
+            ask_hub(lambda: hf_hub_download(self.label, name, revision=self.commit), self.label)
+        )
 
     def cached(self, name: str) -> Path | None:
         """The file's path, if reading it needs no download."""
@@ -102,8 +102,7 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
     from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
     try:
-        with hub_errors(repo, revision):
-            info = model_info(repo, revision=revision, timeout=30)
+        info = ask_hub(lambda: model_info(repo, revision=revision, timeout=30), repo, revision)
     except RunError as error:
         for config in _CONFIGS:
             if isinstance(found := try_to_load_from_cache(repo, config, revision=revision), str):
@@ -123,34 +122,5 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
     names = frozenset(file.rfilename for file in info.siblings or ())
     if config_name := next((name for name in _CONFIGS if name in names), None):
         # By name and not by commit, so that the cache learns what the name means when offline.
-        with hub_errors(repo, revision):
-            hf_hub_download(repo, config_name, revision=revision)
+        ask_hub(lambda: hf_hub_download(repo, config_name, revision=revision), repo, revision)
     return Folder(repo, names, commit=info.sha)
-
-
-@contextmanager
-def hub_errors(repo: str, revision: str | None = None) -> Iterator[None]:
-    """Turn a failed Hub call into our errors, whichever HTTP library the client uses."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise InputError(
-            f"{repo} is a gated repository, and you have no access yet",
-            fix=f"accept its terms at https://huggingface.co/{repo}, then run `hf auth login`",
-        ) from error
-    except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            at = f" at revision {revision}" if revision else ""
-            raise InputError(
-                f"{repo} is not a folder here, and the Hub has no such repository{at}",
-                fix="check the spelling; for a private repository, run `hf auth login`",
-            ) from error
-        raise RunError(
-            f"cannot download {repo} from the Hugging Face Hub",
-            found=f"{type(error).__name__}: {error}"[:300],
-            fix="check the network and HF_HUB_OFFLINE, "
-            "or download it elsewhere and pass the folder",
-        ) from error

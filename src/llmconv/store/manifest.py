@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import NamedTuple
 
 from llmconv.errors import InputError
 from llmconv.events import warn
@@ -16,6 +17,7 @@ from llmconv.files.documents import Document, Json, parse_as, read_json, unreada
 from llmconv.files.folders import Folder
 from llmconv.text import listing
 from llmconv.version import __version__
+from llmconv.weights.files import leaves_folder
 from llmconv.weights.safetensors_file import changed_midway
 
 MANIFEST = "llmconv.json"
@@ -26,8 +28,19 @@ _INPUT_NAME = re.compile(
     r".*\.(safetensors|bin|engine|jinja|model)|"
     r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
 )
+# What a merge only copies. A change means a new merge, but the model's digest stays the same.
+_COPIED_NAME = re.compile(r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*")
 _HASHED_WHOLE = 1 << 22
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
+
+
+class Stamp(NamedTuple):
+    """`cp -p` and `rsync -t` can keep a size and a modification time, but not the other two."""
+
+    size: int
+    modified: int
+    changed: int
+    inode: int
 
 
 class InputRecord(Document):
@@ -77,11 +90,11 @@ class Manifest(Document):
 
 @dataclass(frozen=True)
 class InputSnapshot:
-    """An input folder, with its files' sizes and modification times when it was opened."""
+    """An input folder, with its files' stamps when it was opened."""
 
     role: str
     folder: Folder
-    stamps: dict[str, tuple[int, int]]
+    stamps: dict[str, Stamp]
 
     @classmethod
     def of(cls, role: str, folder: Folder) -> "InputSnapshot":
@@ -90,10 +103,15 @@ class InputSnapshot:
     def record(self) -> InputRecord:
         folder = self.folder
         location = folder.label if folder.commit or not folder.root else str(folder.root.resolve())
-        digest = _hash(
-            folder.commit or {name: _sampled_digest(folder.path(name)) for name in self.stamps}
-        )
+        names = (name for name in self.stamps if not _COPIED_NAME.fullmatch(name))
+        digest = _hash(folder.commit or {n: _sampled_digest(folder.path(n)) for n in names})
         return InputRecord(role=self.role, location=location, commit=folder.commit, digest=digest)
+
+    @property
+    def beyond_digest(self) -> list[Stamp]:
+        """The stamps of the files that the digest only samples, or leaves out."""
+        stamps = self.stamps.items()
+        return [s for name, s in stamps if s.size > _HASHED_WHOLE or _COPIED_NAME.fullmatch(name)]
 
     def check_unchanged(self) -> None:
         for name, stamp in self.stamps.items():
@@ -111,11 +129,7 @@ class Provenance:
 
     @property
     def key(self) -> str:
-        # A digest only samples a large file, so its modification time counts as well.
-        inputs = [
-            (item.record().digest, [s for s in item.stamps.values() if s[0] > _HASHED_WHOLE])
-            for item in self.inputs
-        ]
+        inputs = [(item.record().digest, item.beyond_digest) for item in self.inputs]
         return _hash([self.kind, __version__, inputs, self.options])
 
     def manifest(
@@ -167,21 +181,38 @@ def file_digest(path: Path) -> list[object]:
     return [_sampled_digest(path), path.stat().st_size > _HASHED_WHOLE and _stamp(path)]
 
 
-def _stamps(folder: Folder) -> dict[str, tuple[int, int]]:
-    if folder.root is None:
+def _stamps(folder: Folder) -> dict[str, Stamp]:
+    if (root := folder.root) is None:
         return {}  # a commit cannot change
-    names = (name for name in folder.names if _INPUT_NAME.fullmatch(name))
-    return {
-        name: _stamp(folder.root / name) for name in sorted(names) if (folder.root / name).is_file()
+    names = {
+        name for name in folder.names if _INPUT_NAME.fullmatch(name) or _COPIED_NAME.fullmatch(name)
     }
+    names |= {
+        f"additional_chat_templates/{p.name}" for p in root.glob("additional_chat_templates/*")
+    }
+    # A config or an index may place the weights in a subfolder, under any name.
+    names |= _named_in(root / "config.json", "transformers_weights")
+    for index in [name for name in names if name.endswith(".index.json")]:
+        names |= _named_in(root / index, "weight_map")
+    return {name: _stamp(root / name) for name in sorted(names) if os.path.isfile(root / name)}
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _named_in(path: Path, key: str) -> set[str]:
+    """The files that a JSON file names under this key. Whoever opens the folder reports faults."""
+    try:
+        value = read_json(path).get(key)
+    except InputError:
+        return set()
+    names = value.values() if isinstance(value, dict) else [value]
+    return {name for name in names if isinstance(name, str) and not leaves_folder(name)}
+
+
+def _stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
     except FileNotFoundError:
-        return (-1, -1)
-    return (status.st_size, status.st_mtime_ns)
+        return Stamp(-1, -1, -1, -1)
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def _sampled_digest(path: Path) -> str:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmconv.errors import InputError, MachineError, RunError
+from llmconv.errors import InputError, MachineError, RunError, too_many_files
 from llmconv.files.documents import json_bytes, parse_as, read_json
 from llmconv.store.manifest import MANIFEST, InputSnapshot, Manifest
 from llmconv.text import byte_size, listing
@@ -157,6 +157,14 @@ def staged(destination: Destination, nbytes: int) -> Iterator[Staging]:
             yield staging
 
 
+def clear_leftovers(destination: Destination) -> None:
+    """Tidy up after a killed run, for an output that may not be written again."""
+    staging = Staging(destination, inside=_cannot_be_renamed(destination.path))
+    if any(os.path.lexists(staging.hidden(name)) for name in ("old", "partial", "whole", "lock")):
+        with _unwritable(destination.label), _locked(staging.hidden("lock"), destination.label):
+            staging.clear_up()
+
+
 def write_whole_file(path: Path, data: bytes) -> None:
     """Replace one file in a single step."""
     partial = path.with_name(f".{path.name}{_HIDDEN}{os.getpid()}")
@@ -181,6 +189,8 @@ def disk_errors(label: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise too_many_files(error) from error
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise RunError(
             f"{label} could not be written, and was left as it was",
@@ -194,6 +204,8 @@ def _unwritable(label: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise too_many_files(error) from error
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise MachineError(
                 f"the disk that holds {label} is full", fix="free some space"

@@ -2,7 +2,15 @@
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from llmconv.files.documents import MAX_LAYERS, Document, Json
 
@@ -37,6 +45,21 @@ class RuntimeDefaults(Section):
     max_attention_window: list[PositiveInt] | None = None
 
 
+class RotaryScaling(Section):
+    """Only for checking: the config keeps the keys as they are, as each type has its defaults."""
+
+    type: str | None = None
+    rope_type: str | None = None
+    factor: PositiveFloat = 1
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 1
+    original_max_position_embeddings: PositiveFloat = 1
+    beta_fast: PositiveFloat = 1
+    beta_slow: PositiveFloat = 1
+    mscale: NonNegativeFloat = 1
+    mscale_all_dim: NonNegativeFloat = 0
+
+
 class CheckpointConfig(Section):
     """The keys that act on every model class. Each class declares its own besides."""
 
@@ -68,6 +91,14 @@ class CheckpointConfig(Section):
     longrope_scaling_long_factors: list[PositiveFloat] | None = None
     output_multiplier_scale: float = 1.0
     mup_width_multiplier: PositiveFloat = 1.0
+
+    @field_validator("rotary_scaling")
+    @classmethod
+    def _has_usable_numbers(cls, scaling: Json | None) -> Json | None:
+        if scaling is None:
+            return None
+        RotaryScaling.model_validate(scaling, strict=True)
+        return {key: value for key, value in scaling.items() if value is not None}
 
     @property
     def windows(self) -> list[int] | None:

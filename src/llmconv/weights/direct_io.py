@@ -35,7 +35,8 @@ class OutputWriter:
             try:
                 os.posix_fallocate(self._descriptor, 0, size)
             except OSError as error:
-                if error.errno not in _UNSUPPORTED:
+                # Without fallocate, glibc tries to read this write-only file, which gives EBADF.
+                if error.errno not in (*_UNSUPPORTED, errno.EBADF):
                     raise
 
     def write(self, data: memoryview, offset: int) -> None:

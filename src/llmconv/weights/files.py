@@ -1,11 +1,13 @@
 """The weight files of a folder, single or sharded, as one source."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, parse_as
-from llmconv.files.folders import Folder, hub_errors
+from llmconv.files.folders import Folder
+from llmconv.files.hub import ask_hub, within_deadline
 from llmconv.files.other_formats import refuse_other_format
 from llmconv.text import listing
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
@@ -67,8 +69,8 @@ class WeightFiles(TensorSource):
         from huggingface_hub import HfApi
 
         repo, commit = self._folder.label, self._folder.commit
-        with hub_errors(repo):
-            header = HfApi().parse_safetensors_file_metadata(repo, file, revision=commit)
+        read = partial(HfApi().parse_safetensors_file_metadata, repo, file, revision=commit)
+        header = ask_hub(lambda: within_deadline(read), repo)
         return {name: TensorInfo(t.dtype, tuple(t.shape)) for name, t in header.tensors.items()}
 
     def _opened(self, file: str) -> TensorSource:
