@@ -1,14 +1,23 @@
 """A base model and its adapters, opened together. The jobs of a recipe share one."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
+from llmconv.adapters.classifier import with_classifier_head
+from llmconv.adapters.inclusion import refuse_if_included
+from llmconv.adapters.overlay import apply_adapters
+from llmconv.adapters.trained_on import as_trained
+from llmconv.adapters.vetting import check_values, warn_of_gaps
+from llmconv.commands.trained_config import check_trained_config
 from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
-from llmconv.events import Silent, listening
+from llmconv.events import Silent, listening, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
 from llmconv.hf.model import Model, named_model, tie_stored_copy
+from llmconv.hf.readings import warn_of_other_readings
+from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
 from llmconv.store.manifest import InputSnapshot, read_manifest
@@ -18,12 +27,14 @@ from llmconv.text import counted
 class FineTune:
     """Opening one reads only configs and headers, so that nothing large is downloaded in vain.
 
-    The reference reads `stored` and `adapters`. The converting side reads `base`, which has the
-    family's tensor names, and `merged`, which is the base with the adapters overlaid.
+    The reference reads `stored`, `adapters` and `trained_on`. The converting side reads `named`,
+    which has the family's tensor names; `base`, which is that model as training saw it; and
+    `merged`, which is the base with the adapters overlaid.
     """
 
     def __init__(self, options: FineTuneOptions) -> None:
         self._options, self._fetched = options, False
+        self.trained_on = options.trained_on
         self.adapter_folders = _adapter_folders(options)
         if options.model_dir is not None:
             self.base_folder = open_folder(options.model_dir, options.revision)
@@ -38,15 +49,18 @@ class FineTune:
         self.adapters = [open_adapter(folder) for folder in self.adapter_folders]
         labels = [folder.label for folder in self.adapter_folders]
         self.stored = open_stored_model(self.base_folder, labels, model_type_of)
-        self._named = self.base = self.merged = named_model(
+        for adapter in self.adapters:
+            if not _same_place(adapter.folder, self.base_folder):
+                check_trained_config(self.stored, adapter.folder)
+                check_beside_adapter(adapter, self.stored.files)
+        _warn_of_repeats(self.snapshots)
+        self.named = self.base = self.merged = named_model(
             self.stored, naming_of(self.stored.config)
         )
+        if self.named.naming:
+            warn_of_other_readings(self.stored)
         if self.adapters:
-            from llmconv.adapters.vetting import (
-                warn_of_gaps,  # without adapters, numpy stays unloaded
-            )
-
-            self._overlay(tie_stored_copy(self._named, compare=False))
+            self._overlay(tie_stored_copy(self.named, compare=False))
             for adapter in self.adapters:
                 warn_of_gaps(self.base, adapter)
 
@@ -56,13 +70,15 @@ class FineTune:
             return
         self.stored.files.fetch()
         if self.adapters:
-            from llmconv.adapters.vetting import check_values
-
             for adapter in self.adapters:
                 adapter.weights.fetch()
                 check_values(adapter)
-            if self.base.head_is_embedding and not tie_stored_copy(self._named).head_is_embedding:
-                self._overlay(self._named)  # the config says "tied", but the stored head differs
+                beside = _same_place(adapter.folder, self.base_folder)
+                if beside or _lies_inside(adapter.folder, self.base_folder):
+                    base = with_classifier_head(self.named, [adapter])
+                    refuse_if_included(base, adapter, unless_sure=beside)
+            if self.base.head_is_embedding and not tie_stored_copy(self.named).head_is_embedding:
+                self._overlay(self.named)  # the config says "tied", but the stored head differs
         self._fetched = True
 
     def as_options(self) -> dict[str, Any]:
@@ -74,6 +90,7 @@ class FineTune:
             "adapter_dir": [folder.label for folder in self.adapter_folders],
             "revision": options.revision or found_commit,
             "adapter_revision": options.adapter_revision,
+            "trained_on": options.trained_on,
         }
 
     def as_reference(self) -> dict[str, Any]:
@@ -81,8 +98,9 @@ class FineTune:
         return traced_back(self.as_options())
 
     def _overlay(self, base: Model) -> None:
-        from llmconv.adapters.overlay import apply_adapters
-
+        base = with_classifier_head(base, self.adapters)
+        if self.trained_on:
+            base = as_trained(base, self.trained_on)
         self.base, self.merged = base, apply_adapters(base, self.adapters)
 
 
@@ -100,6 +118,30 @@ def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
         return fine_tune
     at_hand = all(item.commit or os.path.isdir(item.location) for item in manifest.inputs)
     return (manifest.fine_tune_options() if at_hand else None) or fine_tune
+
+
+def _same_place(first: Folder, second: Folder) -> bool:
+    if first.root and second.root:
+        return first.root.resolve() == second.root.resolve()
+    return first == second
+
+
+def _lies_inside(inner: Folder, outer: Folder) -> bool:
+    return bool(inner.root and outer.root and outer.root.resolve() in inner.root.resolve().parents)
+
+
+def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
+    """An adapter may be given twice, or be merged into a folder that was made with it."""
+    base, *adapters = snapshots
+    with listening(Silent()):
+        manifest = read_manifest(base.folder) if adapters and base.folder.root else None
+    earlier = manifest.inputs if manifest else []
+    seen = {item.digest: f"{base.folder.label} already includes it" for item in earlier}
+    for adapter in adapters if seen or len(adapters) > 1 else ():
+        digest = adapter.record().digest
+        if digest in seen:
+            warn(f"the adapter {adapter.folder.label} is applied twice: {seen[digest]}")
+        seen[digest] = f"the same adapter was given before, as {adapter.folder.label}"
 
 
 def _adapter_folders(options: FineTuneOptions) -> list[Folder]:
