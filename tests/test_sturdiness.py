@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -16,6 +17,7 @@ from support.models import contents, edit_json, edited_tensors, lora, make_adapt
 from support.processes import LLMCONV, run
 
 import llmconv
+from llmconv.commands.reference import LiveReference
 from llmconv.files import hub
 
 
@@ -144,3 +146,31 @@ def test_a_high_rank_adapter_is_not_held_in_memory(monkeypatch):
     tracemalloc.stop()
     factor = 4096 * 256 * 4
     assert peak < 6 * factor
+
+
+def test_two_golden_runs_on_one_file(base, cli, monkeypatch):
+    record, second = LiveReference.golden, []
+
+    def while_another_starts(*arguments):
+        monkeypatch.setattr(LiveReference, "golden", record)
+        second.append(cli("golden", "--model-dir", base, "--output", "g", "--force", code=2).err)
+        return record(*arguments)
+
+    monkeypatch.setattr(LiveReference, "golden", while_another_starts)
+    llmconv.golden(model_dir=base, output="g")
+    assert "another llmconv is writing g" in second[0]
+    assert sorted(os.listdir()) == ["base", "g"]
+    described = cli("inspect", "g", "--json").json
+    assert (described["kind"], described["facts"]["covers_every_weight"]) == ("golden", True)
+
+
+@pytest.mark.parametrize(("redirection", "code"), [("", 0), (">&- 2>&-", 0), (">/dev/full", 4)])
+def test_a_stdout_that_nobody_reads(base, redirection, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = ["sh", "-c", f'"$@" {redirection}', "sh", *LLMCONV, "convert", "--model-dir", base]
+    ran = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert ran.returncode == code, ran.stderr
+    assert "Traceback" not in ran.stderr
+    assert Path("trt_ckpt/llmconv.json").exists()

@@ -100,6 +100,31 @@ def test_one_pass_gives_the_bytes_of_two_and_next_commands_keep_the_flag(base, a
         assert "--trained-on nf4-double" in result.next_command
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "model", [{"hidden_size": 72, "intermediate_size": 16002}, {"family": "gpt2"}], ids=str
+)
+def test_validate_tells_the_rounded_base_from_the_others(cli, model, kind):
+    make_adapter(Path("lora"), make_model(Path("base"), **model), strength=0.05)
+    given = ["--adapter-dir", "lora", "--trained-on", kind]
+    cli("convert", *given, "--tp-size", 2)
+    cli("golden", *given, "--output", "g")
+    assert cli("inspect", "g", "--json").json["facts"]["trained_on"] == kind
+    cli("validate", *given, "--checkpoint-dir", "trt_ckpt")
+    for other in {None, *KINDS} - {kind}:
+        wrong = llmconv.merge(adapter_dir="lora", trained_on=other, force=True).output_dir
+        result = llmconv.validate(golden="g", merged_dir=wrong)
+        assert result.verdict == "mismatch"
+        assert any("--trained-on" in warning for warning in result.warnings)
+
+
+def test_the_cache_keeps_the_two_bases_apart(base, adapter):
+    given = {"model_dir": base, "adapter_dir": adapter}
+    merged = llmconv.merge(**given).output_dir
+    assert llmconv.validate(**given, merged_dir=merged).verified
+    assert not llmconv.validate(**given, merged_dir=merged, trained_on="nf4").verified
+
+
 def test_a_recipe_merges_again_when_the_key_is_added(base, adapter):
     Path("r.yaml").write_text("model_dir: base\nadapter_dir: lora\noutput_dir: out\n")
     weights, options = [], []

@@ -45,7 +45,9 @@ def rename(path, change):
 
 
 def merged_logits():
-    return logits(load(llmconv.merge(adapter_dir="lora", dtype="float32").output_dir))
+    merged = llmconv.merge(adapter_dir="lora", dtype="float32").output_dir
+    assert llmconv.validate(adapter_dir="lora", merged_dir=merged).verified
+    return logits(load(merged))
 
 
 @pytest.mark.parametrize("wrapper", WRAPPED)
@@ -56,6 +58,7 @@ def test_wrapped_keys_give_the_same_folder(base, adapter, wrapper):
         rename(base / "model.safetensors", WRAPPED[wrapper])
     merged = llmconv.merge(model_dir=base, adapter_dir=adapter).output_dir
     assert contents(merged) == contents(plain)
+    assert llmconv.validate(model_dir=base, adapter_dir=adapter, merged_dir=plain).verified
 
 
 def test_the_raw_state_dict_of_a_named_adapter(base, refused):
@@ -102,7 +105,7 @@ def multimodal(family):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "llava"])
-def test_a_multimodal_model_merges_but_does_not_convert(cli, refused, family):
+def test_a_multimodal_model_merges_and_validates_but_does_not_convert(cli, refused, family):
     multimodal(family).save_pretrained("base")
     read = transformers.AutoModelForImageTextToText.from_pretrained
     live = peft.get_peft_model(read("base"), lora())  # the vision tower and the projector too
@@ -113,6 +116,19 @@ def test_a_multimodal_model_merges_but_does_not_convert(cli, refused, family):
     ours, theirs = read("merged-bf16").state_dict(), live.merge_and_unload().state_dict()
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
     assert "multimodal" in refused("convert", "--adapter-dir", "lora")
+
+    cli("validate", "--adapter-dir", "lora", "--merged-dir", "merged-bf16")
+    with edited_tensors(Path("merged-bf16/model.safetensors")) as tensors:
+        unread = next(
+            name for name in tensors if "vis" in name and "mlp" in name and "weight" in name
+        )
+        tensors[unread][3, 5] += 0.01  # no text prompt reaches the vision tower
+    assert (
+        unread
+        in cli(
+            "validate", "--adapter-dir", "lora", "--merged-dir", "merged-bf16", "--json", code=1
+        ).out
+    )
 
 
 def make_classifier(base, task="SEQ_CLS", labels=1, **settings):
@@ -145,6 +161,8 @@ def test_a_classifier_merges_into_its_own_class(cli, refused, family, task, labe
     assert ran.json["next_command"] == "llmconv inspect merged-bf16"
     for words in (["--adapter-dir", "lora"], ["--model-dir", "merged-bf16"]):
         assert "classifier or reward model" in refused("convert", *words)
+    for words in (["--adapter-dir", "lora"], ["--model-dir", "base"]):
+        assert "classifier or" in refused("validate", *words, "--merged-dir", "merged-bf16")
 
 
 def test_a_reward_model_pads_as_it_was_trained_to(base):

@@ -239,7 +239,9 @@ class ValidateOptions(ReferenceOptions):
 class InspectOptions(Options):
     command_name = "inspect"
 
-    path: str | Path = option(REQUIRED, FOLDER_OR_ID, "A folder or a Hub id.", spelling="PATH")
+    path: str | Path = option(
+        REQUIRED, FOLDER_OR_ID, "A folder, golden file or Hub id.", spelling="PATH"
+    )
     revision: str | None = option(None, TEXT, "Its Hub branch, tag or commit.")
     gpu_memory: float | None = option(
         None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."

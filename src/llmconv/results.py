@@ -202,7 +202,7 @@ class ValidationResult:
 @dataclass(frozen=True, kw_only=True)
 class InspectResult:
     path: str
-    kind: str  # model, adapter, checkpoint or engine
+    kind: str  # model, adapter, checkpoint, engine or golden
     facts: dict[str, Any]
     next_command: str | None
 

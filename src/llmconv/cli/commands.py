@@ -1,6 +1,7 @@
 """The commands: each joins its options, its function in api.py, its help and its rendering."""
 
 import inspect
+import io
 import json
 import re
 import sys
@@ -15,7 +16,7 @@ from typer.core import TyperCommand
 
 from llmconv import api, options
 from llmconv.cli import console, render
-from llmconv.errors import InputError, as_llmconv_error
+from llmconv.errors import InputError, RunError, as_llmconv_error
 from llmconv.events import listening
 from llmconv.option_types import REQUIRED, Option, Options
 from llmconv.results import RunResult, ValidationResult, as_json
@@ -122,7 +123,7 @@ COMMANDS = (
     Command(
         options.InspectOptions,
         render.inspect,
-        "Describe a model, adapter, checkpoint or engine from headers.",
+        "Describe a model, adapter, checkpoint, engine or golden file.",
         "tiiuae/falcon-40b --gpu-memory 80",
     ),
     Command(
@@ -199,10 +200,18 @@ def _execute(
             render.error(error, as_object)
         raise typer.Exit(error.exit_code) from raised
     if _is_first_mpi_process():
-        if as_object:
-            print(json.dumps(as_json(result) | {"warnings": listener.warnings}, indent=2))
-        else:
-            show(result)
+        try:
+            if as_object:
+                print(json.dumps(as_json(result) | {"warnings": listener.warnings}, indent=2))
+            else:
+                show(result)
+        except OSError as error:  # such as a full disk. Exit 1 would read as a mismatch
+            sys.stdout = io.StringIO()
+            failed = RunError(
+                "the result could not be printed", found=str(error), fix="check where stdout goes"
+            )
+            render.error(failed, as_object=False)
+            raise typer.Exit(failed.exit_code) from error
     if isinstance(result, ValidationResult) and not result.verified:
         raise typer.Exit(1)
     if isinstance(result, RunResult) and result.failed:

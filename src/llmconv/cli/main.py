@@ -1,7 +1,6 @@
 """The `llmconv` program."""
 
 import gc
-import io
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ import typer
 
 from llmconv.cli import render
 from llmconv.cli.commands import COMMANDS, register
+from llmconv.cli.streams import outlive_readers
 from llmconv.errors import InputError
 from llmconv.version import __version__
 
@@ -77,9 +77,7 @@ def invoke(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make little garbage, and collecting it slows every start
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    outlive_readers()
     # A scheduler's or a closed terminal's signal must clear up as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:

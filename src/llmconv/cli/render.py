@@ -150,6 +150,8 @@ def _fact_rows(facts: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:
             yield from _fact_rows({k: v for k, v in value.items() if k != "kind"}, indent + "  ")
         elif isinstance(value, bool):
             yield label, "yes" if value else "no"
+        elif isinstance(value, float):
+            yield label, f"{value:g}"
         elif isinstance(value, int):
             text = byte_size(value) if "bytes" in key else f"{value:,}"
             yield label.replace(" bytes", "").replace("bytes ", ""), text

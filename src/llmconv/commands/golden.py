@@ -5,14 +5,19 @@ from llmconv.commands.reference import LiveReference
 from llmconv.errors import InputError
 from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
-from llmconv.store.output import check_file_destination, write_whole_file
+from llmconv.store.output import check_file_destination, claimed_file, write_whole_file
 from llmconv.validate.golden.file import Coverage, is_golden
 from llmconv.validate.golden.prompts import LengthLimits
 
 
 class GoldenJob(Job[GoldenResult]):
     def __init__(self, options: GoldenOptions) -> None:
-        self.options, output = options, options.output
+        self.options = options
+        self._check_output()
+        self._reference = LiveReference(options)
+
+    def _check_output(self) -> None:
+        options, output = self.options, self.options.output
         check_file_destination(output, [options.prompts] if options.prompts else [])
         if output.exists() and output.stat().st_size:
             if not is_golden(output):
@@ -22,15 +27,17 @@ class GoldenJob(Job[GoldenResult]):
                 )
             if not options.force:
                 raise InputError(f"{output} already exists", fix="pass --force to replace it")
-        self._reference = LiveReference(options)
 
     def run(self) -> GoldenResult:
         output = self.options.output
-        golden = self._reference.golden(
-            lambda facts: (LengthLimits(facts.positions, facts.positions), Coverage())
-        )
-        data = golden.to_bytes()
-        write_whole_file(output, data)
+        with claimed_file(output):
+            self._check_output()  # another run may have finished in the meantime
+            golden = self._reference.golden(
+                lambda facts: (LengthLimits(facts.positions, facts.positions), Coverage())
+            )
+            data = golden.to_bytes()
+            self._check_output()
+            write_whole_file(output, data)
         return GoldenResult(
             output=output,
             prompts=len(golden.rows.prompts),

@@ -1,5 +1,6 @@
 """llmconv inspect."""
 
+import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -50,6 +51,12 @@ _FEATURES = (
 
 
 def inspect_folder(options: InspectOptions) -> InspectResult:
+    if os.path.isfile(path := os.path.expanduser(options.path)):
+        from llmconv.commands.inspect_golden import inspect_golden  # only this needs numpy
+        from llmconv.validate.golden.file import is_golden
+
+        if is_golden(Path(path)):
+            return inspect_golden(Path(path))
     folder, gpu_memory = open_folder(options.path, options.revision), options.gpu_memory
     kind = kind_of(folder)
     if kind in ("checkpoint", "engine") and folder.root is None:

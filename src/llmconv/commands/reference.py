@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llmconv.commands.fine_tune import FineTune
-from llmconv.events import note
+from llmconv.errors import MachineError
+from llmconv.events import note, warn
+from llmconv.hf.model import own_class
 from llmconv.hf.prompt_file import read_prompts
 from llmconv.options import ReferenceOptions
 from llmconv.store.manifest import Provenance
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import cache
-from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.facts import ModelFacts, refuse_classifier
 from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits, PromptPlan
 
@@ -23,12 +25,27 @@ class LiveReference:
         self._options = options
         self._entries = read_prompts(options.prompts) if options.prompts else None
         self.fine_tune = fine_tune or FineTune(options)
+        model = self.fine_tune.merged
+        refuse_classifier(model.config)
+        if name := own_class(model.config, model.naming):
+            warn(
+                f"{model.config_label} names its own class {name}, whose code is never run; "
+                f"the reference is transformers' {model.model_type} model, which may differ"
+            )
+        if self.fine_tune.trained_on and package_version("bitsandbytes") is None:
+            raise MachineError(
+                "the reference for --trained-on needs bitsandbytes, which is not installed",
+                fix="pip install 'bitsandbytes>=0.50' (it needs no GPU)",
+            )
 
     def __str__(self) -> str:
         fine_tune = self.fine_tune
         adapters = "".join(f" + {folder.label}, unmerged" for folder in fine_tune.adapter_folders)
         place = "the GPU" if self._options.device == "cuda" else "the CPU"
-        return f"{fine_tune.base_folder.label}{adapters}, in transformers on {place}"
+        base = fine_tune.base_folder.label + (
+            f" in {fine_tune.trained_on}" if fine_tune.trained_on else ""
+        )
+        return f"{base}{adapters}, in transformers on {place}"
 
     def golden(self, needs: Needs) -> Golden:
         key = self._cache_key()
@@ -56,17 +73,18 @@ class LiveReference:
         fine_tune.fetch()
         with quietly():
             config = readable_config(base.config, base.config_label)
-            reference = Reference(base, config, fine_tune.adapters, device)
+            reference = Reference(base, config, fine_tune.adapters, device, fine_tune.trained_on)
             limits, coverage = needs(reference.facts)
             require_device(device)
             inputs = [snapshot.record() for snapshot in fine_tune.snapshots]
             return record(reference, self._entries, limits, coverage, inputs)
 
     def _cache_key(self) -> str:
-        libraries = ("torch", "transformers", "tokenizers", "peft")
+        libraries = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes")
         settings = {
             "prompts": [(e.text, e.messages, e.tools, e.ids) for e in self._entries or ()],
             "device": self._options.device,
+            "trained_on": self.fine_tune.trained_on,
             "packages": [package_version(name) for name in libraries],
         }
         return Provenance("reference", self.fine_tune.snapshots, settings).key

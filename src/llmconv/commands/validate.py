@@ -166,6 +166,15 @@ def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
     # A checkpoint's one input is often the merge of the reference's model and adapters.
     if len(made_from) == 1 and len(golden.description.inputs) > 1:
         return
+    ours, theirs = (
+        subject.manifest and subject.manifest.options.get("trained_on"),
+        golden.description.trained_on,
+    )
+    if made_from and ours != theirs:
+        warn(
+            f"{subject.folder.label} was made with --trained-on {ours or 'unset'}, "
+            f"and the reference has {theirs or 'it unset'}; they must agree"
+        )
     if made_from and [o.digest for o in made_from] != [o.digest for o in golden.description.inputs]:
         names = " + ".join(origin.location for origin in made_from)
         warn(

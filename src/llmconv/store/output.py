@@ -165,6 +165,16 @@ def clear_leftovers(destination: Destination) -> None:
             staging.clear_up()
 
 
+@contextmanager
+def claimed_file(path: Path) -> Iterator[None]:
+    """Keep other runs from this file while its contents are being worked out."""
+    with ExitStack() as stack:
+        with _unwritable(path):
+            stack.enter_context(_parents_of(path))
+            stack.enter_context(_locked(path.with_name(f".{path.name}{_HIDDEN}lock"), path))
+        yield
+
+
 def write_whole_file(path: Path, data: bytes) -> None:
     """Replace one file in a single step."""
     partial = path.with_name(f".{path.name}{_HIDDEN}{os.getpid()}")
@@ -240,7 +250,7 @@ def _locked(lock: Path, label: Path) -> Iterator[None]:
             except BlockingIOError:
                 raise InputError(
                     f"another llmconv is writing {label}",
-                    fix="wait for it, or choose another --output-dir; under mpirun, pass --mpi",
+                    fix="wait for it, or choose another output; under mpirun, convert needs --mpi",
                 ) from None
             except OSError as error:  # some cluster file systems are mounted without locks
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):

@@ -140,9 +140,13 @@ def skeleton(
     attention: str | None = "sdpa" if config["model_type"] == "falcon" else "eager"
     if fused and config["model_type"] != "gpt2":
         attention = None  # transformers' own choice, which is SDPA wherever it can be
+    sees_images = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM
+    if sees_images and config.get("vision_config"):
+        auto = transformers.AutoModelForImageTextToText
     try:
         with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(
+            model = auto.from_config(
                 loaded,
                 attn_implementation=attention,
                 dtype=TORCH_DTYPES[dtype],

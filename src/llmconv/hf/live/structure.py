@@ -8,6 +8,8 @@ import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from llmconv.hf.names import unwrapped
+
 
 def decoder_layers(model: Any) -> Any:
     count = model.config.get_text_config().num_hidden_layers
@@ -44,8 +46,8 @@ def live_namer(model: Any) -> Callable[[str], str]:
         return sum(".".join(parts[:end]) in modules for end in range(1, len(parts) + 1))
 
     def live_name(stored: str) -> str:
-        name = stored.removeprefix("_orig_mod.")
-        name = re.sub(r"^(lm_head|embed_out)\b", head, name)  # NeoX's differs between releases
+        # NeoX's head has another name in each release.
+        name = re.sub(r"^(lm_head|embed_out)\b", head, unwrapped(stored))
         return max((rename(name), name, f"{model.base_model_prefix}.{name}"), key=depth)
 
     return live_name

@@ -3,7 +3,8 @@
 from itertools import cycle
 
 from llmconv.errors import InputError
-from llmconv.files.documents import Document
+from llmconv.files.documents import Document, Json
+from llmconv.hf.config import architecture_of, is_classifier
 from llmconv.trtllm.classes import class_of, has_class_for
 from llmconv.trtllm.config import CheckpointConfig
 
@@ -90,3 +91,13 @@ def _check(facts: ModelFacts, architecture: str, sizes: tuple[int, ...], subject
                 fix="compare it with the model and adapter that it was made from, "
                 "or their golden file",
             )
+
+
+def refuse_classifier(config: Json) -> None:
+    if is_classifier(config):
+        raise InputError(
+            f"this is a classifier or reward model ({architecture_of(config)}), "
+            "which llmconv cannot validate",
+            cause="validation compares next-token probabilities, and it has no vocabulary head",
+            fix="compare the merged folder's scores with PEFT's on inputs of your own",
+        )

@@ -94,6 +94,7 @@ class Description(Document):
     tokenizer_files: str | None = None
     tokenizer: TokenizerRecord | None = None
     stop_ids: StopIds | None = None
+    trained_on: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Adapters in the reference. All their arithmetic is PEFT's; none is shared with `merge`."""
 
 import dataclasses
+import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -15,22 +17,19 @@ from llmconv.hf.adapter import KEY_PREFIX, Adapter
 from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
-from llmconv.hf.names import is_old_buffer
+from llmconv.hf.names import is_old_buffer, unwrapped
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
+# PEFT's dictionaries of one entry for each adapter. A raw state dict has that entry's name too.
+_SLOTS = r"\.(?:lora_\w+|ia3_l|trainable_tokens_\w+|ranknum)"
+_TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
 
 def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
     head = name_of(model.module.get_output_embeddings(), model.module)
-    live_name = live_namer(model.module)
-    state = {
-        KEY_PREFIX + live_name(key.removeprefix(KEY_PREFIX)): read_tensor(
-            adapter.weights, key
-        ).float()
-        for key in adapter.weights.tensors
-    }
+    state = _as_peft_saves_it(adapter, live_namer(model.module))
     try:
         wrapped = peft.get_peft_model(model.module, _config(adapter, head))
         before = {parameter: parameter._version for parameter in model.module.parameters()}
@@ -42,6 +41,20 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"it would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
+
+
+def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
+    """The adapter's tensors, without the marks of wrappers or of its name in training."""
+    names = {key: live_name(key) for key in adapter.weights.tensors}
+    trained_as = next((m[1] for name in names.values() if (m := _TRAINED_AS.search(name))), None)
+    state = {}
+    for key, name in names.items():
+        if trained_as:
+            after_slot = rf"(?:({_SLOTS})|\.modules_to_save)\.{re.escape(trained_as)}(?=\.|$)"
+            name = re.sub(after_slot, r"\1", name)
+            name = re.sub(r"(?<=lora_magnitude_vector)\.weight$", "", name)
+        state[KEY_PREFIX + name] = read_tensor(adapter.weights, key).float()
+    return state
 
 
 class PeftMerged(Weights):
@@ -109,11 +122,12 @@ def _config(adapter: Adapter, head: str) -> Any:
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.config["peft_type"]]
     known = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     values = {k: v for k, v in adapter.config.items() if k in known and v is not None}
-    for key in ("target_modules", "modules_to_save"):
+    for key in ("target_modules", "modules_to_save", "target_parameters"):
         if isinstance(values.get(key), list):
-            values[key] = [
-                head if name in ("lm_head", "embed_out") else name for name in values[key]
-            ]
+            names = map(unwrapped, values[key])
+            values[key] = [head if name in ("lm_head", "embed_out") else name for name in names]
+    for key in values.keys() & {"rank_pattern", "alpha_pattern"}:
+        values[key] = {unwrapped(pattern): value for pattern, value in values[key].items()}
     if "init_lora_weights" in known:
         values["init_lora_weights"] = True  # the other kinds look at weights that are not loaded
     return kind(**values | {"task_type": None, "inference_mode": True})

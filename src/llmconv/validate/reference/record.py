@@ -79,6 +79,7 @@ def record(
         tokenizer_files=files_digest(folders),
         tokenizer=None if tokenizer is None else describe_tokenizer(tokenizer),
         stop_ids=reference_stop_ids(folders, tokenizer),
+        trained_on=reference.trained_on,
     )
     return Golden(description, runs.columns, runs.traces, weights).as_stored()
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from llmconv.files.documents import Json
-from llmconv.hf.adapter import KEY_PREFIX, Adapter
+from llmconv.hf.adapter import Adapter
 from llmconv.hf.live.loading import load_config
 from llmconv.hf.live.streaming import StreamedModel, skeleton
 from llmconv.hf.live.structure import live_namer
@@ -22,20 +22,32 @@ from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES
 if TYPE_CHECKING:
     from llmconv.validate.reference.adapters import PeftMerged
 
-_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save)\b")
+_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.(?!weight)[^.]+)?)\b")
 
 
 class Reference:
     """`config` is the base's, in the spelling that transformers is to read."""
 
     def __init__(
-        self, base: StoredModel, config: Json, adapters: Sequence[Adapter], device: str
+        self,
+        base: StoredModel,
+        config: Json,
+        adapters: Sequence[Adapter],
+        device: str,
+        trained_on: str | None = None,
     ) -> None:
         self.base, self.adapters, self.device = base, adapters, device
+        self.trained_on = trained_on
         self._where = where = base.config_label
         self.skeleton = skeleton(config, where)
         says_tied = load_config(config, where).tie_word_embeddings
-        self.stored = StoredWeights(base, self.skeleton, says_tied)
+        if trained_on:
+            from llmconv.validate.reference.nf4 import NF4Weights
+
+            double = trained_on == "nf4-double"
+            self.stored: StoredWeights = NF4Weights(base, self.skeleton, says_tied, double)
+        else:
+            self.stored = StoredWeights(base, self.skeleton, says_tied)
         self._configs = [config]  # then one for the model after each adapter
         for adapter in adapters:
             self._configs.append(self._resized(self._configs[-1], adapter))
@@ -46,7 +58,7 @@ class Reference:
         """An adapter that adds tokens saves the whole embedding or head, with its new rows."""
         live_name, ends = live_namer(self.skeleton), (self.stored.embedding, self.stored.head)
         for key, info in adapter.weights.tensors.items():
-            if _WRAPPERS.sub("", live_name(key.removeprefix(KEY_PREFIX))) in ends:
+            if _WRAPPERS.sub("", live_name(key)) in ends:
                 size = {"vocab_size": info.rows}
                 if isinstance(text := config.get("text_config"), dict):
                     return config | {"text_config": text | size}

@@ -9,7 +9,7 @@ from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, transposed_weights
 from llmconv.hf.stored import open_stored_model
 from llmconv.store.manifest import read_manifest
-from llmconv.validate.golden.facts import ModelFacts, check_model_fits
+from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_classifier
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
@@ -25,6 +25,7 @@ class MergedSubject(Subject):
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
         stored = open_stored_model(folder)
+        refuse_classifier(stored.config)
         stored.files.fetch()
         with quietly():
             # The config is not translated, so that it is read as the user's transformers reads it.

@@ -1,0 +1,28 @@
+"""Standard streams that nobody reads. `llmconv validate | head -1` must keep its exit code."""
+
+import io
+import os
+import sys
+from typing import Any
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def outlive_readers() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # closed from the start, so the next file opened would take its number
+            raw = _Forgiving(os.devnull, "w")
+        else:
+            raw = _Forgiving(stream.fileno(), "w", closefd=False)
+        encoding = stream.encoding if stream else None
+        text = io.TextIOWrapper(
+            io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True
+        )
+        setattr(sys, name, text)
