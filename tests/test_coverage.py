@@ -147,6 +147,89 @@ def test_a_merge_by_peft_verifies_and_a_fault_in_it_does_not(stored, loaded, how
     ]
 
 
+def test_peft_rounds_an_adapted_embedding_once_more(base):
+    make_adapter(Path("lora"), base, lora(target_modules=["q_proj", "v_proj", "embed_tokens"]))
+    live = peft.PeftModel.from_pretrained(load(base).bfloat16(), "lora")
+    live.merge_and_unload().save_pretrained("theirs")
+    assert validate(adapter_dir="lora", merged_dir="theirs").verified
+
+
+def test_one_merge_after_another(base, adapter):
+    make_adapter(Path("second"), base, lora(target_modules=["q_proj", "v_proj"]), seed=2)
+    llmconv.merge(model_dir=base, adapter_dir=adapter, output_dir="one")
+    llmconv.merge(model_dir="one", adapter_dir="second", output_dir="two")
+    assert validate(model_dir=base, adapter_dir=[adapter, "second"], merged_dir="two").verified
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_fold_in_a_finer_dtype_than_the_merge(dtype):
+    make_model(Path("base"), "gpt2", scale_attn_by_inverse_layer_idx=True, num_hidden_layers=3)
+    make_adapter(Path("lora"), Path("base"))
+    llmconv.convert(model_dir=llmconv.merge(adapter_dir="lora").output_dir, dtype=dtype)
+    assert validate(adapter_dir="lora").verified
+
+
+@pytest.mark.parametrize(
+    ("fault", "has_manifest"), [("scale", False), ("noise", True), ("noise in checkpoint", True)]
+)
+def test_a_fault_in_every_adapted_matrix_does_not_pass_as_rounding(
+    base, adapter, fault, has_manifest
+):
+    subject = {"merged_dir": llmconv.merge(model_dir=base, adapter_dir=adapter).output_dir}
+    file = subject["merged_dir"] / "model.safetensors"
+    if "checkpoint" in fault:
+        llmconv.convert(model_dir=subject.pop("merged_dir"))
+        file = RANK0
+    if not has_manifest:
+        (file.parent / "llmconv.json").unlink()
+    with edited_tensors(file) as tensors:
+        for name, tensor in tensors.items():
+            if ".layers." in name and tensor.ndim == 2:
+                factor = 1.008 if fault == "scale" else 1 + 0.002 * torch.randn(tensor.shape)
+                tensors[name] = (tensor.float() * factor).bfloat16()
+    result = validate(model_dir=base, adapter_dir=adapter, **subject)
+    assert "wrong_weight_rows" in failed(result)
+    assert fault != "scale" or "times the reference's" in result.causes[0]
+
+
+def test_a_trained_head_that_the_config_calls_tied():
+    base = make_model(Path("base"), tie_word_embeddings=True)
+    make_adapter(Path("lora"), base, lora(modules_to_save=["lm_head"]))
+    merged = llmconv.merge(adapter_dir="lora").output_dir
+    assert validate(adapter_dir="lora", merged_dir=merged).verified
+    edit_json(merged / "config.json", tie_word_embeddings=True)
+    assert "tie_word_embeddings" in validate(adapter_dir="lora", merged_dir=merged).causes[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_last_layernorm": False},
+        {"use_input_layernorm_in_first_layer": False},
+        {"layer_idx_offset": 1},
+    ],
+)
+def test_switches_that_the_executor_lacks_are_refused(base, change):
+    llmconv.convert(model_dir=base)
+    edit_json(CONFIG, **change)
+    with pytest.raises(llmconv.InputError, match=next(iter(change))):
+        validate(model_dir=base)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "check"),
+    [
+        ("config.json", {"sliding_window": 40}, "wrong_settings"),
+        ("config.json", {"architectures": ["Qwen2ForCausalLM"]}, "wrong_settings"),
+        ("generation_config.json", {"eos_token_id": None}, "wrong_stop_ids"),
+    ],
+)
+def test_keys_that_only_a_server_reads(base, adapter, file, change, check):
+    merged = llmconv.merge(model_dir=base, adapter_dir=adapter).output_dir
+    edit_json(merged / file, **change)
+    assert failed(validate(model_dir=base, adapter_dir=adapter, merged_dir=merged)) == {check}
+
+
 def test_float32_norms_beside_16_bit_matrices():
     model = make_model(Path("base"))
     with edited_tensors(model / "model.safetensors") as tensors:

@@ -130,7 +130,7 @@ def test_logits_that_are_not_finite_fail(cli, engine):
     checks = cli(
         *words, "--json", "--max-kl", 9, "--max-logit-error", 99, "--report", "r.html", code=1
     ).json["checks"]
-    assert (checks[0]["name"], checks[0]["passed"]) == ("nonfinite_positions", False)
+    assert "nonfinite_positions" in [check["name"] for check in checks if not check["passed"]]
 
 
 def test_an_adapter_below_the_noise_is_inconclusive(cli, doubles, tuned, tmp_path):

@@ -180,3 +180,10 @@ def test_a_recipe_that_fails_earlier_turns_its_report_red(cli, base):
     assert verdicts() == {"error"}
     cli(*words)  # nothing else changed, but the reports must be written again
     assert verdicts() == {"verified"}
+
+
+def test_a_recipe_that_is_refused_turns_its_report_red(cli, base):
+    Path("r.yaml").write_text("model_dir: base\nvalidate: {report: r.json}\n")
+    cli("run", "r.yaml", "--until", "validate")
+    cli("run", "r.yaml", "--set", "convert.tp_size=0", code=2)
+    assert json.loads(Path("r.json").read_text())["verdict"] == "error"

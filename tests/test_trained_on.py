@@ -102,7 +102,7 @@ def test_one_pass_gives_the_bytes_of_two_and_next_commands_keep_the_flag(base, a
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "model", [{"hidden_size": 72, "intermediate_size": 16002}, {"family": "gpt2"}], ids=str
+    "model", [{"hidden_size": 72, "intermediate_size": 4002}, {"family": "gpt2"}], ids=str
 )
 def test_validate_tells_the_rounded_base_from_the_others(cli, model, kind):
     make_adapter(Path("lora"), make_model(Path("base"), **model), strength=0.05)

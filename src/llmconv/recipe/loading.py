@@ -1,7 +1,7 @@
 """Reads a recipe file into the commands' own options. An error points at the line."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,10 +63,7 @@ class Recipe:
 
 
 def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
-    lines: Lines = {}
-    values = _read_yaml(path, lines)
-    for key, value in overrides:
-        _override(values, lines, tuple(key.replace("-", "_").split(".")), value)
+    values, lines = _read(path, overrides)
 
     def checked(given: Json, known: dict[str, Option], *section: str) -> Json:
         result = {}
@@ -92,6 +89,25 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     top.pop("format", None)
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
     return Recipe(top, output, sections, sections["build"].pop("optional", False))
+
+
+def reports_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:
+    """The report files, as far as they can be read from a recipe that is refused."""
+    for name in ("validate", "validate_engine"):
+        with suppress(InputError):
+            section, declared = _read(path, overrides)[0].get(name), _SECTIONS[name]["report"]
+            if isinstance(section, dict) and section.get("report"):
+                yield from _relative_to(
+                    path.parent, declared, declared.parse(section["report"], name)
+                )
+
+
+def _read(path: Path, overrides: Iterable[tuple[str, object]]) -> tuple[Json, Lines]:
+    lines: Lines = {}
+    values = _read_yaml(path, lines)
+    for key, value in overrides:
+        _override(values, lines, tuple(key.replace("-", "_").split(".")), value)
+    return values, lines
 
 
 def _read_yaml(path: Path, lines: Lines) -> Json:

@@ -19,7 +19,7 @@ from llmconv.events import note, remembering_warnings
 from llmconv.files.documents import json_bytes, read_json
 from llmconv.files.folders import local_folder
 from llmconv.options import STAGES, RunOptions
-from llmconv.recipe.loading import Recipe, load_recipe
+from llmconv.recipe.loading import Recipe, load_recipe, reports_named_in
 from llmconv.results import RunResult, StageResult
 from llmconv.store.manifest import file_digest
 from llmconv.store.output import Destination, write_whole_file
@@ -31,7 +31,8 @@ _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
 
 
 def run_recipe(given: RunOptions) -> RunResult:
-    recipe = load_recipe(given.recipe, given.overrides)
+    with red_on_failure(() if given.dry_run else reports_named_in(given.recipe, given.overrides)):
+        recipe = load_recipe(given.recipe, given.overrides)
     # The reports of the stages that have not passed yet. An earlier run may have left them green.
     pending = {
         stage: recipe.sections[stage.replace("-", "_")].get("report", ())

@@ -74,7 +74,7 @@ class CheckpointConfig(Section):
     intermediate_size: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
     hidden_act: str = "gelu"
-    norm_epsilon: float = 1e-5
+    norm_epsilon: NonNegativeFloat = 1e-5
     use_parallel_embedding: bool = False
     embedding_sharding_dim: Literal[0, 1] = 0
     mapping: Mapping = Field(default_factory=lambda: Mapping.model_validate({}))

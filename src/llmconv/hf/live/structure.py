@@ -41,14 +41,14 @@ def live_namer(model: Any) -> Callable[[str], str]:
     modules = {name for name, _ in model.named_modules()}
     head, rename = name_of(model.get_output_embeddings(), model), _renaming_on_load(model)
 
-    def depth(name: str) -> int:
+    def unknown_parts(name: str) -> int:
         parts = name.split(".")
-        return sum(".".join(parts[:end]) in modules for end in range(1, len(parts) + 1))
+        return sum(".".join(parts[:end]) not in modules for end in range(1, len(parts) + 1))
 
     def live_name(stored: str) -> str:
         # NeoX's head has another name in each release.
         name = re.sub(r"^(lm_head|embed_out)\b", head, unwrapped(stored))
-        return max((rename(name), name, f"{model.base_model_prefix}.{name}"), key=depth)
+        return min((rename(name), name, f"{model.base_model_prefix}.{name}"), key=unknown_parts)
 
     return live_name
 

@@ -14,8 +14,9 @@ from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
 
 _UNMODELLED_SWITCHES = (
     "qk_layernorm", "inner_layernorm", "norm_before_bmm1", "residual_mlp", "use_logn_attn",
-    "remove_duplicated_kv_heads", "is_pruned", "fc_after_embed",
+    "remove_duplicated_kv_heads", "is_pruned", "fc_after_embed", "layer_idx_offset",
 )  # fmt: skip
+_MODELLED_ONLY_IF_ON = ("use_last_layernorm", "use_input_layernorm_in_first_layer")
 
 
 @cache
@@ -48,4 +49,7 @@ def unmodelled(config: CheckpointConfig) -> str | None:
         return "a mixture of experts"
     if config.mapping.cp_size > 1:
         return "context parallelism"
+    for key in _MODELLED_ONLY_IF_ON:
+        if not (config.model_extra or {}).get(key, True):
+            return f"{key} = false"
     return next((key for key in _UNMODELLED_SWITCHES if config.other(key)), None)

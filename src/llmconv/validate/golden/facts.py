@@ -39,6 +39,8 @@ class ModelFacts(Document):
     head_norm_epsilon: float | None = None  # of the norms on query and key heads
     adopts_tanh_gelu: bool = False
     fold: str | None = None  # see reference/known_differences.py
+    architectures: list[str] = []  # noqa: RUF012  (its class, and the names in its config)
+    unmasked_window: int | None = None  # no mask applies it, but the KV cache may
 
     @property
     def rotary_tables_by_layer(self) -> list[tuple[RotaryTable, RotaryTable]] | None:

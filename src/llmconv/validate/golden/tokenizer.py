@@ -23,6 +23,7 @@ class TokenizerRecord(Document):
 class StopIds(Document):
     required: list[int]  # the ids that the model was last trained to end with
     allowed: list[int]  # every id that the base or an adapter names as an end
+    in_generation_config: bool = False  # and not only in config.json
 
 
 def files_digest(folders: Sequence[Folder]) -> str | None:
@@ -40,7 +41,7 @@ def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
     template = tokenizer.chat_template
     named = template if isinstance(template, dict) else {"default": template} if template else {}
     templates = {
-        name: text.replace("\r\n", "\n").removesuffix("\n") for name, text in named.items()
+        name: str(text).replace("\r\n", "\n").removesuffix("\n") for name, text in named.items()
     }
     return TokenizerRecord(
         vocabulary=_digest(tokenizer.get_vocab()),
@@ -50,8 +51,10 @@ def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
     )
 
 
-def stated_stop_ids(folder: Folder) -> list[int] | None:
-    """The ids at which transformers' generate(), and a server, end an answer."""
+def stated_stop_ids(folder: Folder, strict: bool = False) -> list[int] | None:
+    """The ids that end an answer. generate() is `strict`: a generation config hides the config."""
+    if strict and "generation_config.json" in folder.names:
+        return _ids_in(folder, "generation_config.json")
     found = (_ids_in(folder, name) for name in ("generation_config.json", "config.json"))
     return next(filter(None, found), None)
 
@@ -65,7 +68,9 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
     changed = [ids for ids in by_adapters if ids and ids != base]
     required = changed[-1] if changed else eos if eos and before != after else base
     allowed = {*base, *_ids_in(folders[0], "config.json"), *eos}.union(*by_adapters)
-    return StopIds(required=required, allowed=sorted(allowed)) if required else None
+    stated = any(_ids_in(folder, "generation_config.json") for folder in folders)
+    stops = StopIds(required=required, allowed=sorted(allowed), in_generation_config=stated)
+    return stops if required else None
 
 
 def _ids_in(folder: Folder, name: str) -> list[int]:

@@ -43,6 +43,7 @@ class WeightEntry(Document):
     # stored: as it is in the base's or the adapter's file. computed: by an adapter's arithmetic.
     # folded: a second entry for the tensor, as a checkpoint holds it; see known_differences.py.
     origin: Origin = "stored"
+    merges: NonNegativeInt = 0  # how many adapters' arithmetic it goes through
     factor: PositiveFloat = 1.0  # by which a checkpoint's folded rows are larger
     rounded_in: tuple[str, ...] = ()  # the dtypes in which rounding changes it
     sampled: NonNegativeInt = 0  # how many of the rows that the adapters change most are kept

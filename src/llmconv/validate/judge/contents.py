@@ -1,8 +1,12 @@
 """The checks on what a subject holds: its weights, its settings and its adapter."""
 
+import os
 from dataclasses import dataclass, field
 
+from llmconv.events import Silent, listening
+from llmconv.files.folders import local_folder
 from llmconv.results import WeightFault
+from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.validate.golden.file import BASE, EXACT_GELU, Golden
 from llmconv.validate.golden.measures import finite
 from llmconv.validate.judge import adapter, diagnosis
@@ -73,7 +77,13 @@ def _check_weights(
     if (pairings := subject.paired_rows(golden)) is None:
         findings.skip("wrong_weight_rows", because=_UNREADABLE)
         return StoredFindings()
-    compared = compare_weights(golden, pairings, subject.dtype, precision)
+    rounded_once = _is_llmconvs_own_merge(golden, subject, precision)
+    compared = compare_weights(golden, pairings, subject.dtype, precision, rounded_once)
+    if golden.has_adapter and not rounded_once and compared.slack >= 1 and not compared.faults:
+        findings.notes.append(
+            "Its weights were rounded more than once, as in a 16-bit merge, so the bounds are "
+            "wider, and a change as small as that rounding would pass."
+        )
     findings.at_most("wrong_weight_rows", compared.wrong_rows, 0)
     is_folded = any(p.reference and p.reference.entry.origin == "folded" for p in pairings)
     unfolded = subject.config is not None and golden.facts.fold == "epsilon" and not is_folded
@@ -84,6 +94,21 @@ def _check_weights(
         adapter.shares_in_weights(adapter.sketched_samples(pairings, precision)),
         unfolded,
     )
+
+
+def _is_llmconvs_own_merge(golden: Golden, subject: Subject, precision: str) -> bool:
+    """Whether the manifests say that it was rounded once, from the reference's very inputs."""
+    manifest = subject.manifest
+    if manifest and len(manifest.inputs) == 1 and os.path.isdir(manifest.inputs[0].location):
+        source = InputSnapshot.of("model", local_folder(manifest.inputs[0].location))
+        with listening(Silent()):
+            earlier = read_manifest(source.folder)
+        if earlier and source.record().digest == manifest.inputs[0].digest:
+            manifest = earlier
+    if manifest is None or manifest.options.get("dtype") not in ("float32", precision):
+        return False
+    ours, theirs = ([i.digest for i in each.inputs] for each in (manifest, golden.description))
+    return golden.has_adapter and ours == theirs
 
 
 def _check_settings(golden: Golden, subject: Subject, findings: Findings) -> None:
@@ -153,7 +178,10 @@ def explain(
 ) -> None:
     """Add the causes of a mismatch, the most telling first. `symptoms` come from the outputs."""
     fix = _MAKE_AGAIN[subject.kind]
-    in_adapter, adapter_fix = adapter.explain_loss(shares)
+    # A tensor that is scaled as a whole moves the adapter's share, though that is not the cause.
+    scaled = {fault.reference for fault in stored.faults if " times " in fault.problem}
+    lost = {share.tensor for share in shares if share.is_lost and share.is_of_tensor}
+    in_adapter, adapter_fix = adapter.explain_loss([] if scaled and lost <= scaled else shares)
     findings.explain(in_adapter, adapter_fix)
     findings.explain(diagnosis.causes_in_config(golden.facts, subject), fix)
     findings.explain(diagnosis.causes_in_weights(stored.faults), adapter_fix if in_adapter else fix)

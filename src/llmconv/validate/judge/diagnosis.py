@@ -89,7 +89,7 @@ def causes_in_states(
 ) -> list[str]:
     """`expected` and `found` are the sketches at the first site that diverges."""
     if not np.isfinite(found).all():
-        return ["Its values there are not finite: a weight is NaN or infinite."]
+        return ["Its values there are NaN or infinite."]
     error = (found - expected).astype(np.float64)
     size = np.linalg.norm(error)
     if np.linalg.norm(error - error.mean(axis=0)) < _EXPLAINED * size:

@@ -17,6 +17,11 @@ def wrong_settings(facts: ModelFacts, own: Settings, longest: int) -> list[str]:
     found += _wrong_rotary(facts, own)
     if own.positions < longest:
         found.append(f"Wrong length: it has {own.positions} positions, and the model {longest}.")
+    if own.architecture and facts.architectures and own.architecture not in facts.architectures:
+        found.append(_differs("architecture", own.architecture, facts.architectures[0]))
+    window = own.unmasked_window
+    if window and window < longest and window != facts.unmasked_window and facts.architectures:
+        found.append(_differs("sliding_window", window, facts.unmasked_window))
     epsilons = facts.norm_epsilons or ([facts.norm_epsilon] if facts.norm_epsilon else [])
     compared = [("norm epsilon", own.norm_epsilons, epsilons)]
     if own.head_norm_epsilon and facts.head_norm_epsilon:

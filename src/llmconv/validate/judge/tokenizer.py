@@ -65,7 +65,8 @@ def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
 
 
 def _check_stop_ids(golden: Golden, folder: Folder, findings: Findings) -> None:
-    theirs, ours = golden.description.stop_ids, stated_stop_ids(folder)
+    theirs = golden.description.stop_ids
+    ours = stated_stop_ids(folder, strict=bool(theirs and theirs.in_generation_config))
     if theirs is None:
         findings.skip(_STOPS, because="the reference names no end-of-sequence id")
     elif ours is None and "model_type" not in folder.json("config.json"):

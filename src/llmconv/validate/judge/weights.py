@@ -6,7 +6,8 @@ explains. How much that is depends on how the subject was made:
 - A tensor that is only copied and cast has one right value, and must have it.
 - One that an adapter or a fold computes can round the other way where the arithmetic differs in
   its last bits: rarely after a float32 merge, and often after one in 16 bits. A tool rounds all
-  such tensors alike, so the typical one tells how often, and the others are held to that.
+  tensors of one kind alike, so the typical one tells how often, and the others are held to that.
+  llmconv's own merge is known to be in float32. Rounding never scales a tensor as a whole.
 
 Errors are measured in steps: the dtype's largest relative spacing times the row's length. One
 rounding of every value in a row moves its sketch with a variance of about 0.043 squared steps.
@@ -35,6 +36,9 @@ _MARGIN = 32  # on the typical tensor's variance, since adapters change some ten
 # The least and the most variance that is allowed, by a tensor's origin. A stored tensor can differ
 # only where it went to bfloat16 by way of float16.
 _VARIANCE = {"stored": (0.0, 1 / 8), "computed": (2**-14, 1 / 2), "folded": (2**-14, 1 / 2)}
+_MOST_AFTER_FLOAT32_MERGE = 2**-8
+_REFOLDED = 1 / 8  # for a fold that was rounded to a finer dtype than the reference's
+_LARGEST_BIAS = 1 / 4  # in steps: DoRA's or IA3's factors, rounded to 16 bits, may lean one way
 _RARE_FLIPS = 2**-12  # the share of values that two float32 merges may round differently
 _SHOWN_RUNS = 8
 
@@ -47,6 +51,10 @@ class WeightComparison:
     # How far the right rows are from the rounded reference, as a multiple of its own rounding.
     # The bounds on logits grow with it: 0 makes them as tight as float32 allows.
     slack: float
+
+
+# A tensor's origin, whether it is a layer's (not a table), and how many adapters compute it.
+_Kind = tuple[str, bool, int]
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,13 @@ class _Rows:
         if reference is None or reference.entry.origin != "stored":
             return reference.entry.origin if reference else None
         return "stored" if self.dtype == "bfloat16" and self.dtype in reference.sketches else None
+
+    @property
+    def kind(self) -> _Kind | None:
+        if self.origin is None or self.pairing.reference is None:
+            return None
+        entry = self.pairing.reference.entry
+        return self.origin, entry.kind not in ("tokens", "positions"), entry.merges
 
     @cached_property
     def lengths(self) -> Array:
@@ -111,25 +126,36 @@ class _Rows:
         touched = -count * math.expm1(-noise.flip_rate * stored.width)
         too_large = self.squares[~wrong].sum() > mean * count
         too_many = np.count_nonzero(self.excess[~wrong]) > touched + _SIGMAS * touched**0.5 + 3
-        return np.asarray(self.excess > 0 if too_large or too_many else wrong)
+        all_wrong = too_large or too_many or self._is_scaled(~wrong)
+        return np.asarray(self.excess > 0 if all_wrong else wrong)
+
+    def _is_scaled(self, among: Array) -> bool:
+        """Whether these rows' errors lean with their values, by more than chance would have it."""
+        values = (self.pairing.expected(self.dtype) / (self.lengths + 1e-30))[among]
+        errors = (self.pairing.errors(self.dtype) / self.steps)[among]
+        if len(values) < 16 or not (size := values @ values):
+            return False
+        slope = errors @ values / size
+        chance = np.linalg.norm((errors - slope * values) * values) / size
+        return bool(abs(slope) > _LARGEST_BIAS + _SIGMAS * chance)
 
 
 def compare_weights(
-    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounded_once: bool
 ) -> WeightComparison:
     """`dtype` is that of most stored tensors, and `precision` the coarsest that all values fit."""
-    comparison = _compare(golden, pairings, dtype, precision)
+    comparison = _compare(golden, pairings, dtype, precision, rounded_once)
     # One damaged value can be all that keeps a float16 copy of a bfloat16 merge from fitting
     # bfloat16. Judged by that dtype, the fault is that value and not every adapted tensor.
     for coarser in golden.description.coverage.sketch_dtypes if comparison.faults else ():
         if _SPACING[coarser] > _SPACING.get(precision, 0):
-            other = _compare(golden, pairings, dtype, coarser)
+            other = _compare(golden, pairings, dtype, coarser, rounded_once)
             comparison = other if 0 < other.wrong_rows < comparison.wrong_rows / 2 else comparison
     return comparison
 
 
 def _compare(
-    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounded_once: bool
 ) -> WeightComparison:
     def in_best_dtype(pairing: Pairing) -> _Rows:
         """Norms may be kept in float32 beside 16-bit matrices, rounded or not."""
@@ -139,11 +165,11 @@ def _compare(
         )
 
     measured = list(map(in_best_dtype, pairings))
-    noise = _allowed_noise(measured)
+    noise = _allowed_noise(measured, rounded_once, refolded=dtype != precision)
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[_Rows, Array]]] = defaultdict(list)
     right = []
     for rows in measured:
-        if (mask := rows.wrong(noise.get(rows.origin, _Noise()))).any():
+        if (mask := rows.wrong(noise.get(rows.kind, _Noise()))).any():
             wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows, mask))
         else:
             right.append(rows if rows.dtype == precision else _Rows(rows.pairing, precision))
@@ -152,27 +178,34 @@ def _compare(
     return WeightComparison(faults, sum(fault.count for fault in faults), values, _slack(right))
 
 
-def _allowed_noise(measured: Sequence[_Rows]) -> dict[str | None, _Noise]:
-    """By origin: the noise of the median matrix, with a margin."""
-    by_tensor: dict[tuple[str, str, int], list[Array]] = defaultdict(list)
+def _allowed_noise(
+    measured: Sequence[_Rows], rounded_once: bool, refolded: bool
+) -> dict[_Kind | None, _Noise]:
+    """For each kind of tensor: the noise of its median matrix, with a margin."""
+    by_tensor: dict[tuple[_Kind, str, int], list[Array]] = defaultdict(list)
     for rows in measured:
         reference, width = rows.pairing.reference, rows.pairing.stored.width
-        if rows.origin and reference and width > 1:
-            by_tensor[rows.origin, reference.entry.name, width].append(rows.squares)
+        if rows.kind and reference and width > 1:
+            by_tensor[rows.kind, reference.entry.name, width].append(rows.squares)
     variances, rates = defaultdict(list), defaultdict(list)
-    for (origin, _, width), parts in by_tensor.items():
+    for (kind, _, width), parts in by_tensor.items():
         squares = np.sort(np.concatenate(parts))
         usual = squares[: -math.ceil(len(squares) / 50)]  # the worst rows may be the fault
-        variances[origin].append(usual.sum() / len(squares))
+        variances[kind].append(usual.sum() / len(squares))
         untouched = 1 - np.count_nonzero(squares) / len(squares)
-        rates[origin].append(-math.log(untouched) / width if untouched else 1)
-    return {
-        origin: _Noise(
-            min(most, least + _MARGIN * statistics.median_low(variances[origin] or [0])),
-            _RARE_FLIPS + _MARGIN * statistics.median_low(rates[origin] or [0]),
+        rates[kind].append(-math.log(untouched) / width if untouched else 1)
+
+    def allowed(kind: _Kind) -> _Noise:
+        least, most = _VARIANCE[kind[0]]
+        variance = min(
+            _MOST_AFTER_FLOAT32_MERGE if rounded_once else most,
+            least + _MARGIN * statistics.median_low(variances[kind] or [0]),
         )
-        for origin, (least, most) in _VARIANCE.items()
-    }
+        if refolded and kind[0] == "folded":
+            return _Noise(max(variance, _REFOLDED), 1)
+        return _Noise(variance, _RARE_FLIPS + _MARGIN * statistics.median_low(rates[kind] or [0]))
+
+    return {kind: allowed(kind) for kind in {rows.kind for rows in measured} if kind}
 
 
 def _slack(right: Sequence[_Rows]) -> float:

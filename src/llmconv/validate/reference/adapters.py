@@ -67,11 +67,11 @@ class PeftMerged(Weights):
         self._model = model
         self._whole = lru_cache(maxsize=1)(self._merge_whole)
 
-    def computes(self, name: str) -> bool:
-        """Whether this or an earlier adapter changes the tensor by arithmetic."""
+    def merges(self, name: str) -> int:
+        """How many adapters, up to this one, change the tensor by arithmetic."""
         earlier = self._model.weights
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
-        return is_adapted or (isinstance(earlier, PeftMerged) and earlier.computes(name))
+        return is_adapted + (earlier.merges(name) if isinstance(earlier, PeftMerged) else 0)
 
     def read(self, name: str, rows: range) -> torch.Tensor:
         owner, kind = self._owner(name)

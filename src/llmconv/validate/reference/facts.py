@@ -45,7 +45,11 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
             heads=getattr(config, "num_attention_heads", 1),
             positions=positions,
             parameters=sum(parameter.numel() for parameter in model.parameters()) - shared,
-            windows=_windows(model),
+            windows=(windows := _windows(model)),
+            unmasked_window=None
+            if any(windows)
+            else getattr(config, "sliding_window", None) or None,
+            architectures=[type(model).__name__, *(model.config.architectures or ())],
             norm_epsilon=next((getattr(config, k) for k in _EPSILONS if hasattr(config, k)), None),
             biases=tuple(n for n, part in parts.items() if layers and _has_bias(part(layers[0]))),
             norm_epsilons=sorted({value for name, value in norms if not name.endswith(_ON_HEADS)}),

@@ -36,7 +36,8 @@ def sketch_reference(
             matrix = _Matrix(role["name"], ran.shapes[role["name"]], role["name"] in transposed)
             tensors.append(_plain(reference, matrix, role, dtypes))
             if factor := fold_factor(reference.facts, matrix.name):
-                tensors.append(_folded(reference, matrix, role | {"factor": factor}, dtypes))
+                role |= {"factor": factor, "merges": tensors[-1].entry.merges}
+                tensors.append(_folded(reference, matrix, role, dtypes))
             advance(1)
     return tensors
 
@@ -88,7 +89,8 @@ def _plain(
         if len(rows := largest[change[largest] > 0]):
             before, v = matrix.rows(reference.bare, rows.tolist()), direction(matrix.shape[1])
             samples = {d: (rounded(before, d) @ v).numpy() for d in ("float32", *dtypes)}
-            role = role | {"origin": "computed" if merged.computes(name) else "stored"}
+            merges = merged.merges(name)
+            role = role | {"origin": "computed" if merges else "stored", "merges": merges}
     sketches = {d: s for d, s in sketches.items() if d == "float32" or (s.rows != exact).any()}
     role = role | {"sampled": len(rows), "sampled_in": tuple(samples)}
     return ReferenceTensor(_entry(role, matrix, sketches), sketches, rows, samples)

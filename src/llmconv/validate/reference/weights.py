@@ -25,6 +25,7 @@ class StoredWeights(Weights):
         found = [names[name] for name in ends if name in names]
         # A stored head that differs from the embedding counts, whatever the config says.
         self.tied = says_tied and (len(found) == 1 or (len(found) == 2 and files.equal(*found)))
+        self.is_tied_only_in_config = says_tied and not self.tied
         if self.tied:
             names[self.embedding] = names[self.head] = found[0]
         for name, parameter in model.named_parameters():

@@ -34,6 +34,8 @@ class Settings:
     longrope_length: int | None
     norm_epsilons: list[float]
     head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
+    architecture: str | None = None  # these two are a merged folder's; see ModelFacts
+    unmasked_window: int | None = None
     contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from llmconv.events import task
 from llmconv.files.folders import Folder
+from llmconv.hf.config import architecture_of
 from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, transposed_weights
 from llmconv.hf.stored import open_stored_model
@@ -18,6 +19,10 @@ from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, rec
 from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
 from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import Array
+
+_HEAD_IS_DROPPED = (
+    "tie_word_embeddings is true, so loaders may drop its own head; set that to false"
+)
 
 
 class MergedSubject(Subject):
@@ -41,8 +46,11 @@ class MergedSubject(Subject):
         return effective_precision([self._files])
 
     def settings(self) -> Settings:
-        own = self._model.facts
+        own, model = self._model.facts, self._model
         return Settings(
+            contradictions=(_HEAD_IS_DROPPED,) if model.stored.is_tied_only_in_config else (),
+            architecture=architecture_of(model.config),
+            unmasked_window=own.unmasked_window,
             positions=own.positions,
             windows=[size or own.positions for size in own.windows] if any(own.windows) else None,
             rotary_tables=own.rotary_tables_by_layer,

@@ -45,7 +45,8 @@ class Pairing:
     def misfit(self, dtype: str = "float32") -> float:
         """About how many rows are wholly wrong. It serves to choose between ways of pairing."""
         scale = self.stored.norms[self.rows] + np.abs(self.expected(dtype)) + 1e-30
-        return float(np.fmin(np.abs(self.errors(dtype)) / scale, 1).sum())
+        with np.errstate(invalid="ignore"):  # a row that is not finite counts as wholly wrong
+            return float(np.fmin(np.abs(self.errors(dtype)) / scale, 1).sum())
 
 
 def best_of(*candidates: list[Pairing]) -> list[Pairing]:
