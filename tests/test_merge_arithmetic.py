@@ -1,4 +1,7 @@
-"""Every adapter form, against the live PEFT model."""
+"""Merging against the live PEFT model. test_adapter_combinations.py draws the forms at random.
+
+Those named here go through validate too, or pin whether the head stays tied.
+"""
 
 import json
 

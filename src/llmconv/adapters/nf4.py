@@ -53,12 +53,15 @@ def round_trip(values: Array, stored_scales: Array | None = None) -> Array:
 def double_quantized(scales: Array) -> Array:
     """All the scales of one matrix, as they come back from 8 bits."""
     mean = _sum_as_torch_does(scales) / np.float32(len(scales))
-    centred = scales - mean
-    largest = scales_of(centred, _SCALE_GROUP)[:, None]
-    unit = _grouped(centred, _SCALE_GROUP) * (1 / np.maximum(largest, _TINY))
-    steps = (unit.clip(-1, 1) + 1) * np.float32(0.5) * np.float32(_GRID_STEPS) + np.float32(0.5)
-    restored: Array = _level_at_each_step()[steps.astype(np.uint16)] * largest + mean
-    return restored.reshape(-1)[: len(scales)]
+    restored = scales - mean
+    for start in range(0, len(scales), step := 256 * _SCALE_GROUP):  # keeps the temporaries small
+        part = restored[start : start + step]
+        largest = scales_of(part, _SCALE_GROUP)[:, None]
+        unit = (_grouped(part, _SCALE_GROUP) * (1 / np.maximum(largest, _TINY))).clip(-1, 1)
+        steps = (unit + 1) * np.float32(0.5) * np.float32(_GRID_STEPS) + np.float32(0.5)
+        levels = _level_at_each_step()[steps.astype(np.uint16)]
+        part[:] = (levels * largest + mean).reshape(-1)[: len(part)]
+    return restored
 
 
 @cache

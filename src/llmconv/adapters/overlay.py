@@ -1,5 +1,6 @@
 """Applies adapters to a base model lazily: the result's rows are merged as they are read."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -90,6 +91,8 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
         for name in (base.embedding, base.head)
         if name
     ]
+    if base.head and base.head.replace(".weight", ".bias") in terms:
+        _refuse_lost_head_bias(adapter, ends if tied else ends[-1:])
     if tied:
         _share_saved_matrix(ends, terms, settings)
         _share_token_rows(ends, terms, settings)
@@ -133,6 +136,18 @@ def _share_token_rows(ends: EmbeddingAndHead, terms: dict[str, Term], settings: 
     terms[head] = edit.with_token_rows(terms[head])
 
 
+def _refuse_lost_head_bias(adapter: Adapter, ends: EmbeddingAndHead) -> None:
+    """PEFT 0.18 runs a head with trainable tokens without its bias. 0.22 is known to keep it."""
+    version = [int(n) for n in re.findall(r"\d{1,9}", str(adapter.config.get("peft_version")))[:2]]
+    if version < [0, 22] and any(edit and edit.saved("token_rows") for _, edit in ends):
+        raise InputError(
+            f"{adapter.folder.label} has trainable tokens in an output head with a bias",
+            found=f"peft_version is {adapter.config.get('peft_version', 'unset')}",
+            cause="earlier releases of PEFT left that bias out in training, and later ones add it",
+            fix="train with PEFT 0.22 or later; or, to keep the bias, set peft_version to 0.22.0",
+        )
+
+
 def _still_tied(base: Model, terms: dict[str, Term]) -> bool:
     return bool(base.embedding and base.head and terms[base.embedding] == terms[base.head])
 
@@ -149,7 +164,8 @@ def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, obje
         raise InputError(
             "the adapter resizes only one of the embedding and the output head",
             found=f"{embedding.info.rows} embedding rows, {head.info.rows} head rows",
-            fix="save it with both in modules_to_save, or with save_embedding_layers=True",
+            cause="if only one of the two is a LoRA target, PEFT saves only that one",
+            fix="put each of them in target_modules or in modules_to_save, and save again",
         )
     size = {"vocab_size": embedding.info.rows}
     if isinstance(text := base.config.get("text_config"), dict):

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from llmconv.adapters import overlay
 from llmconv.adapters.classifier import with_classifier_head
 from llmconv.adapters.inclusion import refuse_if_included
-from llmconv.adapters.overlay import apply_adapters
 from llmconv.adapters.trained_on import as_trained
 from llmconv.adapters.vetting import check_values, warn_of_gaps
 from llmconv.commands.trained_config import check_trained_config
@@ -101,7 +101,7 @@ class FineTune:
         base = with_classifier_head(base, self.adapters)
         if self.trained_on:
             base = as_trained(base, self.trained_on)
-        self.base, self.merged = base, apply_adapters(base, self.adapters)
+        self.base, self.merged = base, overlay.apply_adapters(base, self.adapters)
 
 
 def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:

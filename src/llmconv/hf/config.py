@@ -36,7 +36,7 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
     require_kind(folder, "model")
     stored, where = folder.json("config.json"), folder.describe("config.json")
     for key in _LAYER_KEYS:
-        if isinstance(count := stored.get(key), int) and count > MAX_LAYERS:
+        if (count := stored.get(key)) and _exceeds(count, MAX_LAYERS):
             raise InputError(
                 f"{where} has more layers than the limit of {MAX_LAYERS}",
                 found=f"{key} is {count}",
@@ -58,6 +58,14 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
             fix="restore the config.json that came with the model",
         )
     return with_native_keys(stored | {"model_type": model_type}, where)
+
+
+def _exceeds(value: object, limit: int) -> bool:
+    """A count is also taken as a float or as text, such as 1e9 or "32"."""
+    try:
+        return float(str(value)) > limit
+    except ValueError:
+        return False
 
 
 def with_native_keys(config: Json, where: str) -> Json:
