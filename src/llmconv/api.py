@@ -56,6 +56,8 @@ def convert(
     dtype: str = "auto",
     tp_size: int = 1,
     pp_size: int = 1,
+    moe_tp_size: int | None = None,
+    moe_ep_size: int | None = None,
     use_parallel_embedding: bool = False,
     embedding_sharding_dim: int = 0,
     revision: str | None = None,

@@ -108,6 +108,12 @@ class Layout(Options):
 
     tp_size: int = option(1, COUNT, "Tensor parallelism: the GPUs that share each layer.")
     pp_size: int = option(1, COUNT, "Pipeline parallelism: the number of stages.")
+    moe_tp_size: int | None = option(
+        None, COUNT, "The GPUs that share each expert. By default, --tp-size / --moe-ep-size."
+    )
+    moe_ep_size: int | None = option(
+        None, COUNT, "Expert parallelism: the groups of GPUs that the experts are divided among."
+    )
     use_parallel_embedding: bool = option(False, SWITCH, "Split the embeddings over the ranks too.")
     embedding_sharding_dim: int = option(
         0, one_of(0, 1), "Split the embeddings by vocabulary (0) or by hidden size (1)."
@@ -116,6 +122,19 @@ class Layout(Options):
     @property
     def world_size(self) -> int:
         return self.tp_size * self.pp_size
+
+    @property
+    def expert_groups(self) -> int:
+        return self.moe_ep_size or max(1, self.tp_size // (self.moe_tp_size or self.tp_size))
+
+    @property
+    def expert_slices(self) -> int:
+        return self.moe_tp_size or max(1, self.tp_size // self.expert_groups)
+
+    def values(self, *scopes: Scope) -> dict[str, Any]:
+        """The experts' sizes are recorded only when set, so that older keys stay valid."""
+        values = super().values(*scopes).items()
+        return {k: v for k, v in values if v is not None or not k.startswith("moe_")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llmconv.adapters import experts
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.names import NameIndex, is_conv1d
@@ -12,16 +13,22 @@ from llmconv.adapters.terms import Overlay, Stored, Term
 from llmconv.adapters.vetting import check_headers
 from llmconv.errors import InputError
 from llmconv.hf.adapter import Adapter
+from llmconv.hf.experts import by_expert, usual_name
 from llmconv.hf.model import Model
 from llmconv.hf.names import is_old_buffer
+from llmconv.weights.source import Parts, Renamed, TensorSource
 
 
 def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
     if base.head_is_embedding and base.head and base.embedding:
         terms[base.head] = terms[base.embedding]
+    # Other families' stacks may be laid out otherwise, so adapters on those are refused.
+    parts = by_expert(base.weights.tensors) if base.naming and base.naming.has_experts else {}
+    stored, terms = terms, experts.unstacked(terms, parts) or terms
     for adapter in adapters:
-        terms = _apply(base, terms, adapter)
+        terms = _apply(base, terms, adapter, has_experts=bool(parts))
+    terms = experts.restacked(terms, parts, stored) or terms
     config = base.config
     if base.embedding:
         config = _with_vocabulary(base, terms[base.embedding], terms[base.head or base.embedding])
@@ -33,7 +40,9 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     )
 
 
-def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
+def _apply(
+    base: Model, before: dict[str, Term], adapter: Adapter, has_experts: bool
+) -> dict[str, Term]:
     settings = read_settings(adapter.config, adapter.config_label)
     check_headers(adapter, settings)
     modules, others = sort_keys(adapter)
@@ -41,7 +50,7 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
     edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
 
     def find(name: str, key: str) -> str:
-        if found := index.find(name):
+        if found := index.find(usual_name(name) if has_experts else name):
             return found
         raise InputError(
             f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
@@ -58,10 +67,18 @@ def _apply(base: Model, before: dict[str, Term], adapter: Adapter) -> dict[str, 
             raise misfit(adapter, saved, shape)
         terms[name] = saved
 
-    for name, key in others.items():
+    saved_whole: TensorSource = Renamed(adapter.weights, others)
+    if has_experts:  # modules_to_save may hold whole stacks
+        saved_whole = Parts(saved_whole, by_expert(saved_whole.tensors))
+    for name in saved_whole.tensors:
         if not is_old_buffer(name, bool(base.naming)):
-            put(find(name, key), Stored(adapter.weights, key))
+            put(find(name, others.get(name, name)), Stored(saved_whole, name))
     for entry in modules:
+        if has_experts and experts.is_on_a_stack(
+            edit := ModuleEdit(adapter, settings, entry, False)
+        ):
+            experts.apply_to_stack(edit, terms)
+            continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
         if is_old_buffer(f"{entry.module}.{part}", bool(base.naming)):
             continue

@@ -42,7 +42,7 @@ _loaded: WeakKeyDictionary[TensorSource, dict[str, dict[str, Array]]] = WeakKeyD
 _loading = threading.Lock()  # or every thread would load a copy of its own
 
 
-def _whole(tensor: Stored, role: str, transposed: bool = False) -> Array:
+def whole_factor(tensor: Stored, role: str, transposed: bool = False) -> Array:
     """An adapter's factor or vector, loaded whole. At a high rank one takes tens of megabytes.
 
     Tensors are written one after another, so each adapter keeps only its last two of each role.
@@ -78,12 +78,12 @@ class LowRank(Edit):
 
     def block(self, rows: range) -> Array:
         if self.transposed:
-            left = _whole(self.down, "left", transposed=True)[rows.start : rows.stop]
-            right = _whole(self.up, "right", transposed=True)
+            left = whole_factor(self.down, "left", transposed=True)[rows.start : rows.stop]
+            right = whole_factor(self.up, "right", transposed=True)
         else:
-            left, right = self.up.block(rows), _whole(self.down, "right")
+            left, right = self.up.block(rows), whole_factor(self.down, "right")
         if self.singular_values:
-            left = left * _whole(self.singular_values, "singular values").T
+            left = left * whole_factor(self.singular_values, "singular values").T
         # Scaling the small factor instead of the product saves a pass over the block. It rounds
         # exactly as PEFT does only if the scale is a power of two.
         early = math.frexp(self.scale)[0] == 0.5
@@ -113,7 +113,7 @@ class Scaled(Edit):
     by_row: bool
 
     def block(self, rows: range) -> Array:
-        factors = _whole(self.factors, "factors").reshape(-1)
+        factors = whole_factor(self.factors, "factors").reshape(-1)
         block = self.inner.block(rows)
         block *= factors[rows.start : rows.stop, None] if self.by_row else factors
         return block
@@ -155,7 +155,7 @@ class RowsReplaced(Edit):
         block = self.inner.block(rows)
         for position, index in enumerate(self.indices):
             if index in rows:
-                block[index - rows.start] = _whole(self.values, "rows")[position]
+                block[index - rows.start] = whole_factor(self.values, "rows")[position]
         return block
 
 

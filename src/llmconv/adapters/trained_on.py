@@ -14,10 +14,10 @@ from llmconv.weights.source import Array, TensorInfo, TensorSource
 # A file does not say which class a matrix belongs to, so these go by the module's name.
 _NOT_QUANTIZED = re.compile(
     r"(.*\.)?(wte|wpe|embed_(in|out|tokens|positions)|\w*embeddings?|lm_head|score|classifier)"
-    r"\.weight|.*\.mm_input_projection_weight"
+    r"\.weight|.*\.mm_input_projection_weight|.*\.[qk]_norm\.weight"
 )
 _LINEAR = re.compile(
-    r".*\.(\w+_proj|proj|project_(in|out)|qkv|query_key_value|dense\w*|c_attn|c_fc|fc(\d|_in|_out)|"
+    r".*\.(\w+_proj|proj|project_(in|out)|qkv|Wqkv|query_key_value|dense\w*|c_attn|c_fc|fc(\d|_in|_out)|"
     r"linear_\w+|merger\.mlp\.\d)\.weight"
 )
 
@@ -26,7 +26,7 @@ def as_trained(base: Model, trained_on: str) -> Model:
     """`trained_on` is nf4 or nf4-double. Like transformers, this spares the embeddings and head."""
     transposed = {}  # for each linear's weight, whether it is stored as [in, out]
     for name, info in base.weights.tensors.items():
-        if "expert" in name:  # transformers 4 quantizes experts, and 5 does not
+        if "expert" in name or "_moe." in name:  # transformers 4 quantizes experts, and 5 does not
             raise _unknown(base, name)
         if len(info.shape) != 2 or _NOT_QUANTIZED.fullmatch(name):
             continue

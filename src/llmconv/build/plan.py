@@ -11,6 +11,7 @@ from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of, unmodelled
+from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.memory import kv_bytes_per_token, logit_bytes
 
@@ -88,6 +89,7 @@ def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: in
     check_plugins(flags, config.dtype, quantized=config.quantization.quant_algo is not None)
     if config.mapping.pp_size > 1 and any(flag.startswith("--gather_") for flag in flags):
         warn("an engine with pipeline stages may hang when it gathers logits; leave that flag out")
+    _check_class_limits(config, flags)
     if head_size not in HEAD_SIZES:
         raise InputError(
             f"TensorRT-LLM's attention kernels do not take a head size of {head_size}",
@@ -105,3 +107,28 @@ def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: in
         if head_size in _UNFUSED_HEAD_SIZES:
             warn(f"with a head size of {head_size}, windows may be ignored: validate the engine")
     return BuildPlan(config, limits, flags, weight_bytes)
+
+
+def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:
+    graph = graph_of(config)
+    if graph.experts:
+        width, has_plugin = (
+            graph.intermediate // config.mapping.expert_slices,
+            flags.get("--moe_plugin") != ["disable"],
+        )
+        if has_plugin and config.dtype != "float32" and (config.hidden_size % 8 or width % 8):
+            raise InputError(
+                "TensorRT-LLM's expert kernel needs sizes that are multiples of 8",
+                found=f"a hidden size of {config.hidden_size}, and {width} channels of each expert",
+                fix="convert with a larger --moe-ep-size, so that fewer ranks share each expert",
+            )
+        if graph.experts.shared_width and not has_plugin:
+            raise InputError(
+                "a shared expert needs the MoE plugin", fix="leave out --moe_plugin disable"
+            )
+    if graph.residual_scale != 1 and flags.get("--reduce_fusion") == ["enable"]:
+        raise InputError(
+            "--reduce_fusion would drop this model's residual_multiplier", fix="leave it out"
+        )
+    if graph.global_layer_period > 1 and config.rotary_scaling:
+        warn(MAY_SCALE_LOCAL_LAYERS)

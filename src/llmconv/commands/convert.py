@@ -13,7 +13,7 @@ from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
 from llmconv.store.manifest import Provenance
-from llmconv.weights.source import FLOAT_CODES
+from llmconv.weights.source import FLOAT_CODES, Cast
 
 
 def convert_in_group(options: ConvertOptions) -> ConvertResult:
@@ -65,9 +65,12 @@ class ConvertJob(FolderJob[ConvertResult]):
 
         self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
+        weights = self._fine_tune.merged.weights
+        if self._fine_tune.adapters:  # start from what `merge` would write, to give the same bytes
+            weights = Cast(weights, FLOAT_CODES[self.plan.dtype])
         write_checkpoint(
             self.plan,
-            self._fine_tune.merged.weights,
+            weights,
             self.destination,
             self.provenance,
             self._group,

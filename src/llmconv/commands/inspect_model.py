@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 
 from llmconv.convert.families import describe, model_type_of, naming_of
-from llmconv.convert.layouts import most_stages, valid_tp_sizes
+from llmconv.convert.layouts import as_the_class_splits, most_stages, valid_tp_sizes
 from llmconv.convert.plan import rank_shards, runtime_windows
 from llmconv.convert.source_check import (
     check_all_used,
@@ -70,7 +70,9 @@ def _from_spec(spec: ModelSpec, config: Json) -> Json:
     shared = (
         [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config, naming_of(config)) else []
     )
-    return {
+    top_k = spec.config.get("moe", {}).get("top_k")
+    experts = {"count": sizes.experts, "per_token": top_k, "width": sizes.intermediate}
+    return ({"experts": experts} if top_k else {}) | {
         "parameters": sum(math.prod(shape) for name, shape in shapes.items() if name not in shared),
         "layers": sizes.layers,
         "vocab_size": sizes.vocabulary,
@@ -96,7 +98,8 @@ def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
     stages = range(1, most_stages(spec) + 1)
     layouts = [Layout(tp_size=tp, pp_size=pp) for tp in valid_tp_sizes(spec) for pp in stages]
     usable = _USABLE_MEMORY * memory
-    embedding = spec.sizes.vocabulary * spec.sizes.hidden * _BYTES_PER_WEIGHT  # it is never split
+    embedding = spec.sizes.vocabulary * spec.sizes.hidden * _BYTES_PER_WEIGHT
+    embedding *= not spec.always_splits_embedding  # else one rank holds all of it
     for layout in sorted(layouts, key=lambda item: (item.world_size, item.pp_size)):
         if max(embedding, whole / layout.world_size) <= usable:
             needed = _weight_bytes(spec, layout) + tokens * _kv_bytes(spec, layout)
@@ -108,8 +111,12 @@ def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
 
 def _weight_bytes(spec: ModelSpec, layout: Layout) -> int:
     """The 16-bit size of the largest rank, which is the first or the last."""
-    return _BYTES_PER_WEIGHT * max(
-        sum(math.prod(shard.shape) for _, shard in rank_shards(spec, layout, rank))
+    layout = as_the_class_splits(spec, layout)
+    return max(
+        sum(
+            math.prod(shard.shape) * (4 if shard.in_float32 else _BYTES_PER_WEIGHT)
+            for _, shard in rank_shards(spec, layout, rank)
+        )
         for rank in {0, layout.world_size - 1}
     )
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmconv.convert.families import describe
-from llmconv.convert.layouts import check_layout, stage_layers
+from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
 from llmconv.convert.rules import Operand, Shard, ShardContext
 from llmconv.convert.source_check import check_all_used, check_required_tensors
+from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
 from llmconv.convert.transforms import TransformedTensors
 from llmconv.errors import InputError
@@ -16,7 +17,7 @@ from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions, Layout
 from llmconv.results import RankSummary
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
-from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource, main_dtype
+from llmconv.weights.source import FLOAT_CODES, TensorInfo, TensorSource, main_dtype
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Plan:
 
     def source(self, weights: TensorSource) -> TensorSource:
         """The tensors that the files' spans refer to, computed from a model's weights."""
-        return TransformedTensors(Cast(weights, FLOAT_CODES[self.dtype]), self.operands)
+        named = as_rules_name_them(weights, self.spec)
+        return TransformedTensors(named, FLOAT_CODES[self.dtype], self.operands)
 
     @property
     def nbytes(self) -> int:
@@ -58,12 +60,13 @@ class Plan:
 
 def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     """`base` is the model before any adapter was overlaid; the dtype "auto" follows it."""
-    layout, dtype = options, options.dtype
+    dtype = options.dtype
     if dtype == "auto":
         dtype = "bfloat16" if main_dtype(base.weights.tensors) == "BF16" else "float16"
     spec = describe(model.config, model.config_label)
     check_required_tensors(model, spec)
     check_all_used(model, spec)
+    layout = as_the_class_splits(spec, options)
     check_layout(spec, layout, model.model_type)
     windows = runtime_windows(spec)
     _check_qk_scale(spec, dtype, model.config_label)
@@ -98,6 +101,13 @@ def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
 def announce(plan: Plan) -> None:
     """Report the head layout, attention windows and any difference from transformers."""
     note(f"{plan.spec.sizes.heads} ({plan.spec.head_evidence})")
+    if experts := plan.spec.sizes.experts:
+        each, slices = experts // plan.layout.expert_groups, plan.layout.expert_slices
+        note(f"{experts} experts: each rank has {f'1/{slices} of ' * (slices > 1)}{each} of them")
+    if plan.spec.is_text_part:
+        note("this model is multimodal: only its text model is converted, which takes no images")
+    for warning in plan.spec.warnings:
+        warn(warning)
     if plan.windows:
         note(
             f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
@@ -142,11 +152,16 @@ def rank_shards(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[st
 
 def _output(shard: Shard, dtype: str) -> OutputTensor:
     spans = tuple(Span(operand.key, rows, shard.columns) for operand, rows in shard.rows if rows)
-    return OutputTensor(TensorInfo(dtype, shard.shape), spans)
+    return OutputTensor(TensorInfo("F32" if shard.in_float32 else dtype, shard.shape), spans)
 
 
 def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | None) -> Json:
     sizes = spec.sizes
+    mapping = {
+        "world_size": layout.world_size,
+        "tp_size": layout.tp_size,
+        "pp_size": layout.pp_size,
+    }
     config = {
         "architecture": spec.pipeline_architecture if layout.pp_size > 1 else spec.architecture,
         "dtype": dtype,
@@ -163,13 +178,11 @@ def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | No
         **spec.config,
         "use_parallel_embedding": layout.use_parallel_embedding,
         "embedding_sharding_dim": layout.embedding_sharding_dim,
-        "mapping": {
-            "world_size": layout.world_size,
-            "tp_size": layout.tp_size,
-            "pp_size": layout.pp_size,
-        },
+        "mapping": mapping,
         "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
     }
+    if sizes.experts:
+        mapping |= {"moe_tp_size": layout.expert_slices, "moe_ep_size": layout.expert_groups}
     if windows:
         config["runtime_defaults"] = {"max_attention_window": windows}
     return config

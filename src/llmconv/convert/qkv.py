@@ -4,11 +4,11 @@ From each, a rank gets one matrix: [its query heads; its key heads; its value he
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from llmconv.convert.heads import HeadLayout
-from llmconv.convert.rules import Linear, Rows, Shard, ShardContext, Sizes, stacked
+from llmconv.convert.rules import Linear, Operand, Rows, Rule, Shard, ShardContext, Sizes, stacked
 
 
 @dataclass(frozen=True)
@@ -73,3 +73,22 @@ class GroupedQKV(QKV):
         queries = heads.query_heads // heads.kv_heads
         group, index = divmod(head, queries) if part == "q" else (head, queries + (part == "v"))
         return self.module, group * (queries + 2) + index
+
+
+@dataclass(frozen=True)
+class NormOfEachHead(Rule):
+    """Cohere's QK norm has a row for each head, which goes wherever that head goes."""
+
+    module: str
+    of_keys: bool = False
+
+    def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
+        heads = context.sizes.heads
+        count = heads.kv_heads if self.of_keys else heads.query_heads
+        yield f"{context.prefix}{self.module}.weight", (count, heads.head_size)
+
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
+        heads, ((name, _),) = context.sizes.heads, self.source_shapes(context)
+        own = heads.kv_heads_of if self.of_keys else heads.query_heads_of
+        rows = own(context.tp_rank, context.layout.tp_size)
+        yield "weight", Shard((len(rows), heads.head_size), ((Operand(name), rows),))

@@ -20,6 +20,9 @@ class Operand:
     transposed: bool = False
     divisor: float = 1
     times: "Operand | None" = None
+    # These two start from the model's own values, not from values rounded to the output dtype.
+    plus_one: bool = False
+    in_float32: bool = False
 
     @property
     def key(self) -> str:
@@ -34,6 +37,8 @@ class Sizes:
     positions: int
     layers: int
     heads: HeadLayout
+    experts: int = 0  # with any, `intermediate` is the width of one
+    shared_expert: int = 0  # the width of the expert that every token uses
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,10 @@ class Shard:
     rows: tuple[Rows, ...] = ()
     columns: range | None = None  # None for whole rows
 
+    @property
+    def in_float32(self) -> bool:
+        return any(operand.in_float32 for operand, _ in self.rows)
+
 
 class Rule(ABC):
     @abstractmethod
@@ -75,36 +84,38 @@ class Rule(ABC):
 
 
 @dataclass(frozen=True)
-class _Norm(Rule):
-    module: str
+class Norm(Rule):
+    """An RMS norm or layer norm over the hidden state. Every rank gets all of it."""
 
-    def kinds(self) -> tuple[str, ...]:
-        return ("weight",)
+    module: str
+    bias: bool = False
+    plus_one: bool = field(default=False, kw_only=True)  # Gemma multiplies by 1 + weight
 
     def width(self, sizes: Sizes) -> int:
         return sizes.hidden
 
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for kind in self.kinds():
+        for kind in ("weight", "bias")[: 1 + self.bias]:
             yield f"{context.prefix}{self.module}.{kind}", (self.width(context.sizes),)
 
     def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
-        for kind, (name, shape) in zip(self.kinds(), self.source_shapes(context), strict=True):
-            yield kind, Shard(shape, ((Operand(name), range(shape[0])),))
+        for name, shape in self.source_shapes(context):
+            operand = Operand(name, plus_one=self.plus_one)
+            yield name.rpartition(".")[2], Shard(shape, ((operand, range(shape[0])),))
 
 
-class RMSNorm(_Norm):
+class RMSNorm(Norm):
     pass
 
 
-class HeadNorm(_Norm):
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    bias: bool = True
+
+
+class HeadNorm(Norm):
     def width(self, sizes: Sizes) -> int:
         return sizes.heads.head_size
-
-
-class LayerNorm(_Norm):
-    def kinds(self) -> tuple[str, ...]:
-        return ("weight", "bias")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from llmconv.convert.qkv import QKV, SeparateQKV
 from llmconv.convert.rules import Rule, ShardContext
+from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
@@ -26,7 +27,8 @@ def required_source_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[
 
 
 def check_required_tensors(model: Model, spec: ModelSpec) -> None:
-    tensors, needed = model.weights.tensors, list(required_source_tensors(spec))
+    tensors = as_rules_name_them(model.weights, spec).tensors
+    needed = list(required_source_tensors(spec))
     for rule, name, shape in needed:
         if name in tensors and tensors[name].shape != shape:
             found = f"{name} is {tensors[name]}, expected {list(shape)}"
@@ -50,7 +52,7 @@ def check_required_tensors(model: Model, spec: ModelSpec) -> None:
 
 def check_all_used(model: Model, spec: ModelSpec) -> None:
     needed = {name for _, name, _ in required_source_tensors(spec)}
-    if unused := sorted(model.weights.tensors.keys() - needed):
+    if unused := sorted(as_rules_name_them(model.weights, spec).tensors.keys() - needed):
         raise InputError(
             f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config "
             "has no use for",

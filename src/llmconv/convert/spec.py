@@ -35,6 +35,10 @@ class ModelSpec:
     pipeline_architecture: str | None
     # For each layer, how many keys a query sees, itself included. None, or no list, means all.
     windows: Sequence[int | None] = ()
+    # Some classes split the embedding whether or not they are asked to, along one of these axes.
+    always_splits_embedding: tuple[int, ...] = ()
+    is_text_part: bool = False  # of a multimodal model, whose other tensors are left out
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

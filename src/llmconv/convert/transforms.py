@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from llmconv.convert.rules import Operand
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.source import Array, Cast, TensorInfo, TensorSource
 
 _TRANSPOSED_BYTES = 1 << 24
 
@@ -12,12 +12,11 @@ _TRANSPOSED_BYTES = 1 << 24
 class TransformedTensors(TensorSource):
     """Each operand as a tensor of its own, named by `Operand.key`.
 
-    `source` is already rounded to the output dtype. So `convert --adapter-dir` starts from the
-    same values that `merge` would have written, and gives the same bytes as the two steps.
+    Most are rounded to the output dtype before anything else is done to them.
     """
 
-    def __init__(self, source: TensorSource, operands: Iterable[Operand]) -> None:
-        self._source = source
+    def __init__(self, source: TensorSource, dtype: str, operands: Iterable[Operand]) -> None:
+        self._unrounded, self._source = source, Cast(source, dtype)
         self._operands = {operand.key: operand for operand in operands}
         self.tensors = {key: self._info(operand) for key, operand in self._operands.items()}
         self._band = lru_cache(maxsize=3)(self._read_band)
@@ -29,6 +28,9 @@ class TransformedTensors(TensorSource):
         from llmconv.weights.floats import narrow, widen
 
         operand, dtype = self._operands[name], self.tensors[name].dtype
+        if operand.plus_one or operand.in_float32:
+            values = self._unrounded.read_float32(operand.name, rows)
+            return narrow(values + 1 if operand.plus_one else values, dtype, operand.name)
         block = self._rows(operand, rows)
         if operand.divisor == 1 and operand.times is None:
             return block
@@ -43,7 +45,7 @@ class TransformedTensors(TensorSource):
         shape = info.shape[::-1] if operand.transposed else info.shape
         if operand.times:
             shape = (shape[0], self._info(operand.times).columns)
-        return TensorInfo(info.dtype, shape)
+        return TensorInfo("F32" if operand.in_float32 else info.dtype, shape)
 
     def _rows(self, operand: Operand, rows: range) -> Array:
         import numpy as np

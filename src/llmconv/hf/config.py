@@ -11,7 +11,7 @@ from llmconv.files.folders import Folder
 from llmconv.files.kinds import require_kind
 
 UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
-_LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers")
+_LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
 _LEGACY_FALCON_TYPES = ("RefinedWeb", "RefinedWebModel")
 LEGACY_FALCON_KEYS = {
     "n_layer": "num_hidden_layers",
@@ -86,6 +86,9 @@ def is_classifier(config: Json) -> bool:
 def with_both_rope_spellings(config: Json, where: str) -> Json:
     """Add transformers 4's keys to a config from 5. Without them, 4 silently uses its defaults."""
     keys, model_type = parse_as(RopeKeys, config, where), config["model_type"]
+    if model_type == "gemma3" and isinstance(text := config.get("text_config"), dict):
+        text = with_both_rope_spellings(text | {"model_type": "gemma3_text"}, where)
+        return config | {"text_config": text}
     if not (stated := keys.rope_parameters):
         return config
     if any(isinstance(value, dict) for value in stated.values()):

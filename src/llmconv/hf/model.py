@@ -28,6 +28,7 @@ class Naming:
     embedding: str = "embed_tokens"
     head: str = "lm_head"
     tied: bool = False  # when the config does not say
+    has_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def own_class(config: Json, naming: Naming | None) -> str | None:
         return None
     stated = classes.get("AutoModelForCausalLM") or architecture_of(config)
     name = str(stated).rpartition(".")[2]
-    is_native = naming and name in (naming.architecture, "RWForCausalLM")
+    is_native = naming and name in (naming.architecture, "RWForCausalLM", "MPTForCausalLM")
     return None if is_native else name
 
 

@@ -39,6 +39,8 @@ def _rope(config: Json, new_keys: bool) -> _Rope:
         base, fraction = config.get("rotary_emb_base"), config.get("rotary_pct") or 0.25
     stated = config.get("rope_scaling") or (config.get("rope_parameters") if new_keys else None)
     stated = stated if isinstance(stated, dict) else {}
+    if isinstance(stated.get("full_attention"), dict):  # Gemma 3's global layers
+        stated = stated["full_attention"]
     if new_keys:
         base = stated.get("rope_theta") or base
         fraction = stated.get("partial_rotary_factor") or fraction

@@ -89,10 +89,11 @@ def check_tensors(checkpoint: Checkpoint) -> None:
             )
         for name, shape in required.items():
             info = source.tensors[name]
-            if (info.shape, info.dtype) != (shape, FLOAT_CODES[config.dtype]):
+            dtype = "F32" if name.endswith(".router.weight") else FLOAT_CODES[config.dtype]
+            if (info.shape, info.dtype) != (shape, dtype):
                 raise InputError(
                     f"{where} does not match its config",
-                    found=f"{name} is {info}, expected {FLOAT_CODES[config.dtype]} {list(shape)}",
+                    found=f"{name} is {info}, expected {dtype} {list(shape)}",
                     cause=f"the config has {graph.heads} query heads, "
                     f"{graph.kv_heads} KV heads, head "
                     f"size {graph.head_size}, TP {config.mapping.tp_size} and {config.dtype}; "
@@ -104,10 +105,21 @@ def check_tensors(checkpoint: Checkpoint) -> None:
 def _check_layout(checkpoint: Checkpoint) -> None:
     config, graph = checkpoint.config, checkpoint.graph
     ranks, stages, model_class = config.mapping.tp_size, config.mapping.pp_size, class_of(config)
+    experts, groups, slices = (
+        graph.experts,
+        config.mapping.expert_groups,
+        config.mapping.expert_slices,
+    )
+    width = experts.shared_width if experts else graph.intermediate
     faults = {
-        f"{graph.heads} heads or an MLP of {graph.intermediate} over {ranks} ranks": (
-            graph.heads % ranks or graph.intermediate % ranks
+        f"{graph.heads} heads or an MLP of {width} over {ranks} ranks": (
+            graph.heads % ranks or width % ranks
         ),
+        f"{config.moe.num_experts} experts in {groups} groups and {slices} slices": (
+            experts
+            and (groups * slices != ranks or experts.count % groups or graph.intermediate % slices)
+        ),
+        f"a top_k of {config.moe.top_k}": experts and not 0 < experts.top_k <= experts.count,
         f"{graph.kv_heads} KV heads for {graph.heads} heads on {ranks} ranks": (
             graph.heads % graph.kv_heads or (graph.kv_heads % ranks and ranks % graph.kv_heads)
         ),

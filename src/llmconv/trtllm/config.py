@@ -34,6 +34,25 @@ class Mapping(Section):
     tp_size: PositiveInt = 1
     pp_size: PositiveInt = 1
     cp_size: PositiveInt = 1
+    moe_tp_size: int = -1  # -1 for the rest of tp_size
+    moe_ep_size: int = -1
+
+    @property
+    def expert_groups(self) -> int:
+        if self.moe_ep_size > 0:
+            return self.moe_ep_size
+        return max(1, self.tp_size // self.moe_tp_size) if self.moe_tp_size > 0 else 1
+
+    @property
+    def expert_slices(self) -> int:
+        rest = max(1, self.tp_size // self.expert_groups)
+        return self.moe_tp_size if self.moe_tp_size > 0 else rest
+
+
+class Moe(Section):
+    num_experts: int = Field(0, ge=0, le=4096)
+    top_k: int = 0
+    normalization_mode: int = 1  # 0 keeps the chosen experts' weights; 1 makes them sum to 1
 
 
 class Quantization(Section):
@@ -78,6 +97,7 @@ class CheckpointConfig(Section):
     use_parallel_embedding: bool = False
     embedding_sharding_dim: Literal[0, 1] = 0
     mapping: Mapping = Field(default_factory=lambda: Mapping.model_validate({}))
+    moe: Moe = Field(default_factory=lambda: Moe.model_validate({}))
     quantization: Quantization = Field(default_factory=Quantization)
     runtime_defaults: RuntimeDefaults = Field(default_factory=RuntimeDefaults)
 

@@ -1,12 +1,22 @@
 """What a TensorRT-LLM model class computes, given a config. The classes are in classes/."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from llmconv.trtllm.config import CheckpointConfig, Section
 
 FIXED_EPSILON = 1e-5  # of every norm that its class does not give the config's epsilon
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each is up(x) * act(gate(x)), stored as [up; gate], and `Graph.intermediate` wide."""
+
+    count: int
+    top_k: int
+    renormalised: bool
+    shared_width: int = 0  # of an expert that every token uses, behind a sigmoid gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +28,18 @@ class Graph:
     # sequential: x += attention(norm(x)); x += mlp(norm(x))
     # parallel:   x += attention(norm(x)) + mlp(norm(x))
     # post_norm:  x = norm(x + attention(x)); x = norm(x + mlp(x))
-    block: Literal["sequential", "parallel", "post_norm"] = "sequential"
+    # sandwich:   x += norm(attention(norm(x))); x += norm(mlp(norm(x)))
+    block: Literal["sequential", "parallel", "post_norm", "sandwich"] = "sequential"
     # plain: act(fc(x)).  gated: act(fc(x)) * gate(x).  swiglu: fc holds [up; gate].
     mlp: Literal["plain", "gated", "swiglu"] = "plain"
+    experts: Experts | None = None  # in place of that MLP
     mlp_norm: str | None = "post_layernorm"  # None where attention's norm serves both
     final_norm: bool = True
     rms: bool = False
+    norm_bias: bool = True  # of a layer norm
+    embedding_norm: bool = False
     qk_norm: bool = False
+    qk_norm_by_head: bool = False  # it has a row for each head, and the config's epsilon
     attention_epsilon: float
     mlp_epsilon: float
     final_epsilon: float
@@ -34,6 +49,7 @@ class Graph:
     head_bias: bool = False
     bias_on_every_rank: bool = False  # row biases are added before the ranks are summed
     first_rank_bias: bool = False  # the loader zeroes the row biases of the other ranks
+    embedding_split: int | None = None  # the axis along which the ranks share the tables
     position_table: bool = False
     rotary_dim: int = 0
     kernel_rotary_base: float | None = None  # where the kernel is not given the table's own base
@@ -41,6 +57,31 @@ class Graph:
     q_scaling: float = 1.0  # scores are divided by sqrt(head_size) * q_scaling
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    # Gemma 3: every nth layer has the config's rotary table, and the others this base, unscaled.
+    global_layer_period: int = 1
+    local_rotary_base: float = 10000.0
+    alibi_bias_max: float = 8
+    # The limits that this class has, each None where it is off: "attention" and "logits" are soft
+    # caps, c * tanh(x / c), and "qkv" is a clamp.
+    caps: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def has_norm_bias(self) -> bool:
+        return self.norm_bias and not self.rms
+
+    @property
+    def norms_after_attention(self) -> list[str]:
+        """In the order of their use."""
+        sandwich = ["post_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        return sandwich if self.block == "sandwich" else list(filter(None, [self.mlp_norm]))
+
+    def with_experts(self, config: CheckpointConfig, width: int = 0, shared: int = 0) -> "Graph":
+        moe = config.moe
+        if moe.num_experts <= 1:
+            return self
+        experts = Experts(moe.num_experts, moe.top_k, moe.normalization_mode == 1, shared)
+        return replace(self, experts=experts, intermediate=width or self.intermediate)
 
     def with_fixed_epsilon(self) -> "Graph":
         fixed = FIXED_EPSILON
@@ -70,6 +111,8 @@ def plain_graph(config: CheckpointConfig, reads_head_size: bool = True) -> Graph
         kv_heads=config.num_key_value_heads or heads,
         head_size=head_size,
         intermediate=config.intermediate_size or 4 * config.hidden_size,
+        embedding_split=config.embedding_sharding_dim if config.use_parallel_embedding else None,
+        logit_scale=config.output_multiplier_scale / config.mup_width_multiplier,
         attention_epsilon=epsilon,
         mlp_epsilon=epsilon,
         final_epsilon=epsilon,

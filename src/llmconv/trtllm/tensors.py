@@ -3,7 +3,7 @@
 from math import ceil
 
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.graph import Graph
+from llmconv.trtllm.graph import Experts, Graph
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,39 +25,55 @@ def required_tensors(config: CheckpointConfig, graph: Graph, rank: int) -> Shape
         if bias:
             shapes[f"{name}.bias"] = (outputs,)
 
-    def norm(name: str, width: int = hidden) -> None:
-        for kind in ("weight",) if graph.rms else ("weight", "bias"):
-            shapes[f"{name}.{kind}"] = (width,)
+    def norm(name: str, *shape: int) -> None:
+        for kind in ("weight", "bias")[: 1 + graph.has_norm_bias]:
+            shapes[f"{name}.{kind}"] = shape or (hidden,)
 
     def table(name: str, rows: int) -> None:
         shape = [rows, hidden]
-        if config.use_parallel_embedding:
-            shape[config.embedding_sharding_dim] = ceil(
-                shape[config.embedding_sharding_dim] / ranks
-            )
+        if (axis := graph.embedding_split) is not None:
+            shape[axis] = ceil(shape[axis] / ranks)
         shapes[f"transformer.{name}.weight"] = tuple(shape)
 
+    def mlp(name: str) -> None:
+        width = graph.intermediate // ranks
+        linear(f"{name}.fc", width * (1 + (graph.mlp == "swiglu")), hidden, graph.mlp_bias)
+        if graph.mlp == "gated":
+            linear(f"{name}.gate", width, hidden, graph.mlp_bias)
+        linear(f"{name}.proj", hidden, width, graph.mlp_bias)
+
+    def mixture(name: str, experts: Experts) -> None:
+        count = experts.count // config.mapping.expert_groups
+        width = graph.intermediate // config.mapping.expert_slices
+        linear(f"{name}.router", experts.count, hidden, False)
+        shapes[f"{name}.fc.weight"] = (count, 2 * width, hidden)
+        shapes[f"{name}.proj.weight"] = (count, hidden, width)
+        if width := experts.shared_width // ranks:
+            linear(f"{name}.shared_expert.fc", 2 * width, hidden, False)
+            linear(f"{name}.shared_expert.proj", hidden, width, False)
+            linear(f"{name}.shared_expert_gate", 1, hidden, False)
+
     if stage == 0:
+        if graph.embedding_norm:
+            norm("transformer.ln_embed")
         table("vocab_embedding", config.vocab_size)
         if graph.position_table:
             table("position_embedding", config.max_position_embeddings)
     queries = graph.heads // ranks * graph.head_size
     keys = ceil(graph.kv_heads / ranks) * graph.head_size
-    width = graph.intermediate // ranks
     for index in range(len(config.layers_of_stage(stage))):
         layer = f"transformer.layers.{index}"
         linear(f"{layer}.attention.qkv", queries + 2 * keys, hidden, graph.qkv_bias)
         linear(f"{layer}.attention.dense", hidden, queries, graph.dense_bias)
-        linear(f"{layer}.mlp.fc", width * (1 + (graph.mlp == "swiglu")), hidden, graph.mlp_bias)
-        if graph.mlp == "gated":
-            linear(f"{layer}.mlp.gate", width, hidden, graph.mlp_bias)
-        linear(f"{layer}.mlp.proj", hidden, width, graph.mlp_bias)
-        norm(f"{layer}.input_layernorm")
-        if graph.mlp_norm:
-            norm(f"{layer}.{graph.mlp_norm}")
-        if graph.qk_norm:
-            norm(f"{layer}.attention.q_layernorm", graph.head_size)
-            norm(f"{layer}.attention.k_layernorm", graph.head_size)
+        if graph.experts:
+            mixture(f"{layer}.mlp", graph.experts)
+        else:
+            mlp(f"{layer}.mlp")
+        for name in ("input_layernorm", *graph.norms_after_attention):
+            norm(f"{layer}.{name}")
+        for name, rows in (("q", queries), ("k", keys)) if graph.qk_norm else ():
+            heads = [rows // graph.head_size] if graph.qk_norm_by_head else []
+            norm(f"{layer}.attention.{name}_layernorm", *heads, graph.head_size)
     if stage == config.mapping.pp_size - 1:
         if graph.final_norm:
             norm("transformer.ln_f")

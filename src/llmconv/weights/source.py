@@ -113,6 +113,33 @@ class Renamed(TensorSource):
         return self._source.is_stored(self._stored_names[name])
 
 
+@dataclass(frozen=True)
+class Part:
+    """Consecutive rows of a tensor, which have a shape of their own."""
+
+    tensor: str
+    rows: range
+    shape: tuple[int, ...]
+
+
+class Parts(TensorSource):
+    """Parts of another source's tensors, such as each expert of a stack, as tensors."""
+
+    def __init__(self, source: TensorSource, parts: Mapping[str, Part]) -> None:
+        self._source, self.parts = source, parts
+        self.tensors = {
+            name: TensorInfo(source.tensors[part.tensor].dtype, part.shape)
+            for name, part in parts.items()
+        }
+
+    def read(self, name: str, rows: range) -> Array:
+        part = self.parts[name]
+        return self._source.read(part.tensor, part.rows[rows.start : rows.stop])
+
+    def is_stored(self, name: str) -> bool:
+        return self._source.is_stored(self.parts[name].tensor)
+
+
 class Cast(TensorSource):
     """Another source with its floats rounded to one dtype."""
 

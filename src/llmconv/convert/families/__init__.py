@@ -1,6 +1,7 @@
 """One file for each family, named after its model_type. Its FAMILY is all that registers it."""
 
 import pkgutil
+from dataclasses import replace
 from importlib import import_module
 
 from llmconv.convert.spec import Family, HFConfig, ModelSpec
@@ -32,6 +33,8 @@ def describe(config: Json, where: str) -> ModelSpec:
             cause="its checkpoints are those of causal language models, with a vocabulary head",
             fix="`llmconv merge` still works on it; serve its output with transformers",
         )
+    if config["model_type"] == "gemma3" and isinstance(text := config.get("text_config"), dict):
+        return replace(describe(text | {"model_type": "gemma3_text"}, where), is_text_part=True)
     if config["model_type"] not in MODEL_TYPES and config.get("vision_config"):
         raise InputError(
             f"{where} describes a multimodal {config['model_type']} model, "

@@ -1,4 +1,4 @@
-"""Llama. Mistral, Qwen and Phi-3 start from this table too."""
+"""Llama. Most other families start from this table too."""
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -40,9 +40,10 @@ def llama_like(
     bias: bool = False,
     mlp_bias: bool = False,
     rope: Rotary | None = None,
+    rope_base: float = 10000.0,
 ) -> ModelSpec:
     heads = hf.heads(c.hidden_size, c.num_attention_heads, c.num_key_value_heads, c.head_dim)
-    rope = rope or rotary(hf, read_rope(hf), heads.head_size, c.max_position_embeddings)
+    rope = rope or rotary(hf, read_rope(hf, rope_base), heads.head_size, c.max_position_embeddings)
     layers = c.num_hidden_layers
     return ModelSpec(
         architecture=architecture,

@@ -14,20 +14,25 @@ from llmconv.hf.model import Naming
 
 class Keys(qwen2.Keys):
     head_dim: PositiveInt | None = 128
-    attention_bias: bool = False
 
 
 def describe(hf: HFConfig) -> ModelSpec:
-    c = hf.read(Keys)
-    if c.attention_bias:
+    return qwen3_like(hf, hf.read(Keys), "Qwen3ForCausalLM", "qwen3")
+
+
+def qwen3_like(hf: HFConfig, c: qwen2.Keys, architecture: str, qwen_type: str) -> ModelSpec:
+    if hf.values.get("attention_bias"):
         raise hf.unsupported("attention_bias", "its Qwen has no bias on the attention output")
-    spec = qwen2.qwen_like(hf, c, "Qwen3ForCausalLM", "qwen3")
+    return with_qk_norm(qwen2.qwen_like(hf, c, architecture, qwen_type))
+
+
+def with_qk_norm(spec: ModelSpec, plus_one: bool = False) -> ModelSpec:
     # TensorRT-LLM's QK norm has a fixed epsilon; rms_norm(x / d, eps / d**2) = rms_norm(x, eps).
-    divisor = math.sqrt(c.rms_norm_eps / 1e-5)
+    divisor, bias = math.sqrt(spec.config["norm_epsilon"] / 1e-5), spec.config["attn_bias"]
     attention: dict[str, rules.Rule] = {
-        "attention.qkv": SeparateQKV("self_attn", qk_norm=True, qk_divisor=divisor),
-        "attention.q_layernorm": rules.HeadNorm("self_attn.q_norm"),
-        "attention.k_layernorm": rules.HeadNorm("self_attn.k_norm"),
+        "attention.qkv": SeparateQKV("self_attn", bias, qk_norm=True, qk_divisor=divisor),
+        "attention.q_layernorm": rules.HeadNorm("self_attn.q_norm", plus_one=plus_one),
+        "attention.k_layernorm": rules.HeadNorm("self_attn.k_norm", plus_one=plus_one),
     }
     return replace(spec, layer=spec.layer | attention)
 

@@ -16,10 +16,13 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from llmconv.files.documents import Json
+from llmconv.hf.live.experts import LazyStack, takes_one_expert_at_a_time
 from llmconv.hf.live.loading import load_config, unusable
 from llmconv.hf.live.structure import decoder_layers
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.weights.torch_io import row_blocks
+
+_ONE_EXPERT_AT_A_TIME = {"experts_implementation": "eager"}
 
 
 class StreamedModel:
@@ -40,6 +43,9 @@ class StreamedModel:
         """These have values of their own now, and stay in memory."""
         for parameter in parameters:
             self._streamed.pop(parameter, None)
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        return str(self._streamed[parameter])
 
     def is_unloaded(self, parameter: nn.Parameter) -> bool:
         return parameter in self._streamed and not parameter.numel()
@@ -75,8 +81,30 @@ class StreamedModel:
                 run = self._look_up if unit is self._embedding else self._multiply
                 with self.loaded(p for p in unit.parameters() if p is not unit.weight):
                     return run(unit, forward, name, arguments[0])
-        with self.loaded(unit.parameters()):
+        with self._lazy_stacks(unit) as others, self.loaded(others):
             return forward(*arguments, **keywords)
+
+    @contextmanager
+    def _lazy_stacks(self, unit: Any) -> Iterator[list[nn.Parameter]]:
+        """Gives the module's other parameters. A stack of experts may be gigabytes."""
+        own = unit.named_parameters(recurse=False) if takes_one_expert_at_a_time(unit) else ()
+        stacks = {
+            attribute: parameter
+            for attribute, parameter in own
+            if self.is_unloaded(parameter) and len(self.shapes[self._streamed[parameter]]) == 3
+        }
+        try:
+            for attribute, parameter in stacks.items():  # this hides the parameter of that name
+                vars(unit)[attribute] = LazyStack(partial(self._expert, parameter))
+            yield [p for p in unit.parameters() if all(p is not s for s in stacks.values())]
+        finally:
+            for attribute in stacks:
+                del vars(unit)[attribute]
+
+    def _expert(self, stack: nn.Parameter, expert: int) -> Tensor:
+        name = self._streamed[stack]
+        shape = self.shapes[name][1:]
+        return self._placed(self.weights.load(name, shape, expert * shape[0]), stack)
 
     def _multiply(self, linear: Any, forward: Any, name: str, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:-1], self.shapes[name][0])
@@ -138,7 +166,8 @@ def skeleton(
     loaded = load_config(config | {"tie_word_embeddings": tied}, where)
     # In transformers 4.57, eager Falcon adds ALiBi twice, and SDPA GPT-2 ignores its scaling flags.
     attention: str | None = "sdpa" if config["model_type"] == "falcon" else "eager"
-    if fused and config["model_type"] != "gpt2":
+    # SDPA also drops Gemma 2's soft cap.
+    if fused and config["model_type"] not in ("gpt2", "gemma2"):
         attention = None  # transformers' own choice, which is SDPA wherever it can be
     sees_images = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto: Any = transformers.AutoModelForCausalLM
@@ -151,6 +180,7 @@ def skeleton(
                 attn_implementation=attention,
                 dtype=TORCH_DTYPES[dtype],
                 trust_remote_code=False,
+                **({} if transformers.__version__.startswith("4.") else _ONE_EXPERT_AT_A_TIME),
             )
     except Exception as error:  # each model class has its own errors
         raise unusable(where, error) from error

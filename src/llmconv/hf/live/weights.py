@@ -16,9 +16,11 @@ class Weights(ABC):
     def read(self, name: str, rows: range) -> torch.Tensor:
         """[rows, columns] in float32, which the caller may overwrite. A vector has one column."""
 
-    def load(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def load(self, name: str, shape: tuple[int, ...], first_row: int = 0) -> torch.Tensor:
         whole = torch.empty(shape)
         matrix = whole.view(-1, shape[-1] if len(shape) > 1 else 1)
         for rows in row_blocks(shape):
-            matrix[rows.start : rows.stop] = self.read(name, rows)
+            matrix[rows.start : rows.stop] = self.read(
+                name, range(first_row + rows.start, first_row + rows.stop)
+            )
         return whole

@@ -40,16 +40,19 @@ def graph_of(config: CheckpointConfig, where: str = "the checkpoint's config") -
 
 def unmodelled(config: CheckpointConfig) -> str | None:
     """The part of a config for which we do not know TensorRT-LLM's graph, if there is one."""
-    if class_of(config) is None:
+    if (model_class := class_of(config)) is None:
         return f"the architecture {config.architecture}"
     if algorithm := config.quantization.quant_algo or config.quantization.kv_cache_quant_algo:
         return f"{algorithm} quantization"
-    moe = config.other("moe")
-    if (isinstance(moe, dict) and moe.get("num_experts")) or config.other("moe_num_experts"):
-        return "a mixture of experts"
+    if config.moe.num_experts > 1 or config.other("moe_num_experts"):
+        graph, routing = graph_of(config), config.moe.normalization_mode
+        plain = routing in (0, 1) and config.hidden_act in ("swiglu", "geglu")
+        if not (graph.experts and plain) or graph.mlp_bias:
+            return "a mixture of experts of another kind"
     if config.mapping.cp_size > 1:
         return "context parallelism"
     for key in _MODELLED_ONLY_IF_ON:
         if not (config.model_extra or {}).get(key, True):
             return f"{key} = false"
-    return next((key for key in _UNMODELLED_SWITCHES if config.other(key)), None)
+    switches = (key for key in _UNMODELLED_SWITCHES if key not in model_class.keys.model_fields)
+    return next(filter(config.other, switches), None)

@@ -26,8 +26,13 @@ def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
 
 
 CLASS = ModelClass(
-    architectures=("GPTForCausalLM", "GPT2LMHeadModel", "GPTBigCodeForCausalLM"),
-    computes=("gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt"),
+    architectures=(
+        "GPTForCausalLM",
+        "GPT2LMHeadModel",
+        "GPTBigCodeForCausalLM",
+        "Starcoder2ForCausalLM",
+    ),
+    computes=("gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "opt", "starcoder2"),
     pipelined=True,
     graph=_graph,
     keys=Keys,

@@ -1,4 +1,4 @@
-"""Llama. Follows tensorrt_llm/models/llama/model.py."""
+"""Llama, Mixtral and Granite. Follows tensorrt_llm/models/llama/model.py."""
 
 from dataclasses import replace
 
@@ -18,7 +18,9 @@ class Keys(Section):
 
 def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
     return replace(
-        plain_graph(config).with_biases(keys.attn_bias, keys.attn_bias, keys.mlp_bias),
+        plain_graph(config)
+        .with_biases(keys.attn_bias, keys.attn_bias, keys.mlp_bias)
+        .with_experts(config),
         rms=True,
         mlp="gated",
         q_scaling=1 / keys.attention_multiplier,
@@ -28,8 +30,14 @@ def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
 
 
 CLASS = ModelClass(
-    architectures=("LlamaForCausalLM", "MistralForCausalLM"),
-    computes=("llama", "mistral", "ministral"),
+    architectures=(
+        "LlamaForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+        "GraniteForCausalLM",
+        "GraniteMoeForCausalLM",
+    ),
+    computes=("llama", "mistral", "ministral", "mixtral", "granite", "granitemoe"),
     pipelined=True,
     graph=_graph,
     keys=Keys,

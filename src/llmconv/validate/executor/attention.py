@@ -36,6 +36,8 @@ class Attention:
         """One rank's queries, keys and values, each [tokens, heads, head size]."""
         graph, ranks = self.graph, len(self.module.ranks)
         heads, kv_heads = graph.heads // ranks, -(-graph.kv_heads // ranks)
+        if clip := graph.caps.get("qkv"):
+            qkv = qkv.clamp(-clip, clip)
         qkv = qkv.unflatten(-1, (-1, graph.head_size))
         if graph.qk_norm and heads == kv_heads:  # TensorRT-LLM then reads q0 k0 v0 q1 k1 v1 ...
             q, k, v = qkv.unflatten(1, (heads, 3)).unbind(2)
@@ -43,8 +45,9 @@ class Attention:
             q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=1)
         if graph.qk_norm:
             own = Module(self.module.ranks[rank : rank + 1], self.module.path)
-            q = norm(own / "q_layernorm", q, FIXED_EPSILON, graph.rms)
-            k = norm(own / "k_layernorm", k, FIXED_EPSILON, graph.rms)
+            epsilon = graph.attention_epsilon if graph.qk_norm_by_head else FIXED_EPSILON
+            q = norm(own / "q_layernorm", q[None], epsilon, graph)[0]
+            k = norm(own / "k_layernorm", k[None], epsilon, graph)[0]
         return q, k, v
 
     def _sequence(self, rank: int, prompt: Prompt, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -54,25 +57,36 @@ class Attention:
         slopes = positions.alibi_slopes(self.config, self.graph)[rank * heads : (rank + 1) * heads]
         scale = 1 / (self.graph.head_size**0.5 * self.graph.q_scaling)
         step = max(1, _SCORES_AT_ONCE // (heads * length))
+        cap = self.graph.caps.get("attention")
         starts = [*range(0, length, step), *range(length, len(prompt.fed))]
         return torch.cat(
             [
-                attend(q[start:end], k[:end], v[:end], scale, slopes, self.window)
+                attend(q[start:end], k[:end], v[:end], scale, slopes, self.window, cap)
                 for start, end in zip(starts, [*starts[1:], len(prompt.fed)], strict=True)
             ]
         )
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, slopes: Tensor, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    slopes: Tensor,
+    window: int | None,
+    cap: float | None,
 ) -> Tensor:
     """softmax(scale * q @ k.T + slope * key position) @ v, where q is the cache's last tokens.
 
     Neighbouring query heads share a KV head. A query sees `window` keys, itself included.
     """
     scores = torch.einsum("qkgd,skd->kgqs", q.unflatten(1, (k.shape[1], -1)), k) * scale
-    places = torch.arange(len(k))
+    scores, places = soft_capped(scores, cap), torch.arange(len(k))
     scores += slopes.view(k.shape[1], -1, 1, 1) * places
     age = places[-len(q) :, None] - places
     scores.masked_fill_((age < 0) | (age >= (window or len(k))), -torch.inf)
     return torch.einsum("kgqs,skd->qkgd", scores.softmax(-1), v).flatten(1)
+
+
+def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    return x.div_(cap).tanh_().mul_(cap) if cap else x

@@ -15,6 +15,7 @@ class Block:
     attention: Layer
     mlp_norm: Layer
     mlp: Layer
+    output_norms: tuple[Layer, ...] = ()  # a sandwich's, after attention and after the MLP
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.form == "parallel":
@@ -22,5 +23,8 @@ class Block:
         if self.form == "post_norm":
             x = self.attention_norm(x + self.attention(x))
             return self.mlp_norm(x + self.mlp(x))
+        if self.form == "sandwich":
+            x = x + self.output_norms[0](self.attention(self.attention_norm(x)))
+            return x + self.output_norms[1](self.mlp(self.mlp_norm(x)))
         x = x + self.attention(self.attention_norm(x))
         return x + self.mlp(self.mlp_norm(x))

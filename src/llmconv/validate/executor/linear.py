@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
@@ -33,12 +32,17 @@ def distinct(copies: list[Tensor]) -> Tensor:
     return copies[0][None] if all(map(copies[0].equal, copies)) else torch.stack(copies)
 
 
-def linear(module: Module, rank: int, x: Tensor, bias: bool) -> Tensor:
-    """x @ weight.T + bias, with one rank's weight, which is read a block of rows at a time."""
+def linear(module: Module, rank: int, x: Tensor, bias: bool = False, expert: int = 0) -> Tensor:
+    """x @ weight.T + bias, with one rank's weight, which is read a block of rows at a time.
+
+    `expert` picks the matrix, if the weight is a stack of them.
+    """
     source, name = module.ranks[rank], f"{module.path}.weight"
-    out = torch.empty(len(x), source.tensors[name].rows)
-    for rows in row_blocks(source.tensors[name].shape):
-        out[:, rows.start : rows.stop] = x @ read_tensor(source, name, rows).float().T
+    shape = source.tensors[name].shape[-2:]
+    out, own = torch.empty(len(x), shape[0]), range(expert * shape[0], (expert + 1) * shape[0])
+    for rows in row_blocks(shape):
+        block = slice(rows.start, rows.stop)
+        out[:, block] = x @ read_tensor(source, name, own[block]).float().T
     return out.add_(read_tensor(source, f"{module.path}.bias")) if bias else out
 
 
@@ -58,10 +62,9 @@ def row_parallel(module: Module, inputs: list[Tensor], bias: bool, graph: Graph)
     return total + module.copies("bias")[: 1 if graph.first_rank_bias else None, None]
 
 
-def embed(module: Module, ids: Tensor, config: CheckpointConfig) -> Tensor:
+def embed(module: Module, ids: Tensor, split: int | None) -> Tensor:
     """Look up rows. A table that is split by rows gives zeros for the other ranks' ids."""
-    name, split = f"{module.path}.weight", config.use_parallel_embedding
-    by_rows = split and config.embedding_sharding_dim == 0
+    name, by_rows = f"{module.path}.weight", split == 0
     parts = []
     for rank, source in enumerate(module.ranks):
         info = source.tensors[name]
@@ -69,6 +72,6 @@ def embed(module: Module, ids: Tensor, config: CheckpointConfig) -> Tensor:
         for token, row in enumerate((ids - by_rows * rank * info.rows).tolist()):
             if 0 <= row < info.rows:
                 part[token] = read_tensor(source, name, range(row, row + 1))
-    if not split:
+    if split is None:
         return distinct(parts)
     return (torch.stack(parts).sum(0) if by_rows else torch.cat(parts, dim=-1))[None]

@@ -14,8 +14,9 @@ from torch import Tensor
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
 from llmconv.validate.executor import positions
-from llmconv.validate.executor.attention import Attention
+from llmconv.validate.executor.attention import Attention, soft_capped
 from llmconv.validate.executor.block import Block, Layer
+from llmconv.validate.executor.experts import mixture
 from llmconv.validate.executor.linear import Module, column_parallel, embed
 from llmconv.validate.executor.mlp import mlp
 from llmconv.validate.executor.norm import norm
@@ -31,6 +32,8 @@ class Executor:
     graph: Graph
     ranks: Sequence[TensorSource]
     windows: list[int] | None  # a run-time setting, repeated over the layers
+    # For experts: [layers, tokens, top_k], the ones that these prompts' tokens are to go to.
+    routing: Tensor | None = None
 
     def run(self, prompts: Sequence[Prompt], observe: Observer = lambda *_: None) -> list[Tensor]:
         """Each prompt's logits at its scored positions, with the vocabulary's padding."""
@@ -39,10 +42,12 @@ class Executor:
         first, last = Module(stages[0], "transformer"), Module(stages[-1], "transformer")
 
         ids = torch.tensor([token for prompt in prompts for token in prompt.fed])
-        x = embed(first / "vocab_embedding", ids, config) * graph.embedding_scale
+        x = embed(first / "vocab_embedding", ids, graph.embedding_split) * graph.embedding_scale
         if graph.position_table:
             places = torch.cat([positions.of(prompt) for prompt in prompts])
-            x = x + embed(first / "position_embedding", places, config)
+            x = x + embed(first / "position_embedding", places, graph.embedding_split)
+        if graph.embedding_norm:
+            x = norm(first / "ln_embed", x, graph.final_epsilon, graph)
         observe(0, x[0])
 
         for stage, ranks in enumerate(stages):
@@ -52,9 +57,9 @@ class Executor:
 
         x = x[:, torch.cat([torch.arange(len(p.fed)) >= p.scored.start for p in prompts])]
         if graph.final_norm:
-            x = norm(last / "ln_f", x, graph.final_epsilon, graph.rms)
+            x = norm(last / "ln_f", x, graph.final_epsilon, graph)
         logits = torch.cat(column_parallel(Module(stages[-1], "lm_head"), x, graph.head_bias), -1)
-        logits *= config.output_multiplier_scale / config.mup_width_multiplier
+        logits = soft_capped(logits.mul_(graph.logit_scale), graph.caps.get("logits"))
         return list(logits.split([len(prompt.scored) for prompt in prompts]))
 
     def _block(
@@ -63,7 +68,7 @@ class Executor:
         config, graph = self.config, self.graph
 
         def normed(name: str, epsilon: float) -> Layer:
-            return partial(norm, module / name, epsilon=epsilon, rms=graph.rms)
+            return partial(norm, module / name, epsilon=epsilon, graph=graph)
 
         def branch(part: str, compute: Layer) -> Layer:
             def observed(x: Tensor) -> Tensor:
@@ -73,8 +78,14 @@ class Executor:
             return observed
 
         window = self.windows[layer % len(self.windows)] if self.windows else None
-        attention = Attention(module / "attention", config, graph, prompts, window)
+        own_config = positions.config_of_layer(config, graph, layer)
+        attention = Attention(module / "attention", own_config, graph, prompts, window)
         feed_forward = partial(mlp, module / "mlp", graph=graph, activation=config.hidden_act)
+        if graph.experts:
+            chosen = None if self.routing is None else self.routing[layer]
+            feed_forward = partial(
+                mixture, module / "mlp", experts=graph.experts, config=config, chosen=chosen
+            )
         first_norm = normed("input_layernorm", graph.attention_epsilon)
         return Block(
             graph.block,
@@ -82,4 +93,9 @@ class Executor:
             branch("attention", attention),
             normed(graph.mlp_norm, graph.mlp_epsilon) if graph.mlp_norm else first_norm,
             branch("mlp", feed_forward),
+            tuple(
+                normed(name, graph.mlp_epsilon)
+                for name in graph.norms_after_attention
+                if name != graph.mlp_norm
+            ),
         )

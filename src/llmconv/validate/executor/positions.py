@@ -32,6 +32,15 @@ def of(prompt: Prompt) -> torch.Tensor:
     return torch.arange(len(prompt.fed))
 
 
+def config_of_layer(config: CheckpointConfig, graph: Graph, layer: int) -> CheckpointConfig:
+    """With the rotary settings that this layer has."""
+    if (layer + 1) % graph.global_layer_period == 0:
+        return config
+    return config.model_copy(
+        update={"rotary_base": graph.local_rotary_base, "rotary_scaling": None}
+    )
+
+
 def rotate(x: torch.Tensor, prompt: Prompt, config: CheckpointConfig, graph: Graph) -> torch.Tensor:
     """Turn pairs of channels by position * frequency. x is [tokens, heads, head size]."""
     channels = graph.rotary_dim
@@ -54,9 +63,9 @@ def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor:
     """One for each head of the whole model; zeros without ALiBi."""
     if not config.position_embedding_type.startswith("alibi"):
         return torch.zeros(graph.heads)
-    power = 2 ** int(math.log2(graph.heads))
+    power, most = 2 ** int(math.log2(graph.heads)), graph.alibi_bias_max
     exponents = [
-        8 * (head + 1) / power if head < power else 4 * (2 * (head - power) + 1) / power
+        most * (head + 1 if head < power else head - power + 0.5) / power
         for head in range(graph.heads)
     ]
     scale = graph.head_size**-0.5 if config.position_embedding_type == "alibi_with_scale" else 1

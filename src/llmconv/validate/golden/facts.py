@@ -39,8 +39,15 @@ class ModelFacts(Document):
     head_norm_epsilon: float | None = None  # of the norms on query and key heads
     adopts_tanh_gelu: bool = False
     fold: str | None = None  # see reference/known_differences.py
+    norms_add_one: bool = False  # Gemma's multiply by 1 + w, which a checkpoint stores
+    caps: dict[str, float] = {}  # noqa: RUF012  (as in Graph.caps)
+    experts_per_token: int = 0  # of a mixture whose routing is recorded
     architectures: list[str] = []  # noqa: RUF012  (its class, and the names in its config)
     unmasked_window: int | None = None  # no mask applies it, but the KV cache may
+
+    @property
+    def folds(self) -> bool:
+        return self.fold is not None or self.norms_add_one
 
     @property
     def rotary_tables_by_layer(self) -> list[tuple[RotaryTable, RotaryTable]] | None:

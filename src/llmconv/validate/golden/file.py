@@ -52,6 +52,11 @@ def computed_in(dtype: str) -> str:
     return f"run_{dtype}"
 
 
+def tipped(dtype: str) -> str:
+    """For experts: EXACT, with every near tie in this dtype going the other way."""
+    return f"tipped_{dtype}"
+
+
 class Probe(Document):
     """Format 1 kept only this of the weights: a few rows of each matrix that an adapter changes."""
 
@@ -105,6 +110,8 @@ class Golden:
     weights: list[ReferenceTensor]  # empty in format 1
     # Format 1: [probes, before and after the adapter, PROBE_ROWS, PROBE_COLUMNS].
     probe_values: Array = field(default_factory=lambda: np.zeros(0))
+    # For experts, by prompt: [layers, fed tokens, experts per token], as EXACT chose them.
+    routing: dict[int, Array] = field(default_factory=dict)
 
     @property
     def facts(self) -> ModelFacts:
@@ -155,6 +162,7 @@ class Golden:
 
     def to_bytes(self) -> bytes:
         tensors = {"top_columns": self.columns[:, : self.top], **pack(self.weights)}
+        tensors |= {f"routing.{index}": chosen for index, chosen in self.routing.items()}
         for name, trace in self.traces.items():
             parts = {part: values for part, values in vars(trace).items() if values is not None}
             if not name.startswith((EXACT, rounded(""))):  # it only measures noise or an effect
@@ -216,7 +224,9 @@ def _assemble(description: Description, tensors: dict[str, Array]) -> Golden:
         return Golden(description, tensors["columns"], traces, [], tensors["probes"])
     columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
     weights = list(unpack(description.weights, facts.heads, tensors))
-    return Golden(description, columns, traces, weights)
+    routed = range(len(description.prompts) if facts.experts_per_token else 0)
+    routing = {index: tensors[f"routing.{index}"] for index in routed}
+    return Golden(description, columns, traces, weights, routing=routing)
 
 
 def _is_whole(golden: Golden) -> bool:
@@ -232,6 +242,11 @@ def _is_whole(golden: Golden) -> bool:
     return (
         needed <= golden.traces.keys()
         and all(prompt.ids and prompt.continuation for prompt in rows.prompts)
+        and all(
+            chosen.shape == (facts.layers, len(rows.prompts[index].fed), facts.experts_per_token)
+            and chosen.min() >= 0
+            for index, chosen in golden.routing.items()
+        )
         and 0 <= tokens.min() <= tokens.max() < facts.vocab_size
         and (golden.probe_values.shape == probes if golden.is_format_1 else bool(golden.weights))
         and all(

@@ -33,12 +33,13 @@ def group_count(width: int, heads: int) -> int:
 class WeightEntry(Document):
     """One tensor, seen as [rows, width]. A linear layer's rows are its outputs."""
 
-    name: str  # as the live transformers model has it
+    name: str  # as the live transformers model has it; an expert's as in hf/live/experts.py
     kind: Kind  # of its module
     layer: NonNegativeInt | None
     part: Literal["embedding", "attention", "mlp", "head"]
     rows: PositiveInt
     width: PositiveInt
+    is_text: bool = True  # a checkpoint leaves out a multimodal model's other tensors
     first_row: NonNegativeInt = 0  # OPT never reads the rows of its position table before this
     # stored: as it is in the base's or the adapter's file. computed: by an adapter's arithmetic.
     # folded: a second entry for the tensor, as a checkpoint holds it; see known_differences.py.

@@ -13,6 +13,7 @@ from llmconv.validate.golden.file import (
     Coverage,
     Golden,
     computed_in,
+    tipped,
 )
 from llmconv.validate.golden.measures import (
     NEGLIGIBLE_KL,
@@ -108,8 +109,9 @@ def bounds_for(golden: Golden, subject: Subject, precision: str, slack: float | 
     exact, stored = golden.traces[EXACT], golden.with_weights(precision)
     rounding = [] if stored is exact else [stored]
     if subject.on_gpu or golden.predates_qk_folding:
-        run = golden.traces[computed_in(_gpu_dtype(subject.dtype))]
-        return Bounds(golden, exact, [*rounding, run], subject.on_gpu)
+        names = (name(_gpu_dtype(subject.dtype)) for name in (computed_in, tipped))
+        runs = [golden.traces[name] for name in names if name in golden.traces]
+        return Bounds(golden, exact, [*rounding, *runs], subject.on_gpu)
     if slack is None and golden.has_adapter:
         return Bounds(golden, exact, rounding, on_gpu=False)
     # It has the rounded reference's very weights, but for `slack` times their rounding error.

@@ -85,7 +85,8 @@ def _check_weights(
             "wider, and a change as small as that rounding would pass."
         )
     findings.at_most("wrong_weight_rows", compared.wrong_rows, 0)
-    is_folded = any(p.reference and p.reference.entry.origin == "folded" for p in pairings)
+    entries = [pairing.reference.entry for pairing in pairings if pairing.reference]
+    is_folded = any(entry.origin == "folded" and entry.kind == "linear" for entry in entries)
     unfolded = subject.config is not None and golden.facts.fold == "epsilon" and not is_folded
     return StoredFindings(
         compared.faults,

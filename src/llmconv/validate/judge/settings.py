@@ -22,6 +22,9 @@ def wrong_settings(facts: ModelFacts, own: Settings, longest: int) -> list[str]:
     window = own.unmasked_window
     if window and window < longest and window != facts.unmasked_window and facts.architectures:
         found.append(_differs("sliding_window", window, facts.unmasked_window))
+    for name, cap in own.caps.items() if facts.architectures else ():
+        if cap != facts.caps.get(name):
+            found.append(_differs(f"cap on the {name}", cap, facts.caps.get(name)))
     epsilons = facts.norm_epsilons or ([facts.norm_epsilon] if facts.norm_epsilon else [])
     compared = [("norm epsilon", own.norm_epsilons, epsilons)]
     if own.head_norm_epsilon and facts.head_norm_epsilon:

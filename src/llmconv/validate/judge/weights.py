@@ -264,6 +264,8 @@ def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
 def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
     """The reference's rows that no stored row stands for, unless they are zero or never read."""
     tensors = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+    if all(pairing.reference.entry.is_text for pairing in pairings if pairing.reference):
+        tensors = {name: tensor for name, tensor in tensors.items() if tensor.entry.is_text}
     unpaired = {name: _matters(tensor) for name, tensor in tensors.items()}
     for pairing in pairings:
         if pairing.reference:

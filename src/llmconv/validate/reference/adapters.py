@@ -18,6 +18,7 @@ from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import is_old_buffer, unwrapped
+from llmconv.validate.reference.stack_adapters import AdaptedStacks, unwrap_stacks
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
@@ -41,6 +42,7 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"it would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
+    unwrap_stacks(model, _NAME)
 
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
@@ -71,6 +73,8 @@ class PeftMerged(Weights):
         """How many adapters, up to this one, change the tensor by arithmetic."""
         earlier = self._model.weights
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
+        if isinstance(earlier, AdaptedStacks):
+            is_adapted, earlier = is_adapted or name in earlier.factors, earlier.inner
         return is_adapted + (earlier.merges(name) if isinstance(earlier, PeftMerged) else 0)
 
     def read(self, name: str, rows: range) -> torch.Tensor:

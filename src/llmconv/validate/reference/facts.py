@@ -13,7 +13,7 @@ from llmconv.hf.live.loading import unusable
 from llmconv.hf.live.structure import attention_of, decoder_layers, mlp_of
 from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
-from llmconv.validate.reference.known_differences import exact_gelus, fold_of
+from llmconv.validate.reference.known_differences import exact_gelus, fold_of, norms_add_one
 from llmconv.validate.reference.weights import StoredWeights
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
@@ -31,14 +31,14 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = weights.tied * model.get_output_embeddings().weight.numel()
     parts = {"QKV": attention_of, "MLP": mlp_of}
-    positions = getattr(config, "max_position_embeddings", 2048)
+    positions = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", 2048))
     is_known = has_class_for(model.config.model_type)  # others never run in TensorRT-LLM's classes
     norms = _norm_epsilons(model.get_decoder())
     on_heads = next((value for name, value in norms if name.endswith(_ON_HEADS)), None)
     try:
         return ModelFacts(
             model_type=model.config.model_type,
-            dtype=FLOAT_NAMES[main_dtype(weights.files.tensors)],
+            dtype=FLOAT_NAMES[main_dtype(weights.matrices.tensors)],
             vocab_size=final_config.get_text_config().vocab_size,
             hidden_size=config.hidden_size,
             layers=config.num_hidden_layers,
@@ -56,6 +56,11 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
             head_norm_epsilon=on_heads,
             adopts_tanh_gelu=is_known and bool(exact_gelus(model)),
             fold=fold_of(model, on_heads) if is_known else None,
+            norms_add_one=is_known and norms_add_one(layers[0]),
+            caps=_caps(config, attention_of(layers[0]) if layers else None),
+            experts_per_token=is_known * getattr(config, "num_experts_per_tok", 0)
+            if _has_experts(layers)
+            else 0,
             **_rotary(model, positions),
         )
     except AttributeError as error:
@@ -135,7 +140,11 @@ def _rotary(model: Any, positions: int) -> Json:
     if not isinstance(kind := getattr(rotary, "rope_type", None), str):
         return facts
     stated = vars(config) | (getattr(config, "rope_parameters", None) or {})
-    facts |= {"rotary_style": "rope_gpt_neox", "rotary_base": stated.get("rope_theta")}
+    is_interleaved = short and short[0] and not torch.equal(*short[0][1].chunk(2, -1))
+    facts |= {
+        "rotary_style": "rope_gptj" if is_interleaved else "rope_gpt_neox",
+        "rotary_base": stated.get("rope_theta"),
+    }
     if kind == "longrope":
         length = stated.get("original_max_position_embeddings")
         return facts | {"rotary_style": "long_rope", "longrope_length": length}
@@ -166,6 +175,20 @@ def _norm_epsilons(decoder: nn.Module) -> list[tuple[str, float]]:
         for name, module in decoder.named_modules()
     )
     return [(name, value) for name, value in found if isinstance(value, float)]
+
+
+def _caps(config: Any, attention: nn.Module | None) -> dict[str, float]:
+    caps = {
+        "attention": getattr(attention, "attn_logit_softcapping", None),
+        "logits": getattr(config, "final_logit_softcapping", None),
+        "qkv": getattr(attention, "clip_qkv", None),
+    }
+    return {name: value for name, value in caps.items() if value}
+
+
+def _has_experts(layers: Any) -> bool:
+    """Whether every layer is a mixture."""
+    return all(type(mlp_of(layer)).__name__.endswith(("MoeBlock", "MoE")) for layer in layers)
 
 
 def _has_bias(module: nn.Module | None) -> bool:

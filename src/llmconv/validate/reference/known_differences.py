@@ -4,6 +4,7 @@ The reference takes them on, so that what is left can be held to a tight bound.
 
 - TensorRT-LLM's GELU is always the tanh form. Its effect is measured, and must be within the noise.
 - Settings that TensorRT-LLM lacks are folded into weights, which rounds those once more.
+  So is the 1 in Gemma's norms, which multiply by 1 + w.
 - transformers rounds Falcon's ALiBi bias to bfloat16 even in a float32 run. That is undone.
 """
 
@@ -22,7 +23,7 @@ from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import layer_of
 from llmconv.trtllm.graph import FIXED_EPSILON
 from llmconv.validate.golden.facts import ModelFacts
-from llmconv.validate.reference.weights import Rounded, rounded
+from llmconv.validate.reference.weights import Rounded, StoredWeights, rounded
 
 _PROJECTIONS = {
     "model.decoder.embed_tokens.weight": "model.decoder.project_in.weight",
@@ -65,7 +66,19 @@ def fold_of(model: Any, head_norm_epsilon: float | None) -> str | None:
         return "projections"  # OPT-350m's, multiplied into the embedding and the head
     if getattr(model.config, "scale_attn_by_inverse_layer_idx", False):
         return "depth"  # GPT-2's division of the scores by the layer's number, into Q
-    return "epsilon" if head_norm_epsilon not in (None, FIXED_EPSILON) else None
+    # Cohere's QK norm has a row for each head, and there TensorRT-LLM honours the epsilon.
+    is_fixed = any(n.endswith("q_norm.weight") and p.ndim == 1 for n, p in model.named_parameters())
+    return "epsilon" if is_fixed and head_norm_epsilon not in (None, FIXED_EPSILON) else None
+
+
+def norms_add_one(layer: nn.Module) -> bool:
+    """Whether a norm lets its input through with a weight of zero, which a skeleton's has."""
+    norm = next(module for module in layer.children() if "Norm" in type(module).__name__)
+    return bool(norm(torch.arange(float(len(next(norm.parameters()))))).any())
+
+
+def adds_one(facts: ModelFacts, name: str) -> bool:
+    return facts.norms_add_one and name.endswith("norm.weight")
 
 
 def fold_factor(facts: ModelFacts, name: str) -> float | None:
@@ -75,7 +88,8 @@ def fold_factor(facts: ModelFacts, name: str) -> float | None:
     if facts.fold == "epsilon" and facts.head_norm_epsilon and name.endswith(_QUERIES_AND_KEYS):
         # rms_norm(c * x, epsilon * c**2) = rms_norm(x, epsilon)
         return math.sqrt(FIXED_EPSILON / facts.head_norm_epsilon)
-    return 1.0 if facts.fold == "projections" and name in _PROJECTIONS else None
+    is_projected = facts.fold == "projections" and name in _PROJECTIONS
+    return 1.0 if is_projected or adds_one(facts, name) else None
 
 
 class AsInCheckpoint(Weights):
@@ -87,10 +101,14 @@ class AsInCheckpoint(Weights):
 
     def __init__(self, inner: Weights, facts: ModelFacts, config: Json, dtype: str) -> None:
         self._inner, self._facts, self._dtype = Rounded(inner, dtype), facts, dtype
+        # 1 + w is rounded once, unless a merge has rounded w before.
+        self._norms = inner if isinstance(inner, StoredWeights) else self._inner
         unprojected = {"word_embed_proj_dim": None} if facts.fold == "projections" else {}
         self.config = config | unprojected
 
     def read(self, name: str, rows: range) -> torch.Tensor:
+        if adds_one(self._facts, name):
+            return rounded(1 + self._norms.read(name, rows), self._dtype) - 1
         block, factor = self._inner.read(name, rows), fold_factor(self._facts, name)
         hidden = self._facts.hidden_size
         if factor is None:

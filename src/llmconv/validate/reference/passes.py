@@ -1,7 +1,9 @@
 """The two ways in which a streamed model is run: over whole sequences, and token by token."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from llmconv.hf.live.long_inputs import in_parts
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.structure import attention_of, mlp_of
 from llmconv.validate.golden.trace import Recorder, batches, site_of
+from llmconv.validate.reference.routing import Routing, routed
 
 _PRODUCTS = (
     "linear",
@@ -48,7 +51,11 @@ def _is_float(value: object) -> bool:
 
 
 def score(
-    model: StreamedModel, recorder: Recorder, longrope_length: int | None, label: str
+    model: StreamedModel,
+    recorder: Recorder,
+    longrope_length: int | None,
+    label: str,
+    routing: Routing | None = None,
 ) -> None:
     """Record each prompt with its continuation, in one forward pass and without a cache."""
     prompts = recorder.rows.prompts
@@ -63,6 +70,8 @@ def score(
             ]
             with ExitStack() as hooks, _WideProducts() if narrow else nullcontext():
                 hooks.enter_context(in_parts(model.layers, length))
+                spans = [range(len(prompts[index].fed)) for index in batch]
+                hooks.enter_context(routed(model.layers, routing, batch, spans))
                 _watch(model, recorder, batch, hooks, advance)
                 tensor = torch.tensor(ids, device=model.device)
                 output = model.module(
@@ -80,6 +89,7 @@ def decode(
     choose: Chooser,
     longrope_length: int | None,
     label: str,
+    routing: Routing | None = None,
 ) -> None:
     """Continue each prompt through transformers' KV cache."""
     groups = [
@@ -94,7 +104,8 @@ def decode(
             width = max(len(prompts[index]) for index in batch)
             ids = [(0,) * (width - len(prompts[index])) + prompts[index] for index in batch]
             mask = [[0] * (width - len(prompts[i])) + [1] * len(prompts[i]) for i in batch]
-            with in_parts(model.layers, width):
+            spans = [range(width - len(prompts[i]), width + steps[i] - 1) for i in batch]
+            with in_parts(model.layers, width), routed(model.layers, routing, batch, spans):
                 model.module.generate(
                     input_ids=torch.tensor(ids, device=model.device),
                     attention_mask=torch.tensor(mask, device=model.device),
@@ -128,10 +139,17 @@ def _watch(
     advance: Callable[[float], None],
 ) -> None:
     def sketch(site: int, states: Any) -> None:
-        states = states[0] if isinstance(states, tuple) else states
         by_prompt = states.reshape(len(batch), -1, states.shape[-1]).float().cpu().numpy()
         for index, rows in zip(batch, by_prompt, strict=True):
             recorder.add_hidden(site, index, rows)
+
+    def branch(site: int, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        states = output[0] if isinstance(output, tuple) else output
+        # BLOOM's and MPT's modules add the residual themselves.
+        adds_residual = list(inspect.signature(type(module).forward).parameters)[2:3] == [
+            "residual"
+        ]
+        sketch(site, states - arguments[1] if adds_residual else states)
 
     def keep_scored(_: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:
         scored = [recorder.rows.prompts[index].scored for index in batch]
@@ -149,6 +167,5 @@ def _watch(
         hooks.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
         for part, module in (("attention", attention_of(layer)), ("mlp", mlp_of(layer))):
             if module is not None:
-                site = site_of(number, part)
-                hook = module.register_forward_hook(lambda _, __, out, at=site: sketch(at, out))
-                hooks.enter_context(hook)
+                hook = partial(branch, site_of(number, part))
+                hooks.enter_context(module.register_forward_hook(hook))

@@ -9,6 +9,7 @@ import torch
 from llmconv.errors import InputError
 from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.weights import TORCH_DTYPES
 from llmconv.hf.prompt_file import PromptEntry
 from llmconv.store.manifest import InputRecord, timestamp
 from llmconv.trtllm.machine import package_version
@@ -21,12 +22,14 @@ from llmconv.validate.golden.tokenizer import describe_tokenizer, files_digest, 
 from llmconv.validate.golden.trace import TOP_TOKENS, Prompt, Recorder, ScoredPositions, Trace
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
+from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.sketching import sketch_reference
 from llmconv.validate.reference.variants import Reference
 from llmconv.version import __version__
 from llmconv.weights.source import Array
 
 _MOST_FLOAT32_KL = 1e-5
+_TIES = 4  # in steps of the dtype: how far its noise moves a router's logits
 _NO_TOKENIZER = "The model has no tokenizer that loads, so the prompts are seeded token ids."
 
 
@@ -81,7 +84,13 @@ def record(
         stop_ids=reference_stop_ids(folders, tokenizer),
         trained_on=reference.trained_on,
     )
-    return Golden(description, runs.columns, runs.traces, weights).as_stored()
+    return Golden(
+        description,
+        runs.columns,
+        runs.traces,
+        weights,
+        routing=runs.routing.chosen if runs.routing else {},
+    ).as_stored()
 
 
 class _Runs:
@@ -93,11 +102,24 @@ class _Runs:
         self._reference, self.rows = reference, rows
         self.top = min(TOP_TOKENS, reference.facts.vocab_size - 1)
         self.traces: dict[str, Trace] = {}
+        top_k = reference.facts.experts_per_token
+        self.routing = Routing(top_k) if top_k else None
 
     def add(self, name: str, model: StreamedModel, label: str, hidden: bool = False) -> None:
+        """A run that goes to the experts that the first one chose."""
+        self._add(name, model, label, self.routing, hidden)
+
+    def _add(
+        self,
+        name: str,
+        model: StreamedModel,
+        label: str,
+        routing: Routing | None,
+        hidden: bool = False,
+    ) -> None:
         facts, columns = self._reference.facts, self.columns if self.traces else None
         recorder = Recorder(self.rows, facts.vocab_size, facts.layers, self.top, columns)
-        score(model, recorder, facts.longrope_length, f"reference: {label}")
+        score(model, recorder, facts.longrope_length, f"reference: {label}", routing)
         self.columns, trace = recorder.columns, recorder.trace()
         self.traces[name] = trace if hidden else replace(trace, hidden=None)
 
@@ -139,10 +161,15 @@ class _Runs:
     def add_16_bit(self, dtypes: tuple[str, ...]) -> None:
         for dtype in dtypes:
             name, label = golden.computed_in(dtype), f"{dtype} noise"
-            self.add(name, self._reference.computed_in(dtype), label)
+            self._add(name, self._reference.computed_in(dtype), label, None)
             if not np.isfinite(self.traces[name].rest).all():
                 # Eager attention has 16-bit scores, which can overflow where fused ones do not.
-                self.add(name, self._reference.computed_in(dtype, fused=True), label)
+                self._add(name, self._reference.computed_in(dtype, fused=True), label, None)
+            if self.routing:  # that run may have met no near tie, where a GPU meets one
+                tipped = replace(
+                    self.routing, tipped_within=_TIES * torch.finfo(TORCH_DTYPES[dtype]).eps
+                )
+                self._add(golden.tipped(dtype), self._reference.exact, f"{dtype} near ties", tipped)
 
 
 def _continue_greedily(

@@ -1,6 +1,7 @@
 """Sketches every tensor of the reference, and notes the role that the model gives it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from transformers.pytorch_utils import Conv1D
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.files.documents import Json
+from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.structure import attention_of, name_of, transposed_weights
 from llmconv.hf.live.weights import Weights
 from llmconv.validate.golden.sketch import Sketcher, direction
 from llmconv.validate.golden.weights import Kind, ReferenceTensor, Sketch, WeightEntry
-from llmconv.validate.reference.known_differences import AsInCheckpoint, fold_factor
+from llmconv.validate.reference.known_differences import AsInCheckpoint, adds_one, fold_factor
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.reference.weights import StoredWeights, rounded
 from llmconv.weights.source import FLOAT_NAMES, TensorInfo
@@ -33,9 +35,11 @@ def sketch_reference(
     roles = list(_roles(ran))
     with task("reference: sketching the weights", len(roles)) as advance:
         for role in roles:
-            matrix = _Matrix(role["name"], ran.shapes[role["name"]], role["name"] in transposed)
-            tensors.append(_plain(reference, matrix, role, dtypes))
-            if factor := fold_factor(reference.facts, matrix.name):
+            parameter = role["name"]
+            for name, part in matrices_in(parameter, ran.shapes[parameter]).items():
+                matrix = _Matrix(parameter, part.shape, parameter in transposed, part.rows.start)
+                tensors.append(_plain(reference, matrix, role | {"name": name}, dtypes))
+            if role["is_text"] and (factor := fold_factor(reference.facts, matrix.name)):
                 role |= {"factor": factor, "merges": tensors[-1].entry.merges}
                 tensors.append(_folded(reference, matrix, role, dtypes))
             advance(1)
@@ -45,20 +49,26 @@ def sketch_reference(
 class _Matrix:
     """Reads a parameter as [rows, width], with a linear layer's outputs as the rows."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], transposed: bool) -> None:
+    def __init__(
+        self, name: str, shape: tuple[int, ...], transposed: bool, first_row: int = 0
+    ) -> None:
         self.name, self._stored_shape, self.transposed = name, shape, transposed
+        self._first = first_row  # of an expert's matrix in its stack
         info = TensorInfo("F32", shape)
         self.shape = (info.columns, info.rows) if transposed else (info.rows, info.columns)
 
     def blocks(self, weights: Weights) -> Iterator[Tensor]:
         if self.transposed:
             return iter([weights.load(self.name, self._stored_shape).T])
-        return (weights.read(self.name, rows) for rows in row_blocks(self._stored_shape))
+        return (self._read(weights, rows) for rows in row_blocks(self._stored_shape))
+
+    def _read(self, weights: Weights, rows: range) -> Tensor:
+        return weights.read(self.name, range(self._first + rows.start, self._first + rows.stop))
 
     def rows(self, weights: Weights, rows: list[int]) -> Tensor:
         if self.transposed:
             return next(self.blocks(weights))[rows]
-        return torch.cat([weights.read(self.name, range(row, row + 1)) for row in rows])
+        return torch.cat([self._read(weights, range(row, row + 1)) for row in rows])
 
     def sketches(self, weights: Weights, dtypes: Sequence[str], heads: int) -> dict[str, Sketch]:
         sketchers = {dtype: Sketcher(self.shape, heads) for dtype in ("float32", *dtypes)}
@@ -105,6 +115,10 @@ def _folded(
     for dtype in ("float32", *dtypes):
         weights = AsInCheckpoint(reference.merged, facts, reference.config, dtype)
         sketches[dtype] = matrix.sketches(weights, [], facts.heads)["float32"]
+        if adds_one(facts, matrix.name):
+            sketches[dtype] = replace(
+                sketches[dtype], rows=sketches[dtype].rows + direction(1).numpy()
+            )
     entry = _entry(role | {"origin": "folded"}, matrix, sketches)
     return ReferenceTensor(entry, sketches, np.zeros(0, np.int64), {})
 
@@ -120,6 +134,8 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
     layer_of = {module: n for n, layer in enumerate(ran.layers) for module in layer.modules()}
     attentions = filter(None, map(attention_of, ran.layers))
     in_attention = {module for attention in attentions for module in attention.modules()}
+    is_multimodal = model.config.get_text_config() is not model.config
+    of_text = set((model.get_decoder() if is_multimodal else model).modules())
     first_norms: dict[int, nn.Module] = {}
     past_the_layers, head = False, name_of(model.get_output_embeddings(), model)
     for name in ran.order_of_use | dict.fromkeys(ran.shapes):
@@ -130,9 +146,11 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
         if layer is not None:
             is_first_norm = kind == "norm" and first_norms.setdefault(layer, module) is module
             part = "attention" if is_first_norm or module in in_attention else "mlp"
+        is_text = module in of_text or path == head
         first_row = getattr(module, "offset", 0) if kind == "positions" else 0
         if 0 not in ran.shapes[name]:
-            yield {"name": name, "kind": kind, "layer": layer, "part": part, "first_row": first_row}
+            place = {"layer": layer, "part": part, "first_row": first_row, "is_text": is_text}
+            yield {"name": name, "kind": kind if is_text else "other", **place}
 
 
 def _kind(module: nn.Module, model: Any) -> Kind:

@@ -103,7 +103,7 @@ class Reference:
     def rounding_changes(self, dtype: str, with_adapters: bool = True) -> bool:
         """Whether a checkpoint in this dtype can have other weights than the float32 model."""
         stored = {info.dtype for info in self.base.files.tensors.values()} & FLOAT_NAMES.keys()
-        computed = self.facts.fold is not None or (with_adapters and bool(self.adapters))
+        computed = self.facts.folds or (with_adapters and bool(self.adapters))
         return dtype != "float32" and (computed or stored != {FLOAT_CODES[dtype]})
 
     def rounded_to(self, dtype: str, with_adapters: bool = True) -> StreamedModel:

@@ -6,10 +6,11 @@ import torch
 from torch.nn import functional
 
 from llmconv.errors import InputError
+from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.stored import StoredModel
-from llmconv.weights.source import TensorInfo
+from llmconv.weights.source import Parts, TensorInfo
 from llmconv.weights.torch_io import read_tensor
 
 
@@ -17,36 +18,53 @@ class StoredWeights(Weights):
     """A model's files. Rows for tokens that an adapter added read as zeros."""
 
     def __init__(self, stored: StoredModel, model: Any, says_tied: bool) -> None:
-        self.files = files = stored.files
         live_name = live_namer(model)
-        self.stored_names = names = {live_name(name): name for name in files.tensors}
+        parts = {
+            name: part
+            for key, info in stored.files.tensors.items()
+            for name, part in matrices_in(live_name(key), info.shape, key).items()
+        }
         modules = (model.get_input_embeddings(), model.get_output_embeddings())
         self.embedding, self.head = ends = [f"{name_of(m, model)}.weight" for m in modules]
-        found = [names[name] for name in ends if name in names]
+        found = [parts[name].tensor for name in ends if name in parts]
         # A stored head that differs from the embedding counts, whatever the config says.
-        self.tied = says_tied and (len(found) == 1 or (len(found) == 2 and files.equal(*found)))
+        self.tied = says_tied and bool(found) and (len(found) == 1 or stored.files.equal(*found))
         self.is_tied_only_in_config = says_tied and not self.tied
         if self.tied:
-            names[self.embedding] = names[self.head] = found[0]
+            parts[self.embedding] = parts[self.head] = parts.get(self.embedding) or parts[self.head]
+        self.matrices = Parts(stored.files, parts)
+        self._within: dict[str, list[str]] = {}  # each parameter's matrices
         for name, parameter in model.named_parameters():
-            info = files.tensors.get(names.get(name, ""))
-            if info is None or info.shape != parameter.shape:
-                raise InputError(
-                    f"{stored.folder.label} does not hold the tensors that its config describes",
-                    found=f"{name} is {info or 'missing'}, expected {list(parameter.shape)}",
-                    cause="a tensor is missing, the config is another model's, or this "
-                    "transformers rearranges the weights as it loads them",
-                    fix="save or fetch the model again; for a mixture of experts, "
-                    "use transformers 4.57",
-                )
+            wanted = matrices_in(name, tuple(parameter.shape))
+            self._within[name] = list(wanted)
+            for matrix, part in wanted.items():
+                info = self.matrices.tensors.get(matrix)
+                if info is None or info.shape != part.shape:
+                    raise InputError(
+                        f"{stored.folder.label} lacks the tensors that its config describes",
+                        found=f"{matrix} is {info or 'missing'}, expected {list(part.shape)}",
+                        cause="a tensor is missing, the config is another model's, or this "
+                        "transformers rearranges the weights as it loads them",
+                        fix="save or fetch the model again, or use the transformers that saved it",
+                    )
 
     def info(self, name: str) -> TensorInfo:
-        return self.files.tensors[self.stored_names[name]]
+        """Of a stack of experts, its rows as one matrix."""
+        matrices = self._within[name]
+        info = self.matrices.tensors[matrices[0]]
+        stacked = TensorInfo(info.dtype, (len(matrices) * info.rows, info.columns))
+        return stacked if len(matrices) > 1 else info
 
     def read(self, name: str, rows: range) -> torch.Tensor:
-        held = range(self.info(name).rows)[rows.start : rows.stop]
-        block = read_tensor(self.files, self.stored_names[name], held).float()
-        return block if held == rows else functional.pad(block, (0, 0, 0, len(rows) - len(held)))
+        matrices, blocks = self._within[name], []
+        height = self.matrices.tensors[matrices[0]].rows
+        first = min(rows.start // height, len(matrices) - 1)
+        for index, matrix in enumerate(matrices[first : -(-rows.stop // height)], first):
+            held = range(height)[max(0, rows.start - index * height) : rows.stop - index * height]
+            blocks.append(read_tensor(self.matrices, matrix, held).float())
+        block = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+        added = len(rows) - len(block)
+        return functional.pad(block, (0, 0, 0, added)) if added else block
 
 
 class Resized(Weights):

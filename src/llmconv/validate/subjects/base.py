@@ -1,7 +1,7 @@
 """What every subject offers to the one comparison."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
@@ -36,6 +36,7 @@ class Settings:
     head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
     architecture: str | None = None  # these two are a merged folder's; see ModelFacts
     unmasked_window: int | None = None
+    caps: dict[str, float | None] = field(default_factory=dict)  # those that it can have
     contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
 
 

@@ -1,12 +1,17 @@
 """A checkpoint as the subject, run by the CPU executor."""
 
+from dataclasses import replace
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from llmconv.errors import InputError
-from llmconv.events import task
+from llmconv.events import task, warn
 from llmconv.files.folders import Folder
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
+from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
@@ -33,7 +38,7 @@ class CheckpointSubject(Subject):
         self._checkpoint = checkpoint = open_checkpoint(folder)
         config, graph = checkpoint.config, checkpoint.graph
         self.folder, self.manifest, self.config = folder, checkpoint.manifest, config
-        has_activation = graph.mlp == "swiglu" or config.hidden_act in ACTIVATIONS
+        has_activation = graph.mlp == "swiglu" or graph.experts or config.hidden_act in ACTIVATIONS
         part = unmodelled(config) or beyond_the_executor(config, graph)
         if part or not has_activation:
             raise InputError(
@@ -49,8 +54,9 @@ class CheckpointSubject(Subject):
 
     def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""
-        found = effective_precision(self._checkpoint.ranks, _FOLDED.get(facts.fold, r"\.qkv\."))
-        only_folds_are_rounded = facts.fold and not has_adapter and found == facts.dtype
+        folded = [_FOLDED.get(facts.fold, r"\.qkv\."), "layernorm|ln_f" * facts.norms_add_one]
+        found = effective_precision(self._checkpoint.ranks, "|".join(filter(None, folded)))
+        only_folds_are_rounded = facts.folds and not has_adapter and found == facts.dtype
         return self.dtype if only_folds_are_rounded else found
 
     def settings(self) -> Settings | None:
@@ -79,7 +85,12 @@ class CheckpointSubject(Subject):
                         recorder.add_hidden(site, index, part.numpy())
                     advance(1)
 
+                if golden.routing:
+                    chosen = np.concatenate([golden.routing[index] for index in batch], axis=1)
+                    executor = replace(executor, routing=torch.from_numpy(chosen).long())
                 outputs = executor.run([prompts[index] for index in batch], observe)
                 for index, logits in zip(batch, outputs, strict=True):
                     recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
+        if self._checkpoint.graph.global_layer_period > 1 and config.rotary_scaling:
+            warn(MAY_SCALE_LOCAL_LAYERS)
         return SubjectOutput(recorder.trace(), "the CPU", [len(prompt.ids) for prompt in prompts])

@@ -13,6 +13,7 @@ from itertools import product
 import numpy as np
 
 from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.graph import Experts
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import ReferenceTensor
 from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix, best_of, sketch_stored
@@ -55,6 +56,11 @@ class _Pairer:
         self._graph, self._tp = checkpoint.graph, checkpoint.config.mapping.tp_size
         self._plain = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
         self._folded = self._plain | {t.entry.name: t for t in golden.weights}
+        self._mixtures = {
+            tensor.entry.layer: name.removesuffix(".gate.weight")
+            for name, tensor in self._plain.items()
+            if name.endswith(".mlp.gate.weight")
+        }
         self._modules: dict[tuple[int | None, str], list[str]] = {}
         for name, tensor in self._plain.items():
             entry, (module, _, suffix) = tensor.entry, name.rpartition(".")
@@ -72,6 +78,8 @@ class _Pairer:
 
     def rank_order(self, layer: _Layer) -> list[int]:
         """The ranks by the slice that each holds. Their outputs are summed, so any order works."""
+        if self._graph.experts:  # but a rank's number decides which experts it serves
+            return layer.ranks
 
         def slice_of(rank: int) -> int:
             runs = (self._mlp_input(layer, "fc", slot) for slot in range(self._tp))
@@ -83,7 +91,9 @@ class _Pairer:
 
     def embeddings(self, ranks: list[int]) -> Iterator[Pairing]:
         tables = {"vocab_embedding": "tokens", "position_embedding": "positions"}
-        split = self._config.embedding_sharding_dim if self._config.use_parallel_embedding else None
+        split = self._graph.embedding_split
+        if self._graph.embedding_norm:
+            yield from self._copies("transformer.ln_embed", ranks, self._module(None, "norm", 0))
         for table, role in list(tables.items())[: 1 + self._graph.position_table]:
             name, module = f"transformer.{table}", self._module(None, role, 0)
             for slot, rank in enumerate(ranks[: 1 if split == 1 else None]):
@@ -126,15 +136,50 @@ class _Pairer:
     def rest_of_layer(self, layer: _Layer) -> Iterator[Pairing]:
         graph, number = self._graph, layer.number
         on_heads = ["attention.q_layernorm", "attention.k_layernorm"] if graph.qk_norm else []
-        for index, norm in enumerate(filter(None, ["input_layernorm", *on_heads, graph.mlp_norm])):
+        for index, norm in enumerate(["input_layernorm", *on_heads, *graph.norms_after_attention]):
             module = self._module(number, "norm", index)
-            yield from self._copies(layer.prefix + norm, layer.ranks, module)
+            by_head = graph.qk_norm_by_head and norm in on_heads
+            heads = (graph.heads if norm == on_heads[0] else graph.kv_heads) if by_head else 0
+            yield from self._copies(layer.prefix + norm, layer.ranks, module, heads)
         yield from self._output(layer, "attention.dense", "attention linear")
+        if graph.experts:
+            yield from self._mixture(layer, graph.experts)
+            return
         for name in ["fc", "gate"][: 1 + (graph.mlp == "gated")]:
             for slot, rank in enumerate(layer.ranks):
                 runs = self._mlp_input(layer, name, slot)
                 yield from self._pair(f"{layer.prefix}mlp.{name}", rank, runs)
         yield from self._output(layer, "mlp.proj", "mlp linear")
+
+    def _mixture(self, layer: _Layer, experts: Experts) -> Iterator[Pairing]:
+        ours, groups = f"{layer.prefix}mlp", self._config.mapping.expert_groups
+        theirs, held = self._mixtures.get(layer.number), experts.count // groups
+        yield from self._copies(f"{ours}.router", layer.ranks, f"{theirs}.gate")
+        for group in range(groups):
+            modules = [f"{theirs}.experts.{group * held + index}" for index in range(held)]
+            yield from self._experts(ours, layer.ranks[group::groups], modules)
+        if experts.shared_width:
+            yield from self._experts(
+                f"{ours}.shared_expert", layer.ranks, [f"{theirs}.shared_expert"]
+            )
+            yield from self._copies(
+                f"{ours}.shared_expert_gate", layer.ranks, f"{theirs}.shared_expert_gate"
+            )
+
+    def _experts(self, name: str, ranks: list[int], modules: list[str]) -> Iterator[Pairing]:
+        """Each of these ranks holds one slice of all of these experts."""
+        outputs = self._stored(f"{name}.proj.weight", *ranks)
+        width, hidden = outputs.width // len(ranks), np.arange(self._config.hidden_size)
+        for index, module in enumerate(modules):
+            reference = self._plain.get(f"{module}.down_proj.weight")
+            yield from _paired(outputs, index * len(hidden) + hidden, reference, hidden)
+        matrices = [f"{module}.{half}_proj" for module in modules for half in ("up", "gate")]
+        for slot, rank in enumerate(ranks):
+            rows = np.arange(width)
+            runs = [
+                (n * width + rows, m, slot * width + rows, False) for n, m in enumerate(matrices)
+            ]
+            yield from self._pair(f"{name}.fc", rank, runs)
 
     def _mlp_input(self, layer: _Layer, name: str, slot: int) -> list[Run]:
         """transformers applies the activation to its gate, and TensorRT-LLM to its fc."""
@@ -178,10 +223,14 @@ class _Pairer:
             first = slot * len(rows) + (reference.entry.first_row if reference else 0)
             yield from _paired(stored, rows, reference, first + rows)
 
-    def _copies(self, name: str, ranks: Sequence[int], module: str) -> Iterator[Pairing]:
-        for rank in ranks:
+    def _copies(
+        self, name: str, ranks: Sequence[int], module: str, heads: int = 0
+    ) -> Iterator[Pairing]:
+        """A tensor that every rank has whole; or of which it has its rows, if each head has one."""
+        for slot, rank in enumerate(ranks):
             rows = np.arange(self._sources[rank].tensors[f"{name}.weight"].rows)
-            yield from self._pair(name, rank, [(rows, module, rows, False)])
+            run = (rows, module, slot * heads // self._tp + rows, False)
+            yield from self._pair(name, rank, [run], folded=True)
 
     def _pair(self, name: str, rank: int, runs: list[Run], folded: bool = False) -> list[Pairing]:
         pairings = []
@@ -199,8 +248,9 @@ class _Pairer:
             "qkv": graph.qkv_bias,
             "dense": graph.dense_bias,
             "lm_head": graph.head_bias,
+            **dict.fromkeys(("router", "shared_expert_gate"), False),
             **dict.fromkeys(("fc", "gate", "proj"), graph.mlp_bias),
-        }.get(module, not graph.rms and "embedding" not in module)
+        }.get(module, graph.has_norm_bias and "embedding" not in module)
         return ["weight", "bias"] if has_bias else ["weight"]
 
     def _module(self, layer: int | None, role: str, index: int) -> str:

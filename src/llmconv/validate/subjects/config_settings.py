@@ -1,6 +1,7 @@
 """The settings that TensorRT-LLM takes from a checkpoint's or an engine's config."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,7 +9,12 @@ import torch
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
-from llmconv.validate.executor.positions import alibi_slopes, beyond_the_executor, rotary_table
+from llmconv.validate.executor.positions import (
+    alibi_slopes,
+    beyond_the_executor,
+    config_of_layer,
+    rotary_table,
+)
 from llmconv.validate.golden.facts import RotaryTable
 from llmconv.validate.subjects.base import Settings
 from llmconv.weights.source import TensorSource
@@ -22,21 +28,26 @@ def settings_of(
         return None
     longest, is_long_rope = config.max_position_embeddings, config.is_long_rope
 
-    def table(prompt_length: int) -> RotaryTable:
-        frequencies, magnitude = rotary_table(config, graph.rotary_dim, prompt_length)
+    def table(layer: int, prompt_length: int) -> RotaryTable:
+        own = config_of_layer(config, graph, layer)
+        frequencies, magnitude = rotary_table(own, graph.rotary_dim, prompt_length)
         return RotaryTable(frequencies=frequencies.tolist(), magnitude=magnitude)
 
     layers = config.num_hidden_layers if graph.rotary_dim else 0
     epsilons = {graph.attention_epsilon}
     epsilons |= {graph.mlp_epsilon} if graph.mlp_norm else set()
     epsilons |= {graph.final_epsilon} if graph.final_norm else set()
+    # NVIDIA's converters state no length for ALiBi, which has no table that could end.
+    is_stated = "max_position_embeddings" in config.model_fields_set
+    is_unbounded = config.position_embedding_type.startswith("alibi") and not is_stated
     return Settings(
-        positions=longest,
+        positions=sys.maxsize if is_unbounded else longest,
         windows=windows,
-        rotary_tables=[(table(1), table(longest))] * layers if layers else [],
+        rotary_tables=[(table(layer, 1), table(layer, longest)) for layer in range(layers)],
         rotary_names=(config.position_embedding_type, config.rotary_base, config.scaling_type),
         longrope_length=config.original_max_position_embeddings if is_long_rope else None,
         norm_epsilons=sorted(epsilons),
+        caps=graph.caps,
         contradictions=tuple(_contradictions(config, graph, ranks)),
     )
 

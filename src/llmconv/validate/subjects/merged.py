@@ -1,11 +1,14 @@
 """A merged folder as the subject, run by transformers in float32."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
 from llmconv.events import task
 from llmconv.files.folders import Folder
 from llmconv.hf.config import architecture_of
+from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, transposed_weights
 from llmconv.hf.stored import open_stored_model
@@ -14,6 +17,7 @@ from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_c
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
+from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
 from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
@@ -50,6 +54,7 @@ class MergedSubject(Subject):
         return Settings(
             contradictions=(_HEAD_IS_DROPPED,) if model.stored.is_tied_only_in_config else (),
             architecture=architecture_of(model.config),
+            caps={name: own.caps.get(name) for name in ("attention", "logits", "qkv")},
             unmasked_window=own.unmasked_window,
             positions=own.positions,
             windows=[size or own.positions for size in own.windows] if any(own.windows) else None,
@@ -62,17 +67,21 @@ class MergedSubject(Subject):
 
     def paired_rows(self, golden: Golden) -> list[Pairing]:
         references = {
-            self._live_name(tensor.entry.name): tensor
+            name: tensor
             for tensor in golden.weights
             if tensor.entry.origin != "folded"
+            for name in matrices_in(self._live_name(tensor.entry.name), ())
         }
-        names, pairings = [name for name, _ in self._model.skeleton.named_parameters()], []
+        parameters, matrices = self._model.skeleton.named_parameters(), self._model.stored.matrices
+        names = [name for whole, p in parameters for name in matrices_in(whole, tuple(p.shape))]
+        pairings = []
         with task("merged folder: reading every weight", len(names)) as advance:
             for name in names:
-                stored_name, transposed = self._stored_name(name), name in self._transposed
                 stored = sketch_stored(
-                    [self._files], stored_name, (), golden.facts.heads, transposed
+                    [matrices], name, (), golden.facts.heads, name in self._transposed
                 )
+                if len(self._files.tensors[key := matrices.parts[name].tensor].shape) < 3:
+                    stored = replace(stored, name=key)
                 rows, reference = np.arange(len(stored.norms)), references.get(name)
                 shape = reference and (reference.entry.rows, reference.entry.width)
                 fits = shape == (len(rows), stored.width)
@@ -84,7 +93,7 @@ class MergedSubject(Subject):
         found = []
         for probe in golden.description.probes:
             name = self._live_name(probe.tensor)
-            read, stored = self._files.read_float32, self._stored_name(name)
+            read, (stored,) = self._model.stored.matrices.read_float32, matrices_in(name, ())
             if name in self._transposed:
                 found.append(read(stored, range(min(probe.width, PROBE_COLUMNS))).T[probe.rows])
             else:
@@ -101,14 +110,18 @@ class MergedSubject(Subject):
                 recorder.add_logits(index, len(ids[index]) - 1 + step, logits[None].numpy())
             return prompts[index].continuation[step]
 
+        top_k = self._model.facts.experts_per_token
+        routes_alike = top_k == golden.facts.experts_per_token and self._holds_every_expert(golden)
+        routing = Routing(top_k, golden.routing) if golden.routing and routes_alike else None
         with quietly(), exact_alibi(self._model.config):
             # The reference's rounded run folds as a checkpoint does, so this run must fold alike.
-            model = self._model.rounded_to(precision if self._model.facts.fold else "float32")
-            score(model, recorder, switch, "merged folder: prompts")
+            model = self._model.rounded_to(precision if self._model.facts.folds else "float32")
+            score(model, recorder, switch, "merged folder: prompts", routing)
             steps = [len(prompt.continuation) for prompt in prompts]
-            decode(model, ids, steps, follow, switch, "merged folder: decoding")
+            decode(model, ids, steps, follow, switch, "merged folder: decoding", routing)
         place = "the CPU" if self._model.device == "cpu" else "the GPU"
         return SubjectOutput(recorder.trace(), place, list(map(len, ids)))
 
-    def _stored_name(self, live_name: str) -> str:
-        return self._model.stored.stored_names[live_name]
+    def _holds_every_expert(self, golden: Golden) -> bool:
+        last = max((int(chosen.max()) for chosen in golden.routing.values()), default=0)
+        return any(f".experts.{last}." in name for name in self._model.stored.matrices.tensors)

@@ -1,0 +1,162 @@
+"""Adapters on experts. Each expert's matrix is a term of its own while adapters are applied.
+
+Trained on transformers 4, an adapter has a LoRA pair for each such matrix. Trained on 5, it has one
+pair for a whole stack: A is [experts * rank, in] with each expert's rows together, and B is
+[out, rank * experts] with the experts' columns interleaved.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
+from llmconv.adapters.terms import Edit, Stored, Term, whole_factor
+from llmconv.errors import InputError
+from llmconv.hf.experts import STACKS, usual_name
+from llmconv.hf.names import unwrapped
+from llmconv.weights.source import Array, Part, TensorInfo
+
+_STACK_MODULE = re.compile(r"(.*\.(?:experts|(input|output)_linear))((?:\.base_layer)*)")
+
+
+@dataclass(frozen=True)
+class _Rows(Term):
+    stack: Term
+    part: Part
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.stack.info.dtype, self.part.shape)
+
+    def block(self, rows: range) -> Array:
+        return self.stack.block(self.part.rows[rows.start : rows.stop])
+
+
+@dataclass(frozen=True)
+class _Stack(Term):
+    matrices: tuple[Term, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo("F32", self.shape)
+
+    def block(self, rows: range) -> Array:
+        import numpy as np
+
+        height = self.matrices[0].info.rows
+        starts = range(rows.start - rows.start % height, rows.stop, height)
+        within = [range(height)[max(rows.start - at, 0) : rows.stop - at] for at in starts]
+        pairs = zip(self.matrices[starts[0] // height :], within, strict=False)
+        return np.concatenate([matrix.block(own) for matrix, own in pairs])
+
+
+@dataclass(frozen=True)
+class _ShareOfLowRank(Edit):
+    """inner + scale * (one expert's B @ A)[first_row:], transposed where PEFT had it so."""
+
+    up: Stored
+    down: Stored
+    scale: float
+    expert: int
+    experts: int
+    first_row: int
+    transposed: bool
+
+    def block(self, rows: range) -> Array:
+        rank = self.down.info.rows // self.experts
+        down = whole_factor(self.down, "right")[self.expert * rank : (self.expert + 1) * rank]
+        up = whole_factor(self.up, "left")[:, self.expert :: self.experts]
+        left, right = (down.T, up.T.copy()) if self.transposed else (up, down)
+        own = slice(self.first_row + rows.start, self.first_row + rows.stop)
+        delta: Array = left[own].copy() @ right
+        delta *= self.scale
+        delta += self.inner.block(rows)
+        return delta
+
+
+def unstacked(terms: dict[str, Term], parts: dict[str, Part]) -> dict[str, Term]:
+    return {
+        name: stored if part.shape == stored.info.shape else _Rows(stored, part)
+        for name, part in parts.items()
+        for stored in [terms[part.tensor]]
+    }
+
+
+def restacked(
+    terms: dict[str, Term], parts: dict[str, Part], before: dict[str, Term]
+) -> dict[str, Term]:
+    """The reverse: the merged model is stored in the form that its base had."""
+    matrices: dict[str, list[Term]] = defaultdict(list)
+    for name, part in parts.items():
+        matrices[part.tensor].append(terms[name])
+    stored = {}
+    for name, inside in matrices.items():
+        if len(before[name].info.shape) < 3:
+            stored[name] = inside[0]
+        elif all(isinstance(term, _Rows) for term in inside):
+            stored[name] = before[name]
+        else:
+            stored[name] = _Stack(tuple(inside), before[name].info.shape)
+    return stored
+
+
+def is_on_a_stack(edit: ModuleEdit) -> bool:
+    return "up" in edit.entry.keys and bool(_STACK_MODULE.fullmatch(edit.entry.module))
+
+
+def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
+    edit.check_roles()
+    parameter = _targeted_parameter(edit)
+    module, _, stack = usual_name(parameter).rpartition(".")
+    experts = 0
+    while f"{module}.{experts}.down_proj.weight" in terms:
+        experts += 1
+    if not experts or edit.entry.keys.keys() != {"up", "down"}:
+        raise _unclear(edit, trained_on(edit.adapter) + "; or it is more than a plain LoRA")
+    height, inputs = terms[f"{module}.0.{STACKS[stack][0]}.weight"].info.shape
+    outputs, columns = height * len(STACKS[stack]), experts * edit.settings.rank([parameter])
+    up, down = edit.tensor("up"), edit.tensor("down")
+    # PEFT 0.18 and earlier took a stack for [experts, in, out].
+    transposed = _is_from_early_peft(edit) if inputs == outputs else up.info.rows != outputs
+    sides = (inputs, outputs) if transposed else (outputs, inputs)
+    for tensor, shape in ((up, (sides[0], columns)), (down, (columns, sides[1]))):
+        if tensor.info.shape != shape:
+            raise misfit(edit.adapter, tensor, shape)
+    scale = edit.settings.scale([parameter])
+    for expert in range(experts):
+        for index, matrix in enumerate(STACKS[stack]):
+            name = f"{module}.{expert}.{matrix}.weight"
+            terms[name] = _ShareOfLowRank(
+                terms[name], up, down, scale, expert, experts, index * height, transposed
+            )
+
+
+def _targeted_parameter(edit: ModuleEdit) -> str:
+    """PEFT wraps a module once for each targeted parameter, so the first is the innermost."""
+    match = _STACK_MODULE.fullmatch(edit.entry.module)
+    assert match
+    names = [f"{match[1]}.{name}" for name in (["weight"] if match[2] else STACKS)]
+    endings = tuple(f".{unwrapped(name)}" for name in edit.settings.target_parameters or ())
+    targeted = [name for name in names if f".{name}".endswith(endings)]
+    depth = match[3].count(".")
+    if depth >= len(targeted):
+        raise _unclear(edit, "its target_parameters do not name the stack that this pair is for")
+    return targeted[-1 - depth]
+
+
+def _is_from_early_peft(edit: ModuleEdit) -> bool:
+    """With square matrices, the shapes do not show which way round the pair is."""
+    stated = str(edit.adapter.config.get("peft_version"))  # 0.17 did not record it yet
+    version = [int(number) for number in re.findall(r"\d{1,9}", stated)[:2]]
+    if [0, 19] <= version < [0, 22]:
+        raise _unclear(edit, "its matrices are square, and PEFT 0.19 to 0.21 may mean either order")
+    return version < [0, 19]
+
+
+def _unclear(edit: ModuleEdit, cause: str) -> InputError:
+    return InputError(
+        f"llmconv cannot merge what {edit.adapter.folder.label} does to {edit.entry.module}",
+        cause=cause,
+        fix="check --model-dir, or merge it with the PEFT that trained it",
+    )
