@@ -13,6 +13,7 @@ SHARD_BYTES = 4e9
 SETTINGS = {
     "falcon": {},  # Falcon-7B is the default
     "llama": {"intermediate_size": 14336, "num_key_value_heads": 8},  # Mistral-7B's shapes
+    "mixtral": {},  # Mixtral-8x7B, with its experts stacked as transformers 5 holds them
 }
 
 
@@ -45,7 +46,11 @@ def write(family: str, layers: int, folder: Path) -> None:
 
     factors, targets = {}, set()
     for name, shape in shapes.items():
-        if len(shape) == 2 and any(part.isdigit() for part in name.split(".")):
+        if (
+            len(shape) == 2
+            and ".gate." not in name
+            and any(part.isdigit() for part in name.split("."))
+        ):
             module = f"base_model.model.{name.removesuffix('.weight')}"
             factors[f"{module}.lora_A.weight"] = 0.02 * torch.randn(RANK, shape[1])
             factors[f"{module}.lora_B.weight"] = 0.02 * torch.randn(shape[0], RANK)

@@ -42,6 +42,13 @@ def contenders(family: str, model: Path, output: Path, with_peft: bool) -> dict[
     paths = ["--model-dir", model / "base", "--output-dir", output]
     adapter = ["--adapter-dir", model / "adapter"]
     commands = {"cp -r": ["cp", "-r", model / "base", output]}
+    if family == "mixtral":
+        split = ["--tp-size", 4, "--moe-ep-size", 2]
+        convert = [*LLMCONV, "convert", *paths]
+        return commands | {
+            "convert": convert,
+            "convert --tp-size 4 --moe-ep-size 2": convert + split,
+        }
     if family == "llama":
         return commands | {"convert --tp-size 8": [*LLMCONV, "convert", *paths, "--tp-size", 8]}
     commands |= {
@@ -88,13 +95,13 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    for family in ("falcon", "llama"):
+    for family, layers in (("falcon", options.layers), ("llama", options.layers), ("mixtral", 2)):
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
             model, output = Path(scratch) / "model", Path(scratch) / "output"
             # In a process of its own: a child's peak memory starts from its parent's.
-            measure([sys.executable, HERE / "models.py", family, options.layers, model])
+            measure([sys.executable, HERE / "models.py", family, layers, model])
             size = sum(path.stat().st_size for path in (model / "base").iterdir())
-            print(f"\n{family}, {options.layers} layers, {size / 1e9:.1f} GB\n", flush=True)
+            print(f"\n{family}, {layers} layers, {size / 1e9:.1f} GB\n", flush=True)
             compare(
                 contenders(family, model, output, not options.no_peft),
                 model,

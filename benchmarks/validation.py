@@ -41,6 +41,9 @@ def main() -> None:
         for name in ("recorded", "reused"):
             seconds, memory = measure(validate, synced=False)
             print(f"| {name} | {seconds:.0f} s | {seconds / one_pass:.2f} | {memory:.0f} MB |")
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        validate = [*converted("mixtral", 2, Path(scratch)), "--no-cache"]
+        print("\nmixtral, two layers: {:.0f} s, {:.0f} MB".format(*measure(validate, synced=False)))
     # Memory follows the width and not the depth, so one layer shows it.
     for family in ("falcon", "llama"):
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

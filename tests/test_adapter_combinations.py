@@ -7,13 +7,24 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.models import FAMILIES, edit_json, load, logits, lora, make_adapter, make_model
+from support.models import (
+    FAMILIES,
+    MIXTURES,
+    edit_json,
+    load,
+    logits,
+    lora,
+    make_adapter,
+    make_model,
+)
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import llmconv
 
-MODELS = FAMILIES | {"gemma2": {"head_dim": 16, "intermediate_size": 96, "num_key_value_heads": 2}}
+# test_experts.py has the mixtures. OLMo stands for the families that convert does not know.
+MODELS = {name: FAMILIES[name] for name in FAMILIES if name not in MIXTURES}
+MODELS["olmo"] = FAMILIES["llama"]
 # The only causes for which a drawn adapter may be refused.
 CAUSES = ("position table", "has no bias in the base", "head with a bias")
 
@@ -78,7 +89,7 @@ def assert_merges_like(live):
     assert (logits(load(merged)) - logits(live)).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("seed", range(42))
+@pytest.mark.parametrize("seed", range(46))
 def test_a_drawn_adapter_computes_what_live_peft_does(seed):
     chance, family = random.Random(seed), list(MODELS)[seed % len(MODELS)]
     tied = chance.random() < 0.5

@@ -65,6 +65,8 @@ def our_spec(values):
 def test_no_option_that_transformers_honours_is_ignored(family):
     saved = read_json(make_model(Path("model"), family) / "config.json")
     saved.pop("rope_parameters", None)  # so that the top-level keys count in both generations
+    if family == "cohere":  # it has no default on which the two agree
+        saved["rope_theta"] = 1e4
     config, shapes, before = their_model(saved)
     options = config.to_dict() | {name: getattr(config, name) for name in config.attribute_map}
     common = transformers.PretrainedConfig().to_dict()

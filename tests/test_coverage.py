@@ -244,11 +244,11 @@ def test_an_expert_that_no_token_reaches():
         tensors[router].zero_()  # ties go to the first experts
     other = shutil.copytree(model, Path("other"))
     with edited_tensors(other / "model.safetensors") as tensors:
-        tensors[name := router.replace("router.layer", "output_linear")][33, 2, 1] += 0.1
+        tensors[router.replace("router.layer", "output_linear")][33, 2, 1] += 0.1
     result = validate(model_dir=model, merged_dir=other)
     assert (failed(result), named(result)) == (
         {"wrong_weight_rows"},
-        [(name, (), str(33 * 64 + 2))],
+        [("model.layers.0.mlp.experts.33.down_proj.weight", (), "2")],
     )
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from support.models import (
     FAMILIES,
     IDS,
+    MIXTURES,
     contents,
     edit_json,
     edited_tensors,
@@ -61,7 +62,7 @@ def execute(folder, ids, prompt_length):
     return found[:, : config.vocab_size]
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(3 * len(FAMILIES)))
 def test_a_random_model_at_a_random_layout_agrees_with_transformers(tmp_path, seed):
     """Against from_pretrained itself, so that nothing of validate's reference is trusted."""
     chance, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
@@ -86,18 +87,27 @@ def test_a_random_model_at_a_random_layout_agrees_with_transformers(tmp_path, se
             "intermediate_size": 64 * heads,
             "use_parallel_residual": chance.random() < 0.5,
         },
-        "qwen3": {"rms_norm_eps": 1e-5},
+        "cohere": {"use_qk_norm": chance.random() < 0.5},
+        "mpt": {"attn_config": {"clip_qkv": chance.choice([None, 1.5])}},
     }.get(family, {})
     model = make_model(tmp_path / "model", family, **settings)
     facts = llmconv.inspect(model).facts
+    tp_size = chance.choice(facts["tp_sizes"][1:] or [1])
+    groups = chance.choice([n for n in (1, 2, 4) if tp_size % n == 0])
     llmconv.convert(
         model_dir=model,
-        tp_size=chance.choice(facts["tp_sizes"][1:] or [1]),
+        dtype="float32" if family.startswith(("gemma", "qwen3")) else "auto",  # they round a fold
+        tp_size=tp_size,
+        moe_ep_size=groups if family in MIXTURES else None,
         pp_size=chance.randint(1, facts["max_pp_size"]),
         use_parallel_embedding=chance.random() < 0.5,
-        embedding_sharding_dim=chance.randint(0, 1),
+        embedding_sharding_dim=chance.randint(0, family != "cohere"),
     )
-    expected = logits(load(model))[0]
+    theirs = load(model)
+    for module in theirs.modules():
+        if isinstance(module, torch.nn.GELU):  # MPT's config cannot choose the tanh form
+            module.approximate = "tanh"
+    expected = logits(theirs)[0]
     assert (
         execute("trt_ckpt", IDS[0].tolist(), 16) - expected
     ).abs().max() < 1e-4 * expected.abs().max()
@@ -156,6 +166,20 @@ RIGHT = {
     "16 bigcode multi-head": ("gpt_bigcode", {"multi_query": False}, {"tp_size": 2}),
     "17 falcon relu": ("falcon", {"activation": "relu"}, {}),
     "17 gptj swish": ("gptj", {"activation_function": "swish"}, {"tp_size": 2}),
+    "21 renormalised": (
+        "qwen2_moe",
+        {"norm_topk_prob": True, "qkv_bias": False},
+        {"tp_size": 4, "moe_tp_size": 2},
+    ),
+    "22 geglu": ("mixtral", {"hidden_act": "gelu_new", "sliding_window": 9}, {"pp_size": 2}),
+    "24 gemma scaling": ("gemma", {"rope_scaling": LINEAR, "attention_bias": True}, {}),
+    "26 gemma2 activation": ("gemma2", {"hidden_activation": "relu"}, {"pp_size": 2}),
+    "28 gemma untied": ("gemma3_text", {"tie_word_embeddings": False}, {"tp_size": 4}),
+    "29 cohere multi-head": ("cohere", {"num_key_value_heads": 4, "layer_norm_eps": 0.1}, {}),
+    "30 cohere copied heads": ("cohere", {"attention_bias": True}, {"tp_size": 4}),
+    "31 granite unscaled": ("granite", {"attention_multiplier": 1.0}, {}),
+    "32 starcoder2 relu": ("starcoder2", {"hidden_act": "relu", "use_bias": False}, {}),
+    "34 odd vocabulary": ("phi", {"rope_scaling": LINEAR}, {"tp_size": 2}),
     "llama3": ("llama", {"rope_scaling": LLAMA3}, {}),
     "phi-4-mini": ("phi3", {"partial_rotary_factor": 0.75, "tie_word_embeddings": True}, {}),
     "falcon 11b": ("falcon", FALCON_40B | {"num_ln_in_parallel_attn": 1}, {}),
@@ -206,6 +230,15 @@ def test_traps_and_variants_convert_rightly(tmp_path, case):
         ("gpt_neox", {"layer_norm_eps": 1e-6}, "layer_norm_eps"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("phi3", {"rope_scaling": LONGROPE | {"attention_factor": 2.0}}, "attention_factor"),
+        ("phi", {"layer_norm_eps": 1e-6}, "layer_norm_eps"),
+        ("phi", {"qk_layernorm": True}, "qk_layernorm"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
+        ("mpt", {"attn_config": {"softmax_scale": 0.5}}, "softmax_scale"),
+        ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max"),
+        ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, "irregular"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("mixtral", {"hidden_act": "relu"}, "relu"),
+        ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("opt", {"_remove_final_layer_norm": True}, "_remove_final_layer_norm"),
     ],
 )
@@ -250,6 +283,8 @@ def test_an_omitted_key_gets_transformers_default(family):
         transformers.AutoConfig.for_model(family).to_json_string(use_diff=False)
     )
     bare = {"model_type": family}
+    if family == "cohere":  # the two generations disagree on its default, so it is required
+        bare["rope_theta"] = spelled_out.get("rope_theta", 5e5)
     assert describe(bare, "config") == replace(describe(spelled_out, "config"), head_evidence=ANY)
     naming = naming_of(bare)
     assert says_tied(bare, naming) == transformers.AutoConfig.for_model(family).tie_word_embeddings

@@ -16,8 +16,8 @@ import llmconv
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True, "mlp_bias": True}
 NOT_IN_PEFT_0_18 = ("bias lora_only", "tied ensured", "tokens and head")
 BOTH_ENDS = ["embed_tokens", "lm_head"]
-GPT2, NEOX, GEMMA = {"family": "gpt2"}, {"family": "gpt_neox"}, {"family": "gemma2", "head_dim": 16}
-GEMMA |= {"intermediate_size": 96, "num_key_value_heads": 2, "sliding_window": 8}
+GPT2, NEOX = {"family": "gpt2"}, {"family": "gpt_neox"}
+OLMO = {"family": "olmo2", "intermediate_size": 96, "num_key_value_heads": 2}
 
 
 def form(name, config, model=None, tied=None, vocab_size=None):
@@ -92,9 +92,9 @@ FORMS = [
         "adalora", peft.AdaLoraConfig(target_modules=["q_proj", "up_proj"], init_r=6, total_step=9)
     ),
     form("neox head", lora(target_modules=r".*(dense|lm_head|embed_out)"), NEOX),
-    form("unknown family", lora(), GEMMA, tied=True),
+    form("unknown family", lora(), OLMO, tied=True),
     form(
-        "unknown family untied", lora(target_modules=["embed_tokens", "q_proj"]), GEMMA, tied=False
+        "unknown family untied", lora(target_modules=["embed_tokens", "q_proj"]), OLMO, tied=False
     ),
 ]
 

@@ -1,6 +1,6 @@
 """Random faults in any tensor, rank or config key: none may verify, and no right subject may fail.
 
-LLMCONV_MUTATION_SEEDS=10 runs ten times as many.
+Each seed gives half of the families an adapter. LLMCONV_MUTATION_SEEDS=10 runs ten times as many.
 """
 
 import os
@@ -11,7 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import FAMILIES, edit_json, edited_tensors, make_adapter, make_model, read_json
+from support.models import (
+    FAMILIES,
+    MIXTURES,
+    edit_json,
+    edited_tensors,
+    make_adapter,
+    make_model,
+    read_json,
+)
 
 import llmconv
 
@@ -21,7 +29,7 @@ TENSOR_FAULTS, CONFIG_FAULTS = 5, 2
 
 def damage(tensor, chance):
     """Changes a tensor in place, by more than rounding."""
-    matrix = tensor.view(len(tensor), -1)
+    matrix = tensor.view(-1, tensor.shape[-1] if tensor.ndim > 1 else 1)
     row, other_row = (chance.randrange(len(matrix)) for _ in range(2))
     column, other_column = (chance.randrange(matrix.shape[1]) for _ in range(2))
     step = 2**-7 * float(matrix.abs().max())  # at least bfloat16's spacing, in this tensor
@@ -48,8 +56,13 @@ def damage(tensor, chance):
 def wrong_value(key, value, chance):
     if isinstance(value, bool):
         return not value
-    if key in ("hidden_act", "position_embedding_type"):
-        return {"hidden_act": "squared-relu", "position_embedding_type": "alibi"}[key]
+    if key == "hidden_act":
+        return "squared-relu"
+    if key == "position_embedding_type":
+        return "rope_gptj" if value == "alibi" else "alibi"
+    if key == "moe":
+        mode = 1 - value["normalization_mode"]
+        return value | chance.choice([{"top_k": 1}, {"top_k": 3}, {"normalization_mode": mode}])
     if key == "runtime_defaults":
         return chance.choice([None, {"max_attention_window": [9]}])
     return value // 2 if isinstance(value, int) else value * chance.choice([0.5, 1.25, 2])
@@ -63,6 +76,14 @@ def deciding_keys(config):
     name = config["architecture"].removesuffix("ForCausalLM")
     if name in ("GPTJ", "GPTNeoX", "OPT"):
         inert |= {"num_key_value_heads", "intermediate_size", "norm_epsilon"}
+    if name == "Gemma3":  # the run-time windows count, and the newer spelling of the pattern
+        inert |= {"sliding_window", "sliding_window_pattern"}
+    if name in ("Cohere", "Qwen2Moe", "Qwen3Moe"):
+        inert |= {"mlp_bias", "intermediate_size"}
+    if name in ("Phi", "Bloom"):
+        inert |= {"norm_epsilon", "num_key_value_heads"}
+    if name == "Qwen3Moe":
+        inert.add("moe_shared_expert_intermediate_size")
     if name == "GPT":
         inert.add("do_layer_norm_before")
     return sorted(key for key, value in config.items() if key not in inert and value is not None)
@@ -76,9 +97,9 @@ def restored(path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("tuned", [False, True], ids=["base", "adapter"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_no_fault_is_missed_and_no_right_subject_fails(tmp_path, family, tuned, seed):
+def test_no_fault_is_missed_and_no_right_subject_fails(tmp_path, family, seed):
+    tuned = (list(FAMILIES).index(family) + seed) % 2 == 0
     chance, counts = random.Random(f"{family} {tuned} {seed}"), Counter()
     stored = chance.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
     inputs = {"model_dir": make_model(tmp_path / "base", family, stored, seed)}
@@ -91,10 +112,11 @@ def test_no_fault_is_missed_and_no_right_subject_fails(tmp_path, family, tuned, 
     checkpoint = llmconv.convert(
         **chance.choice([inputs, {"model_dir": merged or "base"}]),
         dtype=chance.choice(dtypes),
-        tp_size=chance.choice(facts["tp_sizes"]),
+        tp_size=(tp_size := chance.choice(facts["tp_sizes"])),
+        moe_ep_size=chance.choice([1, tp_size]) if family in MIXTURES else None,
         pp_size=chance.randint(1, facts["max_pp_size"]),
         use_parallel_embedding=chance.random() < 0.5,
-        embedding_sharding_dim=chance.randint(0, 1),
+        embedding_sharding_dim=chance.randint(0, family != "cohere"),
     ).output_dir
 
     def validate(folder, **options):
@@ -117,7 +139,10 @@ def test_no_fault_is_missed_and_no_right_subject_fails(tmp_path, family, tuned, 
         ranks = () if folder is merged else (int(file.stem.removeprefix("rank")),)
         named = [(fault.tensor, fault.ranks) for fault in result.weight_faults]
         assert result.verdict == "mismatch", (file, name, kind)
-        assert (name, ranks) in named, (file, name, kind, result.causes)
+        if tensors[name].ndim == 3:  # a stack's fault names the expert, or all who share it
+            assert any(name == found or ".experts." in found for found, _ in named), name
+        else:
+            assert (name, ranks) in named, (file, name, kind, result.causes)
         counts["tensor"] += 1
     config = read_json(checkpoint / "config.json")
     for key in chance.sample(deciding_keys(config), CONFIG_FAULTS):

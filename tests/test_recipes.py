@@ -158,6 +158,8 @@ SHIPPED = {
     "falcon-40b": ("falcon-40b", 84.7),
     "llama-3-70b": ("llama-3-70b", 155.8),
     "phi-3-mini": ("phi-3-mini", 7.6),
+    "gemma-2-9b": ("gemma-2-9b", 20.3),
+    "qwen3-30b-a3b": ("qwen3-30b-a3b", 61.8),
     "gpt-j-6b": ("gpt-j-6b", 12.1),
     "gpt-neo": ("gpt-neo-1.3b", 2.8),
 }

@@ -55,7 +55,9 @@ def test_the_round_trip_has_bitsandbytes_bits(shape, double):
         {"family": "gpt_neox"},
         {"family": "gptj"},
         {"family": "phi3"},
-        {"family": "gemma2", "head_dim": 16, "intermediate_size": 96, "num_key_value_heads": 2},
+        {"family": "gemma2"},
+        {"family": "cohere"},
+        {"family": "mpt"},
         pytest.param(
             {"family": "falcon"},
             marks=pytest.mark.skipif(not OLD_TRANSFORMERS, reason="5 leaves Falcon unquantized"),

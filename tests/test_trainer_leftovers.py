@@ -26,7 +26,8 @@ import llmconv
 
 ADAPTER = "adapter_model.safetensors"
 MERGE = ["merge", "--model-dir", "base", "--adapter-dir", "lora"]
-GEMMA = {"family": "gemma2", "head_dim": 16, "intermediate_size": 96, "num_key_value_heads": 2}
+GEMMA = {"family": "gemma2"}
+UNKNOWN = {"family": "olmo2", "intermediate_size": 96, "num_key_value_heads": 2}
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 
 
@@ -44,7 +45,7 @@ def assert_is(live, model_dir="base", adapter_dir="lora"):
         ({}, {"rms_norm_eps": 0.1}, "rms_norm_eps"),
         ({"family": "mistral"}, {"sliding_window": None}, "sliding_window"),
         (GEMMA, {"final_logit_softcapping": 2.0}, "final_logit_softcapping"),
-        (GEMMA, LINEAR, "rope_scaling"),
+        (UNKNOWN, LINEAR, "rope_scaling"),
     ],
 )
 def test_a_config_that_training_changed(refused, model, changed, named):
@@ -61,7 +62,7 @@ def test_a_config_that_training_changed(refused, model, changed, named):
     llmconv.merge(model_dir="base", adapter_dir="lora", force=True)
 
 
-@pytest.mark.parametrize("model", [{}, {"family": "falcon"}, {"family": "gpt2"}, GEMMA])
+@pytest.mark.parametrize("model", [{}, {"family": "falcon"}, {"family": "gpt2"}, UNKNOWN])
 def test_a_config_that_was_only_saved_again_is_harmless(cli, model):
     make_adapter(Path("lora"), make_model(Path("base"), **model))
     transformers.AutoConfig.from_pretrained("base").save_pretrained("lora")
@@ -69,7 +70,7 @@ def test_a_config_that_was_only_saved_again_is_harmless(cli, model):
     noise |= {"quantization_config": {"load_in_4bit": True}, "unsloth_version": "2025.1"}
     edit_json(Path("lora/config.json"), **noise)
     sparse = ("attention_bias", "mlp_bias", "hidden_act", "head_dim", "bias", "n_inner")
-    edit_json(Path("base/config.json"), *(() if model is GEMMA else sparse))
+    edit_json(Path("base/config.json"), *(() if model is UNKNOWN else sparse))
     assert "lora/config.json" not in cli(*MERGE).err
 
 

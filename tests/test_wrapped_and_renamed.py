@@ -105,7 +105,7 @@ def multimodal(family):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "llava"])
-def test_a_multimodal_model_merges_and_validates_but_does_not_convert(cli, refused, family):
+def test_a_multimodal_model_merges_and_validates(cli, refused, family):
     multimodal(family).save_pretrained("base")
     read = transformers.AutoModelForImageTextToText.from_pretrained
     live = peft.get_peft_model(read("base"), lora())  # the vision tower and the projector too
@@ -115,7 +115,11 @@ def test_a_multimodal_model_merges_and_validates_but_does_not_convert(cli, refus
     assert cli("merge", "--adapter-dir", "lora", "--dtype", "fp32", "--json").json["warnings"] == []
     ours, theirs = read("merged-bf16").state_dict(), live.merge_and_unload().state_dict()
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
-    assert "multimodal" in refused("convert", "--adapter-dir", "lora")
+    if family == "gemma3":
+        assert "only its text model" in cli("convert", "--adapter-dir", "lora", "--tp-size", 2).err
+        cli("validate", "--adapter-dir", "lora", "--checkpoint-dir", "trt_ckpt")
+    else:
+        assert "multimodal" in refused("convert", "--adapter-dir", "lora")
 
     cli("validate", "--adapter-dir", "lora", "--merged-dir", "merged-bf16")
     with edited_tensors(Path("merged-bf16/model.safetensors")) as tensors:

@@ -9,20 +9,39 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 _LLAMA_LIKE = {"intermediate_size": 96, "num_key_value_heads": 2}
-FAMILIES = {
+_GEMMA2 = _LLAMA_LIKE | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
+_GRANITE = _LLAMA_LIKE | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+_GRANITE |= {"attention_multiplier": 0.125, "logits_scaling": 2.0}
+_QWEN_MOE = _LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+MIXTURES = {
+    "granitemoe": _GRANITE | {"num_local_experts": 4, "intermediate_size": 48},
+    "mixtral": _LLAMA_LIKE | {"num_local_experts": 4, "intermediate_size": 48},
+    "qwen2_moe": _QWEN_MOE | {"shared_expert_intermediate_size": 72},
+    "qwen3_moe": _QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True},
+}
+FAMILIES = MIXTURES | {
+    "bloom": {},
+    "cohere": _LLAMA_LIKE | {"use_qk_norm": True, "logit_scale": 0.75},
     "falcon": {},
+    "gemma": _LLAMA_LIKE | {"head_dim": 32},
+    "gemma2": _GEMMA2 | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 9.0},
+    "gemma3_text": _GEMMA2 | {"sliding_window_pattern": 2},
     "gpt2": {},
     "gpt_bigcode": {},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "gpt_neox": {"intermediate_size": 256},
     "gptj": {"rotary_dim": 8},
+    "granite": _GRANITE,
     "llama": _LLAMA_LIKE,
     "ministral": _LLAMA_LIKE | {"sliding_window": 8, "head_dim": 16},
     "mistral": _LLAMA_LIKE | {"sliding_window": 8},
+    "mpt": {"max_seq_len": 160},
     "opt": {"ffn_dim": 96},
+    "phi": {"intermediate_size": 96},
     "phi3": _LLAMA_LIKE,
     "qwen2": _LLAMA_LIKE,
     "qwen3": _LLAMA_LIKE | {"head_dim": 32},
+    "starcoder2": _LLAMA_LIKE | {"sliding_window": 8},
 }
 _SHARED = {
     "vocab_size": 131,

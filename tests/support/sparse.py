@@ -8,6 +8,25 @@ import transformers
 
 _LLAMA_70B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}
 REAL_MODELS = {
+    "gemma-2-9b": (
+        "gemma2",
+        {
+            "hidden_size": 3584,
+            "intermediate_size": 14336,
+            "num_hidden_layers": 42,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+        },
+    ),
+    "qwen3-30b-a3b": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 48,
+            "head_dim": 128,
+            "norm_topk_prob": True,
+            "max_position_embeddings": 40960,
+        },
+    ),
     "falcon-7b": ("falcon", {}),
     "falcon-40b": (
         "falcon",

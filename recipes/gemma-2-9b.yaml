@@ -1,0 +1,6 @@
+# For one GPU of 40 GB or more. The repository is gated: run `hf auth login` first.
+format: 1
+model_dir: google/gemma-2-9b-it
+output_dir: ../out/gemma-2-9b
+build:
+  max_seq_len: 8192
