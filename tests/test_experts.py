@@ -1,6 +1,5 @@
 """Mixtures of experts: every way of storing them, adapters on them, and routers near a tie."""
 
-import tracemalloc
 from pathlib import Path
 
 import peft
@@ -21,6 +20,8 @@ from support.models import (
 )
 
 import llmconv
+from llmconv.hf.live.weights import Weights
+from llmconv.weights.safetensors_file import SafetensorsFile
 
 NEW_TRANSFORMERS = not transformers.__version__.startswith("4.")
 needs_stacks = pytest.mark.skipif(not NEW_TRANSFORMERS, reason="4.57 has a module for each expert")
@@ -197,19 +198,23 @@ def test_builds_that_would_fail_or_be_wrong(refused, family, tp_size, flags, nam
     assert named in refused("build", "--dry-run", *flags)
 
 
-def test_a_stack_is_never_held_whole():
-    base = make_model(
-        Path("base"),
-        "granitemoe",
-        num_hidden_layers=1,
-        num_local_experts=96,
-        intermediate_size=4096,
-    )
-    tracemalloc.start()
-    llmconv.convert(model_dir=base, threads=1, dtype="float16")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 96 * 8192 * 64  # half of the larger stack's bytes
+def test_a_stack_is_never_held_whole(monkeypatch):
+    base = make_model(Path("base"), "granitemoe", num_local_experts=16)
+    read, load_whole, sizes = SafetensorsFile.read, Weights.load, []
+
+    def reading(file, name, rows):
+        sizes.append(len(rows) * (len(file.tensors[name].shape) == 3 and "_linear" in name))
+        return read(file, name, rows)
+
+    def loading(weights, name, shape, *rest):
+        assert len(shape) < 3, name
+        return load_whole(weights, name, shape, *rest)
+
+    monkeypatch.setattr(SafetensorsFile, "read", reading)
+    monkeypatch.setattr(Weights, "load", loading)
+    llmconv.convert(model_dir=base)
+    assert validate(model_dir=base, checkpoint_dir="trt_ckpt").verified
+    assert max(sizes) == 64  # the rows of one expert's largest matrix
 
 
 def test_gemma3_with_rope_scaling_warns_at_every_step(cli):
