@@ -7,7 +7,7 @@ from llmconv.results import Check, SkippedCheck
 
 DESCRIPTIONS = {
     "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
-    "wrong_settings": "rotary tables, norm epsilons and lengths that are not the model's",
+    "wrong_settings": "rotary tables, norm epsilons, caps and lengths that are not the model's",
     "layers_with_wrong_window": "layers whose attention window is not the model's",
     "nonfinite_positions": "positions with a NaN or infinite logit",
     "kl": "mean KL divergence from the reference's next-token probabilities",
