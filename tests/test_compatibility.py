@@ -81,3 +81,11 @@ def test_a_qwen3_golden_file_from_before_its_epsilon_was_folded(subject):
     output = write(model_dir="base", adapter_dir="lora").output_dir
     golden = SAMPLES / "golden-1-qwen3.safetensors"
     assert llmconv.validate(golden=golden, **{subject: output}).verified
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gemma2", {"head_dim": 8}), ("bloom", {})])
+def test_a_golden_file_from_before_its_family_could_be_converted(family, settings):
+    make_sample_model(family, **settings)
+    merged = llmconv.merge(model_dir="base", adapter_dir="lora").output_dir
+    golden = SAMPLES / f"golden-1-{family}.safetensors"
+    assert llmconv.validate(golden=golden, merged_dir=merged).verified

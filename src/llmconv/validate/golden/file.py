@@ -38,6 +38,10 @@ BASE = "base"  # the same without the adapter
 PERTURBED = "run_float32"  # a second float32 run, which rounds differently
 EXACT_GELU = "exact_gelu"  # like EXACT, but with the model's own GELU in place of the tanh form
 
+_KNOWN_TO_FORMAT_1 = (
+    "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt",
+    "phi3", "qwen2", "qwen3",
+)  # fmt: skip
 HALF_DTYPES = ("bfloat16", "float16")
 PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
@@ -126,6 +130,11 @@ class Golden:
         """Format 1 gave Qwen3's QK norm TensorRT-LLM's epsilon, and so is not quite the model."""
         is_qwen3 = self.facts.model_type == "qwen3"
         return self.is_format_1 and is_qwen3 and self.facts.norm_epsilon != 1e-5
+
+    @property
+    def predates_its_family(self) -> bool:
+        """Of other families, format 1 guessed the windows and took on no known difference."""
+        return self.is_format_1 and self.facts.model_type not in _KNOWN_TO_FORMAT_1
 
     @property
     def top(self) -> int:

@@ -118,6 +118,9 @@ def _check_hidden(
     elif bounds.golden.predates_qk_folding:
         findings.skip("hidden_error", because="this golden file predates the folded QK norm")
         return []
+    elif bounds.golden.is_format_1 and bounds.golden.facts.model_type == "bloom":
+        findings.skip("hidden_error", because="this golden file has BLOOM's residual in its states")
+        return []
     elif not layers:
         findings.skip("hidden_error", because="not every layer has an attention and an MLP module")
     else:

@@ -124,7 +124,9 @@ def _check_settings(golden: Golden, subject: Subject, findings: Findings) -> Non
         findings.notes.append(
             "This model's rotary tables cannot be read, so they were not compared."
         )
-    if own.windows or any(facts.windows):
+    if golden.predates_its_family:
+        findings.skip("layers_with_wrong_window", because="this golden file does not record them")
+    elif own.windows or any(facts.windows):
         wrong = facts.wrong_windows(own.windows, longest)
         findings.at_most("layers_with_wrong_window", wrong, 0)
         theirs, ours = facts.thresholds.get("attention window", "none"), own.windows or "none"

@@ -51,6 +51,12 @@ class CheckpointSubject(Subject):
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
+        if not facts.architectures and facts.model_type.startswith(("gemma", "mpt")):
+            raise InputError(
+                f"a golden file of format 1 cannot judge a {facts.model_type} checkpoint",
+                cause="it lacks the roundings and the GELU that such a checkpoint has",
+                fix="record it again with `llmconv golden`",
+            )
 
     def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""

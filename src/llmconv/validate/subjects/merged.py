@@ -110,6 +110,9 @@ class MergedSubject(Subject):
                 recorder.add_logits(index, len(ids[index]) - 1 + step, logits[None].numpy())
             return prompts[index].continuation[step]
 
+        if golden.predates_its_family:
+            plain = {"fold": None, "norms_add_one": False, "adopts_tanh_gelu": False}
+            self._model.facts = self._model.facts.model_copy(update=plain)
         top_k = self._model.facts.experts_per_token
         routes_alike = top_k == golden.facts.experts_per_token and self._holds_every_expert(golden)
         routing = Routing(top_k, golden.routing) if golden.routing and routes_alike else None
