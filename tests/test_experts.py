@@ -139,6 +139,14 @@ def test_a_router_near_a_tie_raises_no_alarm(near_ties):
     assert (fault.ranks, fault.rows) == ((1,), "2")
 
 
+def test_a_long_prompt_is_routed_alike_in_parts(near_ties):
+    edit_json(near_ties / "config.json", max_position_embeddings=1200)
+    Path("long.jsonl").write_text(str([3 + n * n % 120 for n in range(1100)]))
+    llmconv.convert(model_dir=near_ties, dtype="float32")
+    for subject in ({"checkpoint_dir": "trt_ckpt"}, {"merged_dir": near_ties}):
+        assert llmconv.validate(model_dir=near_ties, prompts="long.jsonl", **subject).verified
+
+
 def test_an_engine_routes_for_itself(doubles):
     base = make_model(Path("base"), "mixtral", hidden_size=128)
     llmconv.convert(model_dir=base, dtype="float16")
