@@ -124,7 +124,9 @@ def _rotary(model: Any, positions: int) -> Json:
         if name.endswith(".embed_positions"):  # GPT-J keeps [positions, sines and cosines]
             fixed = _table(*reversed(table[1].chunk(2)))
             return _by_layer([(fixed, fixed)] * config.num_hidden_layers) | _GPTJ_ROTARY
-    rotary = getattr(model.get_decoder(), "rotary_emb", None)
+    # transformers 4 may give the whole model as its decoder.
+    modules = model.get_decoder().named_modules()
+    rotary = next((module for name, module in modules if name.endswith("rotary_emb")), None)
     if rotary is None or getattr(config, "alibi", False):
         return _by_layer([])
     short: list[Any]
