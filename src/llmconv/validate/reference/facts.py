@@ -120,8 +120,9 @@ def _windows(model: Any) -> list[int | None]:
 def _rotary(model: Any, positions: int) -> Json:
     """The rotary tables that the layers are given, and the names of their settings."""
     config = model.config.get_text_config()
-    for name, table in model.named_buffers():
-        if name.endswith(".embed_positions"):  # GPT-J keeps [positions, sines and cosines]
+    for module in model.modules():
+        table = getattr(module, "embed_positions", None)
+        if isinstance(table, torch.Tensor):  # GPT-J keeps [positions, sines and cosines]
             fixed = _table(*reversed(table[1].chunk(2)))
             return _by_layer([(fixed, fixed)] * config.num_hidden_layers) | _GPTJ_ROTARY
     # transformers 4 may give the whole model as its decoder.
