@@ -252,7 +252,7 @@ def test_mixed_up_folders(cli, refused, base, adapter):
 
 def test_an_unknown_family_lists_the_known_ones(refused, base):
     edit_json(base / "config.json", model_type="mamba")
-    assert "falcon, gpt2, gpt_bigcode" in refused("convert", "--model-dir", base)
+    assert "gpt2, gpt_bigcode, gpt_neo" in refused("convert", "--model-dir", base)
 
 
 def test_a_model_with_an_adapter_in_its_folder(cli, refused, base, adapter):

@@ -18,6 +18,7 @@ NOT_IN_PEFT_0_18 = ("bias lora_only", "tied ensured", "tokens and head")
 BOTH_ENDS = ["embed_tokens", "lm_head"]
 GPT2, NEOX = {"family": "gpt2"}, {"family": "gpt_neox"}
 OLMO = {"family": "olmo2", "intermediate_size": 96, "num_key_value_heads": 2}
+OLMO |= {"tie_word_embeddings": True}
 
 
 def form(name, config, model=None, tied=None, vocab_size=None):
