@@ -110,9 +110,10 @@ def test_validate_tells_the_rounded_base_from_the_others(cli, model, kind):
     make_adapter(Path("lora"), make_model(Path("base"), **model), strength=0.05)
     given = ["--adapter-dir", "lora", "--trained-on", kind]
     cli("convert", *given, "--tp-size", 2)
-    cli("golden", *given, "--output", "g")
+    Path("p.jsonl").write_text("[5, 6, 7, 8]")
+    cli("golden", *given, "--output", "g", "--prompts", "p.jsonl")
     assert cli("inspect", "g", "--json").json["facts"]["trained_on"] == kind
-    cli("validate", *given, "--checkpoint-dir", "trt_ckpt")
+    cli("validate", *given, "--checkpoint-dir", "trt_ckpt", "--prompts", "p.jsonl")
     for other in {None, *KINDS} - {kind}:
         wrong = llmconv.merge(adapter_dir="lora", trained_on=other, force=True).output_dir
         result = llmconv.validate(golden="g", merged_dir=wrong)

@@ -91,6 +91,7 @@ def test_a_pattern_that_names_the_wrapper_still_counts(base):
 def multimodal(family):
     text = {"vocab_size": 131, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    text |= {"sliding_window": 8} if family == "gemma3" else {}
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
     if family == "qwen2_5_vl":
         text["rope_scaling"] = {"rope_type": "default", "mrope_section": [2, 2, 4]}
