@@ -45,7 +45,7 @@ def assert_is(live, model_dir="base", adapter_dir="lora"):
         ({}, {"rms_norm_eps": 0.1}, "rms_norm_eps"),
         ({"family": "mistral"}, {"sliding_window": None}, "sliding_window"),
         (GEMMA, {"final_logit_softcapping": 2.0}, "final_logit_softcapping"),
-        (UNKNOWN, LINEAR, "rope_scaling"),
+        (UNKNOWN, {"rope_scaling": {"type": "linear", "factor": 4.0}}, "rope_scaling"),
     ],
 )
 def test_a_config_that_training_changed(refused, model, changed, named):
