@@ -196,9 +196,7 @@ def test_windows_travel_with_the_checkpoint(cli, tmp_path):
         attention_types=[[["global", "local"], 2]],
     )
     assert "attention windows: [160, 8]" in cli("convert", "--model-dir", model).err
-    assert read_json(Path("trt_ckpt/config.json"))["runtime_defaults"] == {
-        "max_attention_window": [160, 8]
-    }
+    assert read_json(Path("trt_ckpt/config.json"))["llmconv_attention_windows"] == [160, 8]
     assert read_json(Path("trt_ckpt/llmconv.json"))["attention_windows"] == [160, 8]
 
 

@@ -158,8 +158,13 @@ def test_two_rank_files_swapped(models, layout, files, place):
         ("llama", {"rotary_base": 12000}, "attention", "Wrong rotary base"),
         ("llama", {"mlp_bias": False}, "mlp", "A missing bias"),
         ("llama", {"norm_epsilon": 0.01}, "attention", "Wrong norm epsilon"),
-        ("mistral", {"runtime_defaults": None}, "attention", "lost or wrong attention window"),
-        ("mistral", {"runtime_defaults": {"max_attention_window": [9]}}, "attention", "window"),
+        (
+            "mistral",
+            {"llmconv_attention_windows": None},
+            "attention",
+            "lost or wrong attention window",
+        ),
+        ("mistral", {"llmconv_attention_windows": [9]}, "attention", "window"),
     ],
 )
 def test_a_fault_in_the_config(models, family, changes, part, cause):
@@ -242,7 +247,7 @@ def test_a_lost_window_that_no_prompt_reaches(tmp_path):
         tmp_path / "model", "mistral", sliding_window=50000, max_position_embeddings=99999
     )
     llmconv.convert(model_dir=model)
-    edit_json(Path("trt_ckpt/config.json"), "runtime_defaults")
+    edit_json(Path("trt_ckpt/config.json"), "llmconv_attention_windows")
     result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
     assert [check.name for check in result.checks if not check.passed] == [
         "layers_with_wrong_window"

@@ -63,8 +63,8 @@ def wrong_value(key, value, chance):
     if key == "moe":
         mode = 1 - value["normalization_mode"]
         return value | chance.choice([{"top_k": 1}, {"top_k": 3}, {"normalization_mode": mode}])
-    if key == "runtime_defaults":
-        return chance.choice([None, {"max_attention_window": [9]}])
+    if key == "llmconv_attention_windows":
+        return chance.choice([None, [9]])
     return value // 2 if isinstance(value, int) else value * chance.choice([0.5, 1.25, 2])
 
 

@@ -60,6 +60,11 @@ def convert(
     moe_ep_size: int | None = None,
     use_parallel_embedding: bool = False,
     embedding_sharding_dim: int = 0,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    kv_cache_dtype: str | None = None,
+    calibration: Location | None = None,
+    device: str = "cpu",
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
     trained_on: str | None = None,
@@ -127,6 +132,8 @@ def validate(
     merged_dir: Location | None = None,
     checkpoint_dir: Location | None = None,
     engine_dir: Location | None = None,
+    url: str | None = None,
+    served_model: str | None = None,
     prompts: Location | None = None,
     report: Location | Sequence[Location] | None = None,
     device: str = "cpu",
@@ -151,7 +158,13 @@ def validate(
 
 @_documented(options.InspectOptions)
 def inspect(
-    path: Location, *, revision: str | None = None, gpu_memory: float | None = None
+    path: Location,
+    *,
+    revision: str | None = None,
+    gpu_memory: float | None = None,
+    gpu: str | None = None,
+    max_seq_len: int | None = None,
+    concurrency: int | None = None,
 ) -> results.InspectResult:
     """Describe a model, adapter, checkpoint or engine from its headers."""
     given = options.InspectOptions(**locals())

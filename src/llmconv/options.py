@@ -22,6 +22,7 @@ from llmconv.option_types import (
     SECONDS,
     SWITCH,
     TEXT,
+    URL,
     Options,
     Scope,
     one_of,
@@ -33,6 +34,11 @@ COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
 DTYPES = ("bfloat16", "float16", "float32")
 STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+GPU_NAMES = ("L4", "A10G", "L40S", "A100", "H100", "H200", "B200")
+# Later than the first release. A manifest has them only when set, so that older keys stay valid.
+_RECORDED_IF_SET = (
+    "trained_on", "moe_tp_size", "moe_ep_size", "quantize", "group_size", "kv_cache_dtype",
+)  # fmt: skip
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -50,6 +56,16 @@ def _dry_run() -> Any:
 
 def _threads() -> Any:
     return option(None, COUNT, "Threads that write; by default 4, or 2 on one core.", COMMAND)
+
+
+def _group_size() -> Any:
+    text = "For int4, the inputs that share a scale; by default 128, or 64 if only that fits."
+    return option(None, one_of(64, 128), text)
+
+
+def _calibration(scope: Scope) -> Any:
+    text = "Samples of your own data, in the forms of --prompts; by default a built-in text."
+    return option(None, FILE, text, scope)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,9 +102,40 @@ class FineTuneOptions(Options):
             )
 
     def values(self, *scopes: Scope) -> dict[str, Any]:
-        """`trained_on` decides the output, but is recorded only when set: older keys stay valid."""
-        rounding = self.trained_on and Scope.MANIFEST in scopes
-        return super().values(*scopes) | ({"trained_on": self.trained_on} if rounding else {})
+        values = super().values(*scopes)
+        if Scope.MANIFEST not in scopes:
+            return values
+        values["trained_on"] = self.trained_on  # a recipe sets it once, for every stage
+        return {k: v for k, v in values.items() if v is not None or k not in _RECORDED_IF_SET}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationOptions(Options):
+    quantize: str | None = option(
+        None,
+        one_of("int8", "fp8", "int4"),
+        "Quantize the layers' matrices. `llmconv compare` shows what each scheme costs.",
+    )
+    group_size: int | None = _group_size()
+    kv_cache_dtype: str | None = option(None, one_of("fp8"), "Quantize the KV cache.")
+    calibration: Path | None = _calibration(RECIPE)
+    device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", RECIPE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group_size and self.quantize != "int4":
+            raise InputError(
+                "--group-size applies only to --quantize int4", fix="add that, or leave it out"
+            )
+        if self.calibration and not self.calibrates:
+            raise InputError(
+                f"--calibration has no effect on {self.quantize or 'float'} weights",
+                fix="leave it out, or pass --quantize fp8, --quantize int4 or --kv-cache-dtype fp8",
+            )
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quantize in ("fp8", "int4") or self.kv_cache_dtype is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,14 +178,9 @@ class Layout(Options):
     def expert_slices(self) -> int:
         return self.moe_tp_size or max(1, self.tp_size // self.expert_groups)
 
-    def values(self, *scopes: Scope) -> dict[str, Any]:
-        """The experts' sizes are recorded only when set, so that older keys stay valid."""
-        values = super().values(*scopes).items()
-        return {k: v for k, v in values if v is not None or not k.startswith("moe_")}
-
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertOptions(Layout, FineTuneOptions):
+class ConvertOptions(QuantizationOptions, Layout, FineTuneOptions):
     command_name = "convert"
 
     output_dir: Path = _output_dir("trt_ckpt")
@@ -207,6 +249,12 @@ class ValidateOptions(ReferenceOptions):
     merged_dir: str | Path | None = option(None, FOLDER_OR_ID, "Check a merged model.", COMMAND)
     checkpoint_dir: Path | None = option(None, FOLDER, "Check a checkpoint, on the CPU.", COMMAND)
     engine_dir: Path | None = option(None, FOLDER, "Check an engine, on its GPUs.", COMMAND)
+    url: str | None = option(
+        None, URL, "Check a running OpenAI-compatible server: http://HOST:PORT.", COMMAND
+    )
+    served_model: str | None = option(
+        None, TEXT, "The model's name on that server; by default the only one there.", COMMAND
+    )
     report: tuple[Path, ...] = option(
         None, repeated(FILE), "Write a .json, .xml (JUnit), .md or .html report, or several."
     )
@@ -217,7 +265,9 @@ class ValidateOptions(ReferenceOptions):
         COMMAND,
     )
     tp_size: int = option(1, COUNT, "GPUs for the trtllm runtime.", COMMAND)
-    timeout: float = option(1800, SECONDS, "Stop TensorRT-LLM if it takes longer.", RECIPE)
+    timeout: float = option(
+        1800, SECONDS, "Stop TensorRT-LLM, or the check of a server, if it takes longer.", RECIPE
+    )
     max_kl: float | None = option(None, BOUND, "Replace the measured bound on mean KL.")
     max_logit_error: float | None = option(None, BOUND, "Replace the bound on any logit's error.")
     min_top1: float | None = option(None, FRACTION, "Replace the bound on top-1 agreement.")
@@ -227,11 +277,15 @@ class ValidateOptions(ReferenceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if [self.merged_dir, self.checkpoint_dir, self.engine_dir].count(None) != 2:
+        if [self.merged_dir, self.checkpoint_dir, self.engine_dir, self.url].count(None) != 3:
             raise InputError(
                 "validate takes exactly one subject",
-                fix="pass one of --merged-dir, --checkpoint-dir and --engine-dir",
+                fix="pass one of --merged-dir, --checkpoint-dir, --engine-dir and --url",
             )
+        if self.served_model is not None and self.url is None:
+            raise InputError("--served-model applies only to --url", fix="leave it out")
+        if self.runtime == "trtllm" and self.url is not None:
+            raise InputError("--runtime does not apply to --url", fix="leave it out")
         if self.golden and (self.adapter_dir or self.prompts):
             raise InputError(
                 "a golden file has its own adapter and prompts",
@@ -265,6 +319,13 @@ class InspectOptions(Options):
     gpu_memory: float | None = option(
         None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."
     )
+    gpu: str | None = option(
+        None,
+        one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}),
+        "Show how many tokens of KV cache fit on GPUs of this kind.",
+    )
+    max_seq_len: int | None = option(None, COUNT, "Tokens in each sequence that must fit.")
+    concurrency: int | None = option(None, COUNT, "Sequences that must fit at once.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,8 +166,8 @@ class Disagreement:
 class ValidationResult:
     verdict: str  # verified, mismatch or inconclusive; in a report that was replaced, error
     summary: str
-    subject: str  # merged, checkpoint or engine
-    subject_dir: Path
+    subject: str  # merged, checkpoint, engine or server
+    subject_dir: Path  # for a server, "." and `url` is set
     ran_on: str
     reference: str
     precision: str
@@ -193,6 +193,7 @@ class ValidationResult:
     created: str = ""
     version: str = ""  # of llmconv
     warnings: tuple[str, ...] = ()
+    url: str | None = None
 
     @property
     def verified(self) -> bool:

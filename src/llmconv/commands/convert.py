@@ -3,12 +3,14 @@
 from contextlib import nullcontext
 from functools import cached_property
 
-from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.fine_tune import FineTune, warn_of_own_class
 from llmconv.commands.job import FolderJob
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import announce, plan_checkpoint
+from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
-from llmconv.hf.model import Model, own_class
+from llmconv.files.kinds import TOKENIZER_FOLDER
+from llmconv.hf.model import Model
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
@@ -39,11 +41,7 @@ class ConvertJob(FolderJob[ConvertResult]):
         self._family = model.model_type
         self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
-        if name := own_class(model.config, model.naming):
-            warn(
-                f"{model.config_label} names its own class {name}, whose code is never run; "
-                f"it is converted as transformers' {model.model_type} model, which may differ"
-            )
+        warn_of_own_class(model)
 
     @cached_property
     def _fine_tune(self) -> FineTune:
@@ -63,7 +61,7 @@ class ConvertJob(FolderJob[ConvertResult]):
     def run(self) -> ConvertResult:
         from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
 
-        self._group.run_in_all(self._fetch_and_check)
+        small_files = self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
         weights = self._fine_tune.merged.weights
         if self._fine_tune.adapters:  # start from what `merge` would write, to give the same bytes
@@ -71,6 +69,7 @@ class ConvertJob(FolderJob[ConvertResult]):
         write_checkpoint(
             self.plan,
             weights,
+            small_files,
             self.destination,
             self.provenance,
             self._group,
@@ -79,18 +78,25 @@ class ConvertJob(FolderJob[ConvertResult]):
         reference, output = self._fine_tune.as_reference(), self.options.output_dir
         return self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
 
-    def _fetch_and_check(self) -> None:
+    def _fetch_and_check(self) -> dict[str, bytes]:
+        """Returns the files that go into the checkpoint beside its weights and config."""
+        from llmconv.merge.folder import files_for_serving
+
         fine_tune = self._fine_tune
         self.destination.check()
         fine_tune.fetch()
+        try:
+            files = files_for_serving(fine_tune.merged, fine_tune.adapter_folders, self.plan.dtype)
+        except InputError as error:
+            if fine_tune.adapters:
+                raise
+            warn(f"{error.message}, so the checkpoint carries no tokenizer")
+            return {}
         if fine_tune.adapters:
             from llmconv.adapters.retention import measure_retention
-            from llmconv.hf.tokenizer import tokenizer_files
-            from llmconv.merge.tokens import check_vocabulary
 
-            tokenizer = tokenizer_files([fine_tune.base_folder, *fine_tune.adapter_folders])
-            check_vocabulary(fine_tune.merged, tokenizer)
             measure_retention(fine_tune.base, fine_tune.merged, FLOAT_CODES[self.plan.dtype])
+        return {f"{TOKENIZER_FOLDER}/{name}": data for name, data in files.items()}
 
     def _result(self, next_command: str) -> ConvertResult:
         plan, heads = self.plan, self.plan.spec.sizes.heads

@@ -15,7 +15,7 @@ from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
-from llmconv.hf.model import Model, named_model, tie_stored_copy
+from llmconv.hf.model import Model, named_model, own_class, tie_stored_copy
 from llmconv.hf.readings import warn_of_other_readings
 from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import open_stored_model
@@ -102,6 +102,14 @@ class FineTune:
         if self.trained_on:
             base = as_trained(base, self.trained_on)
         self.base, self.merged = base, overlay.apply_adapters(base, self.adapters)
+
+
+def warn_of_own_class(model: Model) -> None:
+    if name := own_class(model.config, model.naming):
+        warn(
+            f"{model.config_label} names its own class {name}, whose code is never run; "
+            f"it is taken for transformers' {model.model_type} model, which may differ"
+        )
 
 
 def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:

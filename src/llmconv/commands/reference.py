@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.fine_tune import FineTune, warn_of_own_class
 from llmconv.errors import MachineError
-from llmconv.events import note, warn
-from llmconv.hf.model import own_class
+from llmconv.events import note
 from llmconv.hf.prompt_file import read_prompts
 from llmconv.options import ReferenceOptions
 from llmconv.store.manifest import Provenance
@@ -27,11 +26,7 @@ class LiveReference:
         self.fine_tune = fine_tune or FineTune(options)
         model = self.fine_tune.merged
         refuse_classifier(model.config)
-        if name := own_class(model.config, model.naming):
-            warn(
-                f"{model.config_label} names its own class {name}, whose code is never run; "
-                f"the reference is transformers' {model.model_type} model, which may differ"
-            )
+        warn_of_own_class(model)
         if self.fine_tune.trained_on and package_version("bitsandbytes") is None:
             raise MachineError(
                 "the reference for --trained-on needs bitsandbytes, which is not installed",

@@ -1,5 +1,6 @@
 """Writes a planned checkpoint, and publishes it once every process has finished."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 from llmconv.convert.mpi import ProcessGroup
@@ -16,6 +17,7 @@ from llmconv.weights.writer import write_files
 def write_checkpoint(
     plan: Plan,
     weights: TensorSource,
+    small_files: Mapping[str, bytes],
     destination: Destination,
     provenance: Provenance,
     group: ProcessGroup,
@@ -54,6 +56,8 @@ def write_checkpoint(
         def publish() -> None:
             if staging:
                 with disk_errors(destination.label):
+                    for name, data in small_files.items():
+                        staging.write(name, data)
                     staging.write("config.json", json_bytes(plan.config))
                     staging.publish(
                         provenance.manifest(staging.path, attention_windows=plan.windows)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmconv.convert.families import describe
-from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
+from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers, valid_tp_sizes
 from llmconv.convert.rules import Operand, Shard, ShardContext
 from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.source_names import as_rules_name_them
@@ -111,7 +111,7 @@ def announce(plan: Plan) -> None:
     if plan.windows:
         note(
             f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
-            "layers. They are a run-time setting, kept in runtime_defaults and llmconv.json; "
+            "layers. They are a run-time setting, kept in config.json and llmconv.json; "
             "a runtime that is not given them attends to everything"
         )
         if plan.dtype == "float32":
@@ -119,9 +119,22 @@ def announce(plan: Plan) -> None:
                 "windows need fused attention, which float32 lacks: "
                 "an engine's prompts must fit them"
             )
+    _warn_of_padding(plan)
     if plan.config["hidden_act"] == "gelu":
         note(
             "TensorRT-LLM computes GELU with tanh, which is up to 5e-4 from this model's exact form"
+        )
+
+
+def _warn_of_padding(plan: Plan) -> None:
+    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
+    vocabulary, layout = plan.spec.sizes.vocabulary, plan.layout
+    if -vocabulary % layout.tp_size != -vocabulary % layout.world_size:
+        ranks = max(size for size in valid_tp_sizes(plan.spec) if size <= layout.world_size)
+        warn(
+            f"`llmconv build` will refuse this layout: with TP {layout.tp_size} and PP "
+            f"{layout.pp_size}, TensorRT-LLM's runtime and its head pad {vocabulary} tokens "
+            f"differently; use --tp-size {ranks} --pp-size 1"
         )
 
 
@@ -183,6 +196,6 @@ def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | No
     }
     if sizes.experts:
         mapping |= {"moe_tp_size": layout.expert_slices, "moe_ep_size": layout.expert_groups}
-    if windows:
-        config["runtime_defaults"] = {"max_attention_window": windows}
+    if windows:  # not under runtime_defaults, on which trtllm-build crashes
+        config["llmconv_attention_windows"] = windows
     return config

@@ -7,6 +7,7 @@ is made from, and says which of their rows and columns each tensor-parallel rank
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from llmconv.convert.heads import HeadLayout
 from llmconv.options import Layout
@@ -126,6 +127,7 @@ class Linear(Rule):
     bias: bool = False
     zero_bias: bool = field(default=False, kw_only=True)  # write zeros where HF has no bias
     conv1d: bool = field(default=False, kw_only=True)  # stored as [in, out]
+    split_axis: ClassVar[int] = 0  # along which the ranks share the weight
 
     @abstractmethod
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
@@ -197,6 +199,7 @@ class _RowParallel(Linear):
 
     # Parallel blocks add the bias before the ranks are summed, so only one rank may hold it.
     bias_once: bool = field(default=False, kw_only=True)
+    split_axis = 1
 
     def shard(self, context: ShardContext, kind: str) -> Shard:
         ((_, outputs, inputs),) = self.modules(context.sizes)

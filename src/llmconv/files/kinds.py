@@ -15,6 +15,8 @@ _DESCRIPTIONS = {
     "engine": "a TensorRT-LLM engine",
 }
 _MARKERS = ("adapter_config.json", "config.json")
+# In a checkpoint or engine: the tokenizer, and Hugging Face's config.json and generation config.
+TOKENIZER_FOLDER = "tokenizer"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
     "model.safetensors",

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from llmconv.errors import InputError
 from llmconv.events import note, task, warn
-from llmconv.files.documents import Json, json_bytes
+from llmconv.files.documents import Json, json_bytes, parse_json
 from llmconv.files.folders import Folder
 from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model
@@ -20,6 +20,7 @@ from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
 
 SHARD_BYTES = 5_000_000_000
+_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,26 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
         config["text_config"] = config["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
     companions = carried_files(folders, config, tokenizer) | tokenizer.contents()
     if generation:
-        companions["generation_config.json"] = json_bytes(generation)
+        companions[_GENERATION] = json_bytes(generation)
     tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
     head = merged.head if merged.embedding else None
     tied = merged.says_tied and merged.head_is_embedding
     return MergedFolder(tensors, head, tied, config, companions)
+
+
+def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> dict[str, bytes]:
+    """A merged folder without its weights: what a server reads beside an engine."""
+    # An engine never runs the model's own code, and a server would refuse a config that names it.
+    config = {key: value for key, value in merged.config.items() if key != "auto_map"}
+    planned = plan_folder(replace(merged, config=config), adapters, dtype)
+    config = {k: v for k, v in sorted(planned.config.items()) if k != "tie_word_embeddings"}
+    stops = {k: config[k] for k in ("bos_token_id", "eos_token_id") if config.get(k) is not None}
+    generation = parse_json(planned.companions.get(_GENERATION, b"{}"), _GENERATION)
+    return planned.companions | {
+        "config.json": json_bytes(config),
+        # trtllm-serve takes the ids that end an answer from this file alone.
+        _GENERATION: json_bytes(stops | {k: v for k, v in generation.items() if v is not None}),
+    }
 
 
 def _announce_untying(base: Model) -> None:

@@ -15,6 +15,7 @@ from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.files.documents import Document, Json, parse_as, read_json, unreadable
 from llmconv.files.folders import Folder
+from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.text import listing
 from llmconv.version import __version__
 from llmconv.weights.files import leaves_folder
@@ -29,7 +30,9 @@ _INPUT_NAME = re.compile(
     r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
 )
 # What a merge only copies. A change means a new merge, but the model's digest stays the same.
-_COPIED_NAME = re.compile(r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*")
+_COPIED_NAME = re.compile(
+    r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*|tokenizer/.*"
+)
 _HASHED_WHOLE = 1 << 22
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
 
@@ -190,6 +193,8 @@ def _stamps(folder: Folder) -> dict[str, Stamp]:
     names |= {
         f"additional_chat_templates/{p.name}" for p in root.glob("additional_chat_templates/*")
     }
+    if "rank0.safetensors" in names:
+        names |= {p.relative_to(root).as_posix() for p in root.glob(f"{TOKENIZER_FOLDER}/**/*")}
     # A config or an index may place the weights in a subfolder, under any name.
     names |= _named_in(root / "config.json", "transformers_weights")
     for index in [name for name in names if name.endswith(".index.json")]:

@@ -85,7 +85,7 @@ class Staging:
         return self.hidden("partial")
 
     def write(self, name: str, data: bytes) -> None:
-        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_bytes(data)
 
     def publish(self, manifest: Manifest) -> None:

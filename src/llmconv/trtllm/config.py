@@ -58,6 +58,15 @@ class Moe(Section):
 class Quantization(Section):
     quant_algo: str | None = None
     kv_cache_quant_algo: str | None = None
+    group_size: int = 128
+    pre_quant_scale: bool = False
+    has_zero_point: bool = False
+    clamp_val: tuple[float, float] | None = None
+    exclude_modules: list[str] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.quant_algo or self.kv_cache_quant_algo)
 
 
 class RuntimeDefaults(Section):
@@ -99,6 +108,8 @@ class CheckpointConfig(Section):
     mapping: Mapping = Field(default_factory=lambda: Mapping.model_validate({}))
     moe: Moe = Field(default_factory=lambda: Moe.model_validate({}))
     quantization: Quantization = Field(default_factory=Quantization)
+    # TensorRT-LLM ignores the first. trtllm-build crashes on the second, which llmconv once wrote.
+    llmconv_attention_windows: list[PositiveInt] | None = None
     runtime_defaults: RuntimeDefaults = Field(default_factory=RuntimeDefaults)
 
     position_embedding_type: str = "learned_absolute"
@@ -122,7 +133,7 @@ class CheckpointConfig(Section):
 
     @property
     def windows(self) -> list[int] | None:
-        return self.runtime_defaults.max_attention_window or None
+        return self.llmconv_attention_windows or self.runtime_defaults.max_attention_window or None
 
     @property
     def is_long_rope(self) -> bool:

@@ -178,6 +178,7 @@ class Golden:
                 with np.errstate(over="ignore", invalid="ignore"):
                     difference = parts.pop("logits") - self.traces[EXACT].logits
                     parts["differences"] = difference.astype(np.float16)
+                parts.pop("following", None)
             tensors |= {f"{name}.{part}": values for part, values in parts.items()}
         described = self.description.model_dump(exclude_defaults=True) | {"noise": self.noise()}
         contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
@@ -228,7 +229,9 @@ def _assemble(description: Description, tensors: dict[str, Array]) -> Golden:
         if logits is None:
             logits = tensors[f"{EXACT}.logits"] + tensors[f"{name}.differences"]
         rest, best = tensors[f"{name}.rest"], tensors[f"{name}.best"]
-        traces[name] = Trace(logits, rest, best, tensors.get(f"{name}.hidden"))
+        traces[name] = Trace(
+            logits, rest, best, tensors.get(f"{name}.hidden"), tensors.get(f"{name}.following")
+        )
     if description.format == 1:
         return Golden(description, tensors["columns"], traces, [], tensors["probes"])
     columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
@@ -262,6 +265,7 @@ def _is_whole(golden: Golden) -> bool:
             trace.logits.shape == golden.columns.shape
             and trace.rest.shape == trace.best.shape == golden.columns.shape[:1] == (len(rows),)
             and (trace.hidden is None or trace.hidden.shape == hidden)
+            and (trace.following is None or trace.following.shape == trace.rest.shape)
             for trace in golden.traces.values()
         )
     )

@@ -84,6 +84,7 @@ class Trace:
     rest: Array  # [rows]: logsumexp outside the top tokens; NaN where any logit is not finite
     best: Array  # [rows]: the likeliest token; -1 where the runner gave no logits
     hidden: Array | None  # [sites, sketched rows, SKETCH_WIDTH]
+    following: Array | None = None  # [rows]: the logit of the token that comes next in the text
 
     @property
     def present(self) -> Array:
@@ -133,6 +134,7 @@ class Recorder:
         self.columns = columns
         self._logits = np.zeros(self.columns.shape, np.float32)
         self._rest = np.zeros(len(rows), np.float32)
+        self._following = np.zeros(len(rows), np.float32)
         self._best = np.full(len(rows), -1, np.int32)
         self._hidden = np.zeros((1 + 2 * layers, len(rows.sketched), SKETCH_WIDTH), np.float32)
         self._sites_seen: set[int] = set()
@@ -140,13 +142,15 @@ class Recorder:
 
     def add_logits(self, prompt: int, first_position: int, logits: Array) -> None:
         """Rows of logits for consecutive positions. Padding past the vocabulary is dropped."""
-        first = self.rows.row(prompt, first_position)
+        first, own = self.rows.row(prompt, first_position), self.rows.prompts[prompt]
+        text = own.ids + own.continuation
         for row, padded in enumerate(logits, first):
             values = padded[: self._vocab_size].astype(np.float64)
             if self._choosing:
                 self._choose_columns(row, values)
             self._logits[row] = values[self.columns[row]]
             self._best[row] = values.argmax()
+            self._following[row] = values[text[self.rows.position[row] + 1]]
             if np.isfinite(values).all():
                 values[self.columns[row, : self._top]] = -np.inf
                 self._rest[row] = values.max() + np.log(np.exp(values - values.max()).sum())
@@ -169,7 +173,8 @@ class Recorder:
 
     def trace(self) -> Trace:
         complete = len(self._sites_seen) == len(self._hidden)
-        return Trace(self._logits, self._rest, self._best, self._hidden if complete else None)
+        hidden = self._hidden if complete else None
+        return Trace(self._logits, self._rest, self._best, hidden, self._following)
 
     def _choose_columns(self, row: int, values: Array) -> None:
         top = np.argpartition(-values, self._top)[: self._top]

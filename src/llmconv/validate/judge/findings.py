@@ -1,6 +1,7 @@
 """Collects what a validation finds: checks, what could not be checked, causes and fixes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from llmconv.results import Check, SkippedCheck
@@ -35,6 +36,7 @@ class Findings:
     fixes: list[str] = field(default_factory=list)
     doubts: list[tuple[str, str]] = field(default_factory=list)  # why passing proves too little
     notes: list[str] = field(default_factory=list)
+    descriptions: Mapping[str, str] = field(default_factory=lambda: DESCRIPTIONS)  # by check
 
     @property
     def failed(self) -> bool:
@@ -91,6 +93,6 @@ class Findings:
                 bound=bound,
                 passed=passed,
                 would_pass=flag,
-                description=DESCRIPTIONS[name],
+                description=self.descriptions[name],
             )
         )

@@ -1,6 +1,7 @@
 """Checks the tokenizer, chat template and stop ids that a server would take from the subject."""
 
-from llmconv.files.folders import Folder
+from llmconv.files.folders import Folder, local_folder
+from llmconv.files.kinds import TOKENIZER_FOLDER, kind_of
 from llmconv.text import listing
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.tokenizer import (
@@ -17,11 +18,17 @@ _COPY = "use the tokenizer files that were saved with the adapter; `llmconv merg
 
 def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
     described, names = golden.description, (_TOKENIZER, _TEMPLATE)
+    if kind_of(folder) != "model" and folder.root and (folder.root / TOKENIZER_FOLDER).is_dir():
+        # A server takes the stop ids from an engine's own folder, and the rest from this one.
+        inner = local_folder(folder.describe(TOKENIZER_FOLDER))
+        stops, folder = inner if kind_of(folder) == "checkpoint" else folder, inner
+    else:
+        stops = folder
     digest, theirs = files_digest([folder]), described.tokenizer
     if golden.is_format_1:
         findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
         return
-    _check_stop_ids(golden, folder, findings)
+    _check_stop_ids(golden, stops, findings)
     if digest is None:
         findings.skip(*names, because="the subject has no tokenizer")
     elif digest == described.tokenizer_files:
@@ -45,7 +52,7 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
 def _loaded(folder: Folder) -> TokenizerRecord | None:
     from llmconv.hf.live.loading import load_tokenizer, quietly  # equal files need no transformers
 
-    config = folder.json("config.json")
+    config = folder.optional_json("config.json")
     with quietly():
         tokenizer = load_tokenizer(config if "model_type" in config else None, [folder])
     return None if tokenizer is None else describe_tokenizer(tokenizer)
@@ -69,7 +76,7 @@ def _check_stop_ids(golden: Golden, folder: Folder, findings: Findings) -> None:
     ours = stated_stop_ids(folder, strict=bool(theirs and theirs.in_generation_config))
     if theirs is None:
         findings.skip(_STOPS, because="the reference names no end-of-sequence id")
-    elif ours is None and "model_type" not in folder.json("config.json"):
+    elif ours is None and "model_type" not in folder.optional_json("config.json"):
         findings.skip(_STOPS, because="the subject has no generation config")
     else:
         found = []

@@ -6,7 +6,8 @@ from llmconv.results import ValidationResult
 def context_lines(result: ValidationResult) -> list[tuple[str, str]]:
     lines = [("Date", f"{result.created}, llmconv {result.version}")]
     if result.checks:
-        subject = f"{result.subject_dir} ({result.subject}, {result.precision}), on {result.ran_on}"
+        place = result.url or result.subject_dir
+        subject = f"{place} ({result.subject}, {result.precision}), on {result.ran_on}"
         compared = (
             f"{result.values_checked:,} stored values; {result.prompt_positions} positions in "
             f"prompts, and {result.decode_positions} decoded through the KV cache"

@@ -20,7 +20,7 @@ def render(result: ValidationResult) -> str:
     counts = {"tests": str(len(cases)), "failures": str(failures)}
     root = ElementTree.Element("testsuites", counts)
     counts |= {"errors": "0", "skipped": str(len(result.not_run)), "timestamp": result.created}
-    name = printable(f"llmconv validate {result.subject_dir}")
+    name = printable(f"llmconv validate {result.url or result.subject_dir}")
     suite = ElementTree.SubElement(root, "testsuite", {"name": name} | counts)
     for title, outcome, message, detail in cases:
         names = {"classname": f"llmconv.{result.subject or 'validate'}", "name": title}

@@ -1,0 +1,1 @@
+"""Runs the merged model a layer at a time, and measures the inputs of its matrices."""
