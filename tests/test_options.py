@@ -18,8 +18,6 @@ def test_a_function_has_its_commands_options_with_their_defaults_and_help(option
     arguments = inspect.signature(function).parameters.values()
     defaults = {a.name: REQUIRED if a.default is a.empty else a.default for a in arguments}
     declared = {option.name: option.default for option in options.declared()}
-    if function is llmconv.merge:  # the one command that cannot do without an adapter
-        declared["adapter_dir"] = REQUIRED
     assert defaults == declared
     assert all(f"{option.name}: {option.help}" in function.__doc__ for option in options.declared())
 

@@ -7,10 +7,11 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False  # importing typing would take longer than all of this file
 if TYPE_CHECKING:
-    from llmconv.api import build, convert, doctor, golden, inspect, merge, run, validate
+    from llmconv.api import build, compare, convert, doctor, golden, inspect, merge, run, validate
     from llmconv.errors import InputError, LlmconvError, MachineError, RunError
     from llmconv.results import (
         BuildResult,
+        CompareResult,
         ConvertResult,
         DoctorResult,
         GoldenResult,
@@ -43,6 +44,7 @@ del TYPE_CHECKING
 
 __all__ = [
     "BuildResult",
+    "CompareResult",
     "ConvertResult",
     "DoctorResult",
     "GoldenResult",
@@ -56,6 +58,7 @@ __all__ = [
     "ValidationResult",
     "__version__",
     "build",
+    "compare",
     "convert",
     "doctor",
     "golden",

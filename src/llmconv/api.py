@@ -29,10 +29,14 @@ def _documented(declarations: type[Options]) -> Callable[[F], F]:
 @_documented(options.MergeOptions)
 def merge(
     *,
-    adapter_dir: Location | Sequence[Location],
+    adapter_dir: Location | Sequence[Location] | None = None,
     model_dir: Location | None = None,
     output_dir: Location = "merged-bf16",
     dtype: str = "bfloat16",
+    quantize: str | None = None,
+    kv_cache_dtype: str | None = None,
+    calibration: Location | None = None,
+    device: str = "cpu",
     revision: str | None = None,
     adapter_revision: str | Sequence[str] | None = None,
     trained_on: str | None = None,
@@ -78,6 +82,27 @@ def convert(
     from llmconv.commands.convert import convert_in_group
 
     return convert_in_group(given)
+
+
+@_documented(options.CompareOptions)
+def compare(
+    *,
+    model_dir: Location | None = None,
+    adapter_dir: Location | Sequence[Location] | None = None,
+    group_size: int | None = None,
+    calibration: Location | None = None,
+    prompts: Location | None = None,
+    device: str = "cpu",
+    no_cache: bool = False,
+    revision: str | None = None,
+    adapter_revision: str | Sequence[str] | None = None,
+    trained_on: str | None = None,
+) -> results.CompareResult:
+    """Measure what each quantization scheme would cost this model. No checkpoint is written."""
+    given = options.CompareOptions(**locals())
+    from llmconv.commands.compare import CompareJob
+
+    return CompareJob(given).run()
 
 
 @_documented(options.BuildOptions)

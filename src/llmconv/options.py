@@ -144,9 +144,22 @@ class MergeOptions(FineTuneOptions):
 
     output_dir: Path = _output_dir("merged-bf16")
     dtype: str = option("bfloat16", one_of(*DTYPES, aliases=_SHORT_DTYPES), "The weights' dtype.")
+    # A recipe converts its merged folder, which must therefore stay in floats.
+    quantize: str | None = option(
+        None, one_of("fp8"), "Write FP8 weights, for TensorRT-LLM 1.3 and later.", COMMAND
+    )
+    kv_cache_dtype: str | None = option(None, one_of("fp8"), "Quantize the KV cache too.", COMMAND)
+    calibration: Path | None = _calibration(COMMAND)
+    device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", COMMAND)
     dry_run: bool = _dry_run()
     threads: int | None = _threads()
     force: bool = _force()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.quantize and (self.calibration or self.kv_cache_dtype):
+            flag = "--calibration" if self.calibration else "--kv-cache-dtype"
+            raise InputError(f"{flag} needs --quantize fp8", fix="add that, or leave it out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,6 +252,14 @@ class GoldenOptions(ReferenceOptions):
 
     output: Path = option(REQUIRED, FILE, "The golden file to write.", COMMAND)
     force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(ReferenceOptions):
+    command_name = "compare"
+
+    group_size: int | None = _group_size()
+    calibration: Path | None = _calibration(COMMAND)
 
 
 @dataclass(frozen=True, kw_only=True)

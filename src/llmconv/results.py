@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.errors import LlmconvError
-from llmconv.text import listing
+from llmconv.text import figure, listing
 
 
 def as_json(result: Any) -> dict[str, Any]:
@@ -35,6 +35,7 @@ class MergeResult:
     tied_embeddings: bool
     total_bytes: int
     next_command: str
+    quantize: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,9 @@ class ConvertResult:
     attention_windows: tuple[int, ...] | None
     total_bytes: int
     next_command: str
+    quantize: str | None = None
+    group_size: int | None = None
+    kv_cache_dtype: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +167,31 @@ class Disagreement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuantizationCost:
+    """What a scheme loses against the float32 model. Values are None where they are unknown."""
+
+    scheme: str
+    kl: float | None
+    top1_agreement: float
+    perplexity: float | None  # of the prompts
+    reference_perplexity: float | None
+    adapter_effect_left: float | None  # in the logits; 1.0 is all of it
+    worst_layers: tuple[LayerError, ...]  # by their output's relative error
+
+    def lines(self) -> list[tuple[str, str]]:
+        cost = f"KL {figure(self.kl)}, top-1 agreement {self.top1_agreement:.1%}"
+        if self.perplexity and (before := self.reference_perplexity):
+            rise = self.perplexity / before - 1
+            cost += f", perplexity {before:.4g} to {self.perplexity:.4g} ({rise:+.1%})"
+        lines = [("Quantization", self.scheme), ("Cost", cost)]
+        if worst := [f"{s.layer} {s.part} ({s.error or 0:.1%})" for s in self.worst_layers]:
+            lines.append(("Layers that lose most", listing(worst)))
+        if self.adapter_effect_left is not None:
+            lines.append(("Adapter's effect left", f"{self.adapter_effect_left:.0%}"))
+        return lines
+
+
+@dataclass(frozen=True, kw_only=True)
 class ValidationResult:
     verdict: str  # verified, mismatch or inconclusive; in a report that was replaced, error
     summary: str
@@ -194,10 +223,32 @@ class ValidationResult:
     version: str = ""  # of llmconv
     warnings: tuple[str, ...] = ()
     url: str | None = None
+    # These two are set for a quantized subject. It is faithful if only its cost can be at fault.
+    faithful: bool | None = None
+    quantization: QuantizationCost | None = None
 
     @property
     def verified(self) -> bool:
         return self.verdict == "verified"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeSummary:
+    name: str
+    flags: str  # that make `convert` write it
+    weight_bytes: int | None = None  # in GPU memory, on one GPU
+    kv_cache_bytes_per_token: int | None = None
+    gpus: tuple[str, ...] = ()
+    cost: QuantizationCost | None = None
+    refused: str | None = None  # why this model cannot have it
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareResult:
+    schemes: tuple[SchemeSummary, ...]
+    reference: str
+    positions: int  # on which the costs were measured
+    next_command: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ _SHARED = {
 IDS = torch.randint(3, 64, (2, 24), generator=torch.Generator().manual_seed(0))
 
 
-def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, **settings):
+def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, std=0.2, **settings):
     """Default initialisation hides bugs, so every weight, norm and bias is large and random."""
     values = _SHARED | FAMILIES.get(family, {}) | settings
     names = transformers.CONFIG_MAPPING[family].attribute_map
@@ -67,7 +67,7 @@ def make_model(folder, family="llama", dtype=torch.bfloat16, seed=0, **settings)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and name.endswith("weight")
-            parameter.normal_(float(is_gain), 0.2)
+            parameter.normal_(float(is_gain), std)
     model.to(dtype).save_pretrained(folder)
     return folder
 

@@ -3,7 +3,6 @@
 import inspect
 import io
 import json
-import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,28 +15,16 @@ from typer.core import TyperCommand
 
 from llmconv import api, options
 from llmconv.cli import console, render
+from llmconv.cli.nvidia_flags import in_our_spelling
 from llmconv.errors import InputError, RunError, as_llmconv_error
 from llmconv.events import listening
 from llmconv.option_types import REQUIRED, Option, Options
 from llmconv.results import RunResult, ValidationResult, as_json
 
-_QUANTIZATION_FLAGS = re.compile(
-    r"-sq|--(use-weight-only|weight-only-precision|disable-weight-only-quant-plugin|smoothquant|"
-    r"per-channel|per-token|per-group|group-size|(int8|fp8)-kv-cache|(\w+-)?quant-ckpt-path|"
-    r"use-(fp8|fp8-rowwise|nvfp4|qserve|meta-fp8-rowwise-recipe|int4-awq)|calib-[\w-]+)"
-)
-
 
 class _ConvertParser(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for flag in (argument.partition("=")[0] for argument in args):
-            if _QUANTIZATION_FLAGS.fullmatch(flag.replace("_", "-")):
-                raise InputError(
-                    f"{flag} asks for quantization, which is not supported yet",
-                    fix="leave it out, or run NVIDIA's quantization on the output of "
-                    "`llmconv merge`",
-                )
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, in_our_spelling(args))
 
 
 class _ValidateParser(TyperCommand):
@@ -96,6 +83,13 @@ COMMANDS = (
         _ConvertParser,
         # These only tune how NVIDIA's script loads a model, so a pasted command may keep them.
         ignored=(("workers", 1), ("load_by_shard", False), ("load_model_on_cpu", False)),
+    ),
+    Command(
+        options.CompareOptions,
+        render.compare,
+        "Measure what each quantization scheme would cost a model.\n\n"
+        "It simulates them on the CPU, and writes no checkpoint.",
+        "--adapter-dir lora --calibration samples.jsonl",
     ),
     Command(
         options.BuildOptions,

@@ -80,8 +80,14 @@ def _bar(label: str, total: float) -> Iterator[Advance]:
         progress.BarColumn(bar_width=24),
         progress.TaskProgressColumn(),
         progress.TimeElapsedColumn(),
+        progress.TextColumn("left:"),
+        progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    terminal = console.Console(stderr=True)
+    # One step may take many minutes, and the estimate needs two within its period.
+    with progress.Progress(
+        *columns, console=terminal, transient=True, speed_estimate_period=24 * 3600
+    ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)
 
@@ -89,14 +95,17 @@ def _bar(label: str, total: float) -> Iterator[Advance]:
 @contextmanager
 def _plain_lines(label: str, total: float) -> Iterator[Advance]:
     write(f"{label} ...", sys.stderr)
-    done, shown_at = 0.0, time.monotonic()
+    started = time.monotonic()
+    done, shown_at = 0.0, started
 
     def advance(amount: float) -> None:
         nonlocal done, shown_at
         done += amount
-        if time.monotonic() - shown_at > _PLAIN_PROGRESS_SECONDS:
+        if done and time.monotonic() - shown_at > _PLAIN_PROGRESS_SECONDS:
             shown_at = time.monotonic()
-            write(f"{label}: {done / total:.0%}", sys.stderr)
+            left = max(0, (shown_at - started) * (total - done) / done)
+            estimate = f"{left / 60:.0f} min" if left > 90 else f"{left:.0f} s"
+            write(f"{label}: {done / total:.0%}, about {estimate} left", sys.stderr)
 
     yield advance
 

@@ -12,6 +12,7 @@ from llmconv import results
 from llmconv.cli import console
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
+from llmconv.options import GPU_NAMES
 from llmconv.text import byte_size, command, counted, figure, listing
 
 _VERDICT_COLOURS = {"verified": "green", "inconclusive": "yellow", "mismatch": "red"}
@@ -25,7 +26,8 @@ def error(error: LlmconvError, as_object: bool) -> None:
 
 
 def merge(result: results.MergeResult) -> None:
-    _wrote(result.output_dir, result.total_bytes, result.dtype, result.dry_run)
+    contents = listing(filter(None, (result.dtype, result.quantize)))
+    _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     verb = "would change" if result.dry_run else "changed"
     console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
     if result.change_kept is not None:
@@ -37,7 +39,11 @@ def merge(result: results.MergeResult) -> None:
 
 
 def convert(result: results.ConvertResult) -> None:
+    from llmconv.convert.schemes import Scheme  # --help needs none of the families
+
     contents = f"{result.architecture}, {result.dtype}"
+    if result.quantize or result.kv_cache_dtype:
+        contents += f", {Scheme(result.quantize, result.group_size, result.kv_cache_dtype)}"
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     heads = HeadLayout(result.query_heads, result.kv_heads, result.head_size)
     console.write(f"  {heads}; TP {result.tp_size}, PP {result.pp_size}")
@@ -47,6 +53,43 @@ def convert(result: results.ConvertResult) -> None:
             layers, size = f"{rank.first_layer}-{rank.last_layer}", byte_size(rank.bytes)
             rows.append((rank.rank, rank.pp_rank, layers, rank.query_heads, rank.kv_heads, size))
         console.table([("rank", "stage", "layers", "query heads", "KV heads", "size"), *rows])
+    console.next_command(result.next_command)
+
+
+def compare(result: results.CompareResult) -> None:
+    console.write(f"{result.reference}, at {result.positions} positions", label="reference")
+    costs = [row.cost for row in result.schemes if row.cost]
+    has_adapter = any(cost.adapter_effect_left is not None for cost in costs)
+    headings = ["scheme", "weights", "KV/token", "KL", "top-1", "perplexity", "adapter", "GPUs"]
+    rows = [headings]
+    for row in result.schemes:
+        if cost := row.cost:
+            sizes = (
+                byte_size(size or 0) for size in (row.weight_bytes, row.kv_cache_bytes_per_token)
+            )
+            before, left = cost.reference_perplexity, cost.adapter_effect_left
+            rise = f"{cost.perplexity / before - 1:+.1%}" if cost.perplexity and before else "-"
+            lacking = [name for name in GPU_NAMES if name not in row.gpus]
+            rows.append(
+                [
+                    row.name,
+                    *sizes,
+                    figure(None) if cost.kl is None else f"{cost.kl:.2g}",
+                    f"{cost.top1_agreement:.1%}",
+                    rise,
+                    "-" if left is None else f"{left:.0%}",
+                    f"not {listing(lacking)}" if lacking else "all",
+                ]
+            )
+    console.table(rows if has_adapter else [[*row[:-2], row[-1]] for row in rows])
+    for row in result.schemes:
+        if row.refused:
+            console.write(row.refused, label=f"no {row.name}", colour="yellow")
+    console.write(
+        f"sizes are in GPU memory; GPUs are among {listing(GPU_NAMES)}. "
+        "The costs are simulated, and no engine was run",
+        label="note",
+    )
     console.next_command(result.next_command)
 
 
@@ -85,6 +128,10 @@ def validate(result: results.ValidationResult) -> None:
         bound = f"{check.comparison} {figure(check.bound)}"
         rows.append((check.name, figure(check.value), bound, "pass" if check.passed else "FAIL"))
     console.table(rows)
+    if result.quantization:
+        scheme, *costs = result.quantization.lines()
+        for label, text in (scheme, ("Faithful", "yes" if result.faithful else "no"), *costs):
+            console.write(text, label=label.lower())
     for reason, checks in groupby(result.not_run, lambda check: check.reason):
         console.write(f"{listing(check.name for check in checks)}: {reason}", label="not run")
     if flags := [check.would_pass.split() for check in result.checks if check.would_pass]:

@@ -3,10 +3,12 @@
 from contextlib import nullcontext
 from functools import cached_property
 
+from llmconv.commands.calibration import Calibration, with_progress
 from llmconv.commands.fine_tune import FineTune, warn_of_own_class
 from llmconv.commands.job import FolderJob
+from llmconv.convert.announce import announce
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
-from llmconv.convert.plan import announce, plan_checkpoint
+from llmconv.convert.plan import plan_checkpoint
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
 from llmconv.files.kinds import TOKENIZER_FOLDER
@@ -42,6 +44,7 @@ class ConvertJob(FolderJob[ConvertResult]):
         self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
         warn_of_own_class(model)
+        self._calibration = Calibration(options.calibration, options.device)
 
     @cached_property
     def _fine_tune(self) -> FineTune:
@@ -50,6 +53,8 @@ class ConvertJob(FolderJob[ConvertResult]):
     @property
     def provenance(self) -> Provenance:
         settings = self.options.values(Scope.MANIFEST)
+        if self.plan.scheme.is_calibrated:
+            settings |= self._calibration.settings
         return Provenance("checkpoint", self._fine_tune.snapshots, settings)
 
     def dry_run(self) -> ConvertResult:
@@ -59,21 +64,27 @@ class ConvertJob(FolderJob[ConvertResult]):
         return self._result(ConvertOptions.command_line(**again))
 
     def run(self) -> ConvertResult:
-        from llmconv.convert.output import write_checkpoint  # a dry run needs no numpy
+        from llmconv.convert.output import Extras, write_checkpoint  # a dry run needs no numpy
 
         small_files = self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
         weights = self._fine_tune.merged.weights
         if self._fine_tune.adapters:  # start from what `merge` would write, to give the same bytes
             weights = Cast(weights, FLOAT_CODES[self.plan.dtype])
+        extras, plan = Extras(small_files), self.plan
+        if plan.scheme.is_calibrated:
+            from llmconv.convert.encoders.layers import encode_layers
+
+            calibration = self._calibration
+            self._group.run_in_all(lambda: calibration.prepare(self._fine_tune, plan.spec))
+            statistics = calibration.measure(self._fine_tune, plan.spec, plan.scheme, plan.dtype)
+            encoded = encode_layers(
+                plan, plan.source(weights), with_progress(statistics, plan.spec)
+            )
+            extras = Extras(small_files, encoded, calibration.record)
+        threads = self.options.threads
         write_checkpoint(
-            self.plan,
-            weights,
-            small_files,
-            self.destination,
-            self.provenance,
-            self._group,
-            self.options.threads,
+            plan, weights, extras, self.destination, self.provenance, self._group, threads
         )
         reference, output = self._fine_tune.as_reference(), self.options.output_dir
         return self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
@@ -116,4 +127,7 @@ class ConvertJob(FolderJob[ConvertResult]):
             attention_windows=tuple(plan.windows) if plan.windows else None,
             total_bytes=plan.nbytes,
             next_command=next_command,
+            quantize=plan.scheme.weights,
+            group_size=plan.scheme.group_size,
+            kv_cache_dtype=plan.scheme.kv_cache,
         )

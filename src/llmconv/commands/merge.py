@@ -1,40 +1,79 @@
 """llmconv merge."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
+from llmconv.commands.calibration import Calibration, with_progress
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.convert.families import describe
 from llmconv.convert.plan import plan_checkpoint
+from llmconv.convert.schemes import Scheme, fitted, quantized_linears
 from llmconv.convert.source_check import check_all_used, check_required_tensors
+from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
 from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model, own_class
 from llmconv.merge.folder import plan_folder
+from llmconv.merge.fp8 import FP8Form, FP8Tensors
 from llmconv.option_types import Scope
-from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, ValidateOptions
+from llmconv.options import ConvertOptions, InspectOptions, Layout, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
-from llmconv.weights.source import FLOAT_CODES, Cast
+from llmconv.weights.source import FLOAT_CODES, Cast, TensorSource
 
 
 class MergeJob(FolderJob[MergeResult]):
     options: MergeOptions
 
     def __init__(self, options: MergeOptions, fine_tune: FineTune | None = None) -> None:
-        if not options.adapter_dir:
+        if not options.adapter_dir and not options.quantize:
             raise InputError("no adapter was given", fix="pass --adapter-dir")
         self.options, self._fine_tune = options, fine_tune or FineTune(options)
         merged = _checked(self._fine_tune.merged)
         self._plan = plan_folder(merged, self._fine_tune.adapter_folders, options.dtype)
+        self._calibration = Calibration(options.calibration, options.device)
+        if options.quantize:
+            self._plan = self._plan.in_fp8(self._fp8_form)
         self.nbytes = self._plan.nbytes
 
     @property
     def provenance(self) -> Provenance:
-        return Provenance("merged", self._fine_tune.snapshots, self.options.values(Scope.MANIFEST))
+        settings = self.options.values(Scope.MANIFEST)
+        if self.options.quantize:
+            settings |= {"quantize": "fp8", "kv_cache_dtype": self.options.kv_cache_dtype}
+            settings |= self._calibration.settings
+        return Provenance("merged", self._fine_tune.snapshots, settings)
+
+    @cached_property
+    def _spec(self) -> ModelSpec:
+        return describe(self._fine_tune.merged.config, self._fine_tune.merged.config_label)
+
+    @cached_property
+    def _fp8_form(self) -> FP8Form:
+        options, spec = self.options, self._spec
+        fitted(Scheme("fp8"), spec, Layout(), options.dtype)
+        groups = {
+            name: rule.module_names(spec.sizes) for name, rule in quantized_linears(spec).items()
+        }
+        # The families that TensorRT-LLM's PyTorch backend has all name their modules as Llama does.
+        if groups["attention.dense"] != ["self_attn.o_proj"] or spec.is_text_part:
+            name = self._fine_tune.merged.architecture
+            raise InputError(
+                f"TensorRT-LLM 1.3 is not known to load {name} in FP8",
+                fix="write a checkpoint for an engine, with `llmconv convert --quantize fp8`",
+            )
+        if options.kv_cache_dtype and len(groups["attention.qkv"]) == 1:
+            raise InputError(
+                "this form has no known place for a cache's scales beside a fused QKV matrix",
+                fix="leave out --kv-cache-dtype",
+            )
+        groups["mlp.fc"] += groups.pop("mlp.gate", [])
+        layers = [f"{spec.layer_prefix}.{number}." for number in range(spec.sizes.layers)]
+        return FP8Form(layers, list(groups.values()), bool(options.kv_cache_dtype))
 
     @property
     def planned_model(self) -> Model:
@@ -55,15 +94,24 @@ class MergeJob(FolderJob[MergeResult]):
         self._plan = self._plan.with_tying_settled(fine_tune.base, model)
         dtype = FLOAT_CODES[self.options.dtype]
         retention = measure_retention(fine_tune.base, fine_tune.merged, dtype)
+        if self.options.quantize:
+            self._calibration.prepare(fine_tune, self._spec)
         with staged(self.destination, self._plan.nbytes) as staging:
-            self._plan.write(staging, model.weights, self.options.threads)
-            staging.publish(self.provenance.manifest(staging.path))
-        if _can_be_converted(model):
+            weights = self._in_fp8(model.weights) if self.options.quantize else model.weights
+            self._plan.write(staging, weights, self.options.threads)
+            calibration = self._calibration.record
+            staging.publish(self.provenance.manifest(staging.path, calibration=calibration))
+        if not self.options.quantize and _can_be_converted(model):
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
         if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference either
             return self._result(retention, InspectOptions.command_line(path=output))
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
+
+    def _in_fp8(self, floats: TensorSource) -> TensorSource:
+        scheme, dtype = Scheme("fp8", None, self.options.kv_cache_dtype), self.options.dtype
+        statistics = self._calibration.measure(self._fine_tune, self._spec, scheme, dtype)
+        return FP8Tensors(self._fp8_form, floats, with_progress(statistics, self._spec), dtype)
 
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
         return MergeResult(
@@ -78,6 +126,7 @@ class MergeJob(FolderJob[MergeResult]):
             tied_embeddings=self._plan.tied,
             total_bytes=self._plan.nbytes,
             next_command=next_command,
+            quantize=self.options.quantize,
         )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from llmconv.commands.fine_tune import FineTune, warn_of_own_class
 from llmconv.errors import MachineError
@@ -14,6 +16,9 @@ from llmconv.validate.golden import cache
 from llmconv.validate.golden.facts import ModelFacts, refuse_classifier
 from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits, PromptPlan
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.variants import Reference
 
 # What a subject needs of a reference with these facts. It raises if the two cannot be compared.
 Needs = Callable[[ModelFacts], tuple[LengthLimits, Coverage]]
@@ -58,21 +63,27 @@ class LiveReference:
             cache.keep(key, golden)
         return golden
 
-    def _record(self, needs: Needs) -> Golden:
+    @cached_property
+    def model(self) -> "Reference":
         from llmconv.hf.live.loading import quietly, readable_config
-        from llmconv.validate.reference.record import record
         from llmconv.validate.reference.variants import Reference
-        from llmconv.weights.torch_io import require_device
 
         fine_tune, base, device = self.fine_tune, self.fine_tune.stored, self._options.device
         fine_tune.fetch()
         with quietly():
             config = readable_config(base.config, base.config_label)
-            reference = Reference(base, config, fine_tune.adapters, device, fine_tune.trained_on)
-            limits, coverage = needs(reference.facts)
-            require_device(device)
-            inputs = [snapshot.record() for snapshot in fine_tune.snapshots]
-            return record(reference, self._entries, limits, coverage, inputs)
+            return Reference(base, config, fine_tune.adapters, device, fine_tune.trained_on)
+
+    def _record(self, needs: Needs) -> Golden:
+        from llmconv.hf.live.loading import quietly
+        from llmconv.validate.reference.record import record
+        from llmconv.weights.torch_io import require_device
+
+        with quietly():
+            limits, coverage = needs(self.model.facts)
+            require_device(self._options.device)
+            inputs = [snapshot.record() for snapshot in self.fine_tune.snapshots]
+            return record(self.model, self._entries, limits, coverage, inputs)
 
     def _cache_key(self) -> str:
         libraries = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes")

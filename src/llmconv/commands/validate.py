@@ -1,7 +1,9 @@
 """llmconv validate. torch is imported only to run, so a recipe that skips it stays quick."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.build.plan import BuildPlan
@@ -10,6 +12,7 @@ from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
 from llmconv.convert.families import MODEL_TYPES
 from llmconv.convert.plan import Plan
+from llmconv.errors import InputError
 from llmconv.events import note, remembering_warnings, warn, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.option_types import Scope
@@ -32,6 +35,7 @@ from llmconv.validate.reports import (
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
     from llmconv.validate.subjects.base import Subject
 
 
@@ -107,7 +111,8 @@ class ValidateJob(Job[ValidationResult]):
         _warn_of_other_origin(subject, golden)
         live = isinstance(self._reference, LiveReference)
         reference = str(self._reference) if live else f"the golden file {self.options.golden}"
-        result = compare(golden, subject, precision, self.options, reference)
+        weights = self._weights_for(subject, golden)
+        result = compare(golden, subject, precision, self.options, reference, weights)
         result = replace(
             result,
             next_command=_next_command(subject, golden) if result.verified else None,
@@ -128,13 +133,32 @@ class ValidateJob(Job[ValidationResult]):
         if options.engine_dir:
             from llmconv.validate.subjects.engine import EngineSubject
 
-            return EngineSubject(folder, options.timeout)
+            return _with_simulation(EngineSubject(folder, options.timeout), options)
         from llmconv.validate.subjects.merged import MergedSubject
         from llmconv.validate.subjects.pytorch_backend import PyTorchBackendSubject
 
         if options.runtime == "trtllm":
-            return PyTorchBackendSubject(folder, options.timeout, options.tp_size)
+            subject = PyTorchBackendSubject(folder, options.timeout, options.tp_size)
+            if subject.quantization:
+                subject.simulated_by, subject.decoded = MergedSubject(folder, options.device), ()
+            return subject
         return MergedSubject(folder, options.device)
+
+    def _weights_for(self, subject: "Subject", golden: Golden) -> "ReferenceRows | None":
+        """Codes are compared with the reference's own values, if it is at hand."""
+        ranks = (subject.simulated_by or subject).decoded
+        if not any(rank.holds_codes(name) for rank in ranks for name in rank.matrices):
+            return None
+        if golden.is_format_1:
+            raise InputError(
+                "a golden file of format 1 cannot judge quantized weights",
+                fix="record it again with `llmconv golden`",
+            )
+        if isinstance(self._reference, Golden):
+            return None
+        from llmconv.validate.reference.rows import ReferenceRows
+
+        return ReferenceRows(self._reference.model)
 
     def _golden_for(self, subject: "Subject") -> tuple[Golden, str]:
         """The reference's recording, and the precision of the subject's weights."""
@@ -153,12 +177,40 @@ class ValidateJob(Job[ValidationResult]):
                 found["precision"] = subject.precision(facts, has_adapter)
             if limits := self._engine_limits:
                 return replace(limits, max_total=min(limits.max_total, facts.positions)), Coverage()
-            return subject.limits(facts), coverage_for(facts, subject, found["precision"])
+            coverage = coverage_for(facts, subject, found["precision"])
+            if subject.quantization:  # its cost takes all the prompts, and the bare base
+                whole = coverage.model_copy(update={"brief": False})
+                coverage = Coverage() if subject.on_gpu else whole
+            return subject.limits(facts), coverage
 
         if isinstance(reference, Golden):
             needs(reference.facts)
             return reference, found["precision"]
         return reference.golden(needs), found["precision"]
+
+
+def _with_simulation(engine: "Subject", options: ValidateOptions) -> "Subject":
+    """Give a quantized engine the checkpoint that it was built from: there, or moved with it."""
+    from llmconv.validate.subjects.checkpoint import CheckpointSubject
+
+    if engine.config is None or not engine.config.quantization.is_on:
+        return engine
+    engine.quantization = engine.config.quantization
+    for origin in engine.manifest.inputs if engine.manifest else ():
+        beside = Path(engine.folder.label).absolute().parent / Path(origin.location).name
+        for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
+            if InputSnapshot.of("checkpoint", folder).record().digest == origin.digest:
+                with suppress(InputError):  # a scheme that the executor lacks
+                    engine.simulated_by = CheckpointSubject(folder)
+                    return engine
+    if options.max_kl is None:
+        raise InputError(
+            f"{engine.folder.label} is quantized, and its checkpoint cannot be simulated",
+            cause="that simulation says what the engine should cost; the checkpoint has moved or "
+            "changed, has a scheme that llmconv lacks, or was not built by llmconv",
+            fix="put the checkpoint beside the engine, or state the cost to accept with --max-kl",
+        )
+    return engine
 
 
 def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
@@ -190,6 +242,6 @@ def _next_command(subject: "Subject", golden: Golden) -> str:
         if golden.has_adapter:
             note(OWN_TOKENIZER)
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
-    if subject.on_gpu or golden.facts.model_type not in MODEL_TYPES:
+    if subject.on_gpu or subject.quantization or golden.facts.model_type not in MODEL_TYPES:
         return command("trtllm-serve", label)
     return ConvertOptions.command_line(model_dir=label)

@@ -1,23 +1,39 @@
 """Writes a planned checkpoint, and publishes it once every process has finished."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmconv.convert.mpi import ProcessGroup
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
 from llmconv.events import task
-from llmconv.files.documents import json_bytes
+from llmconv.files.documents import Json, json_bytes
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import Destination, Staging, disk_errors, staged
 from llmconv.weights.source import TensorSource
 from llmconv.weights.writer import write_files
 
+if TYPE_CHECKING:
+    from llmconv.convert.encoders.layers import Encoded
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a checkpoint holds beyond spans of the source. The first process writes it."""
+
+    small_files: Mapping[str, bytes]
+    encoded: Iterable[list["Encoded"]] | None = None  # by layer, computed as it is asked for
+    calibration: Json | None = None
+
 
 def write_checkpoint(
     plan: Plan,
     weights: TensorSource,
-    small_files: Mapping[str, bytes],
+    extras: Extras,
     destination: Destination,
     provenance: Provenance,
     group: ProcessGroup,
@@ -56,12 +72,26 @@ def write_checkpoint(
         def publish() -> None:
             if staging:
                 with disk_errors(destination.label):
-                    for name, data in small_files.items():
+                    if extras.encoded:
+                        _fill_in(staging.path, plan, extras.encoded)
+                    for name, data in extras.small_files.items():
                         staging.write(name, data)
                     staging.write("config.json", json_bytes(plan.config))
-                    staging.publish(
-                        provenance.manifest(staging.path, attention_windows=plan.windows)
-                    )
+                    recorded = {
+                        "attention_windows": plan.windows,
+                        "calibration": extras.calibration,
+                    }
+                    staging.publish(provenance.manifest(staging.path, None, **recorded))
 
         group.run_in_all(write_share)
         group.run_in_all(publish)
+
+
+def _fill_in(folder: Path, plan: Plan, layers: Iterable[list["Encoded"]]) -> None:
+    with ExitStack() as stack:
+        files = [stack.enter_context((folder / file.name).open("r+b")) for file in plan.files]
+        for item in chain.from_iterable(layers):
+            header = plan.files[item.rank].encoded[1]
+            assert item.values.nbytes == header.tensors[item.name].nbytes
+            files[item.rank].seek(header.offsets[item.name])
+            files[item.rank].write(item.values.tobytes())

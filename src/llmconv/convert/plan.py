@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmconv.convert.families import describe
-from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers, valid_tp_sizes
+from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
 from llmconv.convert.rules import Operand, Shard, ShardContext
+from llmconv.convert.schemes import KV_SCALE, ONE_SCALE, Scheme, fitted, quantized_linears
 from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
 from llmconv.convert.transforms import TransformedTensors
 from llmconv.errors import InputError
-from llmconv.events import note, warn
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions, Layout
@@ -28,6 +28,7 @@ class Plan:
     files: list[OutputFile]  # by rank
     operands: set[Operand]  # what the files' spans refer to
     windows: list[int] | None
+    scheme: Scheme
 
     @property
     def dtype(self) -> str:
@@ -70,19 +71,18 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     check_layout(spec, layout, model.model_type)
     windows = runtime_windows(spec)
     _check_qk_scale(spec, dtype, model.config_label)
-    code = FLOAT_CODES[dtype]
+    wanted = Scheme(options.quantize, options.group_size, options.kv_cache_dtype)
+    scheme = fitted(wanted, spec, layout, dtype)
     ranks = [dict(rank_shards(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
-        OutputFile(
-            f"rank{rank}.safetensors",
-            {name: _output(shard, code) for name, shard in shards.items()},
-        )
+        OutputFile(f"rank{rank}.safetensors", dict(_outputs(shards, spec, dtype, scheme)))
         for rank, shards in enumerate(ranks)
     ]
     operands = {
         operand for shards in ranks for shard in shards.values() for operand, _ in shard.rows
     }
-    return Plan(spec, layout, _config(spec, layout, dtype, windows), files, operands, windows)
+    config = _config(spec, layout, dtype, windows) | {"quantization": scheme.config}
+    return Plan(spec, layout, config, files, operands, windows, scheme)
 
 
 def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
@@ -95,46 +95,6 @@ def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
             cause="TensorRT-LLM fixes the QK norm's epsilon at 1e-05, and making up for that "
             f"would multiply Q and K by {factor:.3g}",
             fix="pass --dtype bfloat16" if dtype == "float16" else "serve it with transformers",
-        )
-
-
-def announce(plan: Plan) -> None:
-    """Report the head layout, attention windows and any difference from transformers."""
-    note(f"{plan.spec.sizes.heads} ({plan.spec.head_evidence})")
-    if experts := plan.spec.sizes.experts:
-        each, slices = experts // plan.layout.expert_groups, plan.layout.expert_slices
-        note(f"{experts} experts: each rank has {f'1/{slices} of ' * (slices > 1)}{each} of them")
-    if plan.spec.is_text_part:
-        note("this model is multimodal: only its text model is converted, which takes no images")
-    for warning in plan.spec.warnings:
-        warn(warning)
-    if plan.windows:
-        note(
-            f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
-            "layers. They are a run-time setting, kept in config.json and llmconv.json; "
-            "a runtime that is not given them attends to everything"
-        )
-        if plan.dtype == "float32":
-            warn(
-                "windows need fused attention, which float32 lacks: "
-                "an engine's prompts must fit them"
-            )
-    _warn_of_padding(plan)
-    if plan.config["hidden_act"] == "gelu":
-        note(
-            "TensorRT-LLM computes GELU with tanh, which is up to 5e-4 from this model's exact form"
-        )
-
-
-def _warn_of_padding(plan: Plan) -> None:
-    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
-    vocabulary, layout = plan.spec.sizes.vocabulary, plan.layout
-    if -vocabulary % layout.tp_size != -vocabulary % layout.world_size:
-        ranks = max(size for size in valid_tp_sizes(plan.spec) if size <= layout.world_size)
-        warn(
-            f"`llmconv build` will refuse this layout: with TP {layout.tp_size} and PP "
-            f"{layout.pp_size}, TensorRT-LLM's runtime and its head pad {vocabulary} tokens "
-            f"differently; use --tp-size {ranks} --pp-size 1"
         )
 
 
@@ -163,7 +123,22 @@ def rank_shards(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[st
                 yield f"{prefix}{name}.{kind}", shard
 
 
-def _output(shard: Shard, dtype: str) -> OutputTensor:
+def _outputs(
+    shards: dict[str, Shard], spec: ModelSpec, dtype: str, scheme: Scheme
+) -> Iterator[tuple[str, OutputTensor]]:
+    """One rank's tensors. Codes and scales have no spans: the encoders fill them in."""
+    matrices = tuple(f".{name}.weight" for name in quantized_linears(spec))
+    for name, shard in shards.items():
+        if scheme.stores_codes and name.endswith(matrices):
+            for kind, info in scheme.tensors(*shard.shape).items():
+                yield name.removesuffix("weight") + kind, OutputTensor(info, ())
+        else:
+            yield name, output_of(shard, FLOAT_CODES[dtype])
+        if scheme.kv_cache and name.endswith(".attention.qkv.weight"):
+            yield name.replace("attention.qkv.weight", KV_SCALE), OutputTensor(ONE_SCALE, ())
+
+
+def output_of(shard: Shard, dtype: str) -> OutputTensor:
     spans = tuple(Span(operand.key, rows, shard.columns) for operand, rows in shard.rows if rows)
     return OutputTensor(TensorInfo("F32" if shard.in_float32 else dtype, shard.shape), spans)
 
@@ -192,7 +167,6 @@ def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | No
         "use_parallel_embedding": layout.use_parallel_embedding,
         "embedding_sharding_dim": layout.embedding_sharding_dim,
         "mapping": mapping,
-        "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
     }
     if sizes.experts:
         mapping |= {"moe_tp_size": layout.expert_slices, "moe_ep_size": layout.expert_groups}

@@ -136,6 +136,9 @@ class Linear(Rule):
     @abstractmethod
     def shard(self, context: ShardContext, kind: str) -> Shard: ...
 
+    def module_names(self, sizes: Sizes) -> list[str]:
+        return [name for name, _, _ in self.modules(sizes)]
+
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
         for module, outputs, inputs in self.modules(context.sizes):
             name = context.prefix + module

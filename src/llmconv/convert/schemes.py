@@ -15,8 +15,8 @@ from llmconv.weights.source import TensorInfo
 
 _ALGORITHMS = {None: None, "int8": "W8A16", "fp8": "FP8", "int4": "W4A16_AWQ"}
 _GROUP_SIZES = (128, 64)
-_ONE_SCALE = TensorInfo("F32", (1,))
-KV_SCALE = {"attention.kv_cache_scaling_factor": _ONE_SCALE}
+ONE_SCALE = TensorInfo("F32", (1,))
+KV_SCALE = "attention.kv_cache_scaling_factor"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Scheme:
         """int8 stays in floats. The build rounds it, and lays it out for the GPU at hand."""
         return self.weights in ("fp8", "int4")
 
+    @property
+    def is_calibrated(self) -> bool:
+        return self.stores_codes or self.kv_cache is not None
+
     def tensors(self, outputs: int, inputs: int) -> dict[str, TensorInfo]:
         """What stands for one rank's float matrix, where the scheme stores codes."""
         if self.group_size:
@@ -49,8 +53,8 @@ class Scheme:
             }
         return {
             "weight": TensorInfo("F8_E4M3", (outputs, inputs)),
-            "weights_scaling_factor": _ONE_SCALE,
-            "activation_scaling_factor": _ONE_SCALE,
+            "weights_scaling_factor": ONE_SCALE,
+            "activation_scaling_factor": ONE_SCALE,
         }
 
     def gpu_bytes(self, outputs: int, inputs: int) -> int:
@@ -71,10 +75,16 @@ def quantized_linears(spec: ModelSpec) -> dict[str, Linear]:
     return {name: rule for name, rule in spec.layer.items() if isinstance(rule, Linear)}
 
 
-def fitted(wanted: Scheme, spec: ModelSpec, layout: Layout) -> Scheme:
+def fitted(wanted: Scheme, spec: ModelSpec, layout: Layout, dtype: str = "float16") -> Scheme:
     """The scheme with its group size chosen. Refuses a model or layout that it cannot serve."""
     if wanted == Scheme():
         return wanted
+    if dtype == "float32":
+        raise InputError(
+            f"{wanted} cannot go with float32",
+            cause="TensorRT-LLM's quantized kernels compute in 16 bits",
+            fix="pass --dtype bfloat16 or --dtype float16",
+        )
     if spec.sizes.experts:
         raise InputError(
             f"llmconv does not quantize a mixture of experts ({spec.architecture})",

@@ -1,4 +1,4 @@
-"""A --prompts file: lines of text, or JSON Lines of text, chat messages or token ids."""
+"""Prompts or samples: lines of text, or JSON Lines of text, chat messages or token ids."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +42,31 @@ def read_prompts(path: Path) -> list[PromptEntry]:
     if whole is not None:
         return [_entry(str(path), whole)]
     return [_entry(where, parse_json(line, where)) for where, line in lines]
+
+
+def token_ids(entry: PromptEntry, tokenizer: Any) -> list[int]:
+    """Messages go through the chat template."""
+    if entry.ids:
+        return entry.ids
+    if tokenizer is None:
+        raise InputError(
+            f"{entry.where} is text, but the model has no tokenizer that loads",
+            fix='put its tokenizer files beside it, or write {"input_ids": [...]} on each line',
+        )
+    try:
+        if entry.messages is None:
+            return list(tokenizer.encode(entry.text))
+        answer = entry.messages[-1]["role"] != "assistant"
+        text = tokenizer.apply_chat_template(
+            entry.messages, tools=entry.tools, tokenize=False, add_generation_prompt=answer
+        )
+        return list(tokenizer.encode(text, add_special_tokens=False))
+    except Exception as error:  # a chat template can raise anything
+        raise InputError(
+            f"{entry.where} cannot be tokenized",
+            found=str(error)[:200],
+            fix="give the prompt as plain text, or as token ids",
+        ) from error
 
 
 def _looks_like_json(line: str) -> bool:

@@ -12,6 +12,7 @@ from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.companions import carried_files
+from llmconv.merge.fp8 import FP8Form
 from llmconv.merge.tokens import check_vocabulary, configs_with_tokens, with_pad_token
 from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
@@ -65,6 +66,14 @@ class MergedFolder:
         if not tied:
             _announce_untying(base)
         return replace(self, tied=tied)
+
+    def in_fp8(self, form: FP8Form) -> "MergedFolder":
+        return replace(
+            self,
+            tensors=form.tensors(self.tensors),
+            base_config=self.base_config | form.config,
+            companions=self.companions | form.files,
+        )
 
     def write(self, staging: Staging, weights: TensorSource, threads: int | None) -> None:
         with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:

@@ -67,6 +67,7 @@ class Manifest(Document):
     attention_windows: list[int] | None = None
     weights_precision: str | None = None
     gpu: dict[str, str] | None = None
+    calibration: Json | None = None  # the samples' source, sizes and digest, and the device
 
     def fine_tune_options(self) -> Json:
         """The options that name its model and adapters again. Empty if it records no model."""

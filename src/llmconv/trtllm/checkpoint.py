@@ -12,9 +12,10 @@ from llmconv.text import counted, listing
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
+from llmconv.trtllm.quantization import OPTIONAL, as_quantized
 from llmconv.trtllm.tensors import is_computed, required_tensors
 from llmconv.weights.safetensors_file import SafetensorsFile
-from llmconv.weights.source import FLOAT_CODES, Renamed, TensorSource
+from llmconv.weights.source import FLOAT_CODES, Renamed, TensorInfo, TensorSource
 
 CONVERT_AGAIN = "convert the model again with `llmconv convert`"
 _EMBEDDING, _HEAD = "transformer.vocab_embedding.weight", "lm_head.weight"
@@ -33,14 +34,23 @@ class Checkpoint:
         """The size of the largest rank's tensors."""
         return max(sum(info.nbytes for info in rank.tensors.values()) for rank in self.ranks)
 
+    def float_tensors(self, rank: int) -> dict[str, TensorInfo]:
+        """What the config would require of this rank without quantization."""
+        dtype = FLOAT_CODES[self.config.dtype]
+        return {
+            name: TensorInfo("F32" if name.endswith(".router.weight") else dtype, shape)
+            for name, shape in required_tensors(self.config, self.graph, rank).items()
+        }
+
+    def expected_tensors(self, rank: int) -> dict[str, TensorInfo]:
+        return as_quantized(self.float_tensors(rank), self.config, self.ranks[rank].tensors)
+
     def ignored_tensors(self) -> list[str]:
         """Tensors that TensorRT-LLM would drop with no more than a warning."""
         ignored: set[str] = set()
         for rank, source in enumerate(self.ranks):
-            ignored |= (
-                source.tensors.keys() - required_tensors(self.config, self.graph, rank).keys()
-            )
-        return sorted(name for name in ignored if not is_computed(name))
+            ignored |= source.tensors.keys() - self.expected_tensors(rank).keys()
+        return sorted(n for n in ignored if not (is_computed(n) or n.endswith(OPTIONAL)))
 
 
 def open_checkpoint(folder: Folder) -> Checkpoint:
@@ -73,12 +83,17 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
     return Checkpoint(folder, config, graph_of(config, where), ranks, manifest)
 
 
-def check_tensors(checkpoint: Checkpoint) -> None:
+def check_tensors(checkpoint: Checkpoint, may_lack: tuple[str, ...] = ()) -> None:
+    """`may_lack` are the endings of the names whose absence the caller reports itself."""
     config, graph = checkpoint.config, checkpoint.graph
     _check_layout(checkpoint)
     for rank, source in enumerate(checkpoint.ranks):
         where = checkpoint.folder.describe(f"rank{rank}.safetensors")
-        required = required_tensors(config, graph, rank)
+        required = {
+            name: info
+            for name, info in checkpoint.expected_tensors(rank).items()
+            if name in source.tensors or not name.endswith(may_lack)
+        }
         if missing := [name for name in required if name not in source.tensors]:
             raise InputError(
                 f"{where} lacks {counted(len(missing), 'tensor')} that its config requires",
@@ -87,13 +102,11 @@ def check_tensors(checkpoint: Checkpoint) -> None:
                 "or the converter dropped them",
                 fix=CONVERT_AGAIN,
             )
-        for name, shape in required.items():
-            info = source.tensors[name]
-            dtype = "F32" if name.endswith(".router.weight") else FLOAT_CODES[config.dtype]
-            if (info.shape, info.dtype) != (shape, dtype):
+        for name, expected in required.items():
+            if (info := source.tensors[name]) != expected:
                 raise InputError(
                     f"{where} does not match its config",
-                    found=f"{name} is {info}, expected {dtype} {list(shape)}",
+                    found=f"{name} is {info}, expected {expected}",
                     cause=f"the config has {graph.heads} query heads, "
                     f"{graph.kv_heads} KV heads, head "
                     f"size {graph.head_size}, TP {config.mapping.tp_size} and {config.dtype}; "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmconv.weights.header import Header, encode_header
-from llmconv.weights.source import TensorInfo
+from llmconv.weights.source import Array, TensorInfo, TensorSource
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Span:
 
 @dataclass(frozen=True)
 class OutputTensor:
-    """Its spans, one below the other. Rows that they leave over are zero."""
+    """Its spans, one below the other. Other rows are zero, unless they are filled in later."""
 
     info: TensorInfo
     spans: tuple[Span, ...]
@@ -36,3 +36,25 @@ class OutputFile:
     @property
     def nbytes(self) -> int:
         return len(self.encoded[0]) + sum(tensor.info.nbytes for tensor in self.tensors.values())
+
+
+def read_spans(tensor: OutputTensor, source: TensorSource, rows: range | None = None) -> Array:
+    """The values that the writer would give these rows of an output tensor; by default, all."""
+    import numpy as np
+
+    from llmconv.weights.floats import storage_type
+
+    rows = range(tensor.info.rows) if rows is None else rows
+    values = np.zeros((len(rows), tensor.info.columns), storage_type(tensor.info.dtype))
+    first = 0  # the output row at which the span starts
+    for span in tensor.spans:
+        wanted = span.rows[max(0, rows.start - first) : max(0, rows.stop - first)]
+        columns = slice(span.columns.start, span.columns.stop) if span.columns else slice(None)
+        # Whole blocks, as the writer reads them: a merge's last bits may depend on their size.
+        for block in source.tensors[span.tensor].blocks(wanted) if wanted else ():
+            start, stop = max(block.start, wanted.start), min(block.stop, wanted.stop)
+            kept = source.read(span.tensor, block)[start - block.start : stop - block.start]
+            at = first + start - span.rows.start - rows.start
+            values[at : at + len(kept)] = kept[:, columns]
+        first += len(span.rows)
+    return values

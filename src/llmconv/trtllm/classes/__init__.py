@@ -5,12 +5,14 @@ it, not by how llmconv meant it.
 """
 
 import pkgutil
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
 from llmconv.files.documents import parse_as
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
+from llmconv.trtllm.quantization import GROUPWISE, ROWWISE, unmodelled_quantization
 
 _UNMODELLED_SWITCHES = (
     "qk_layernorm", "inner_layernorm", "norm_before_bmm1", "residual_mlp", "use_logn_attn",
@@ -33,17 +35,24 @@ def has_class_for(model_type: str) -> bool:
 
 
 def graph_of(config: CheckpointConfig, where: str = "the checkpoint's config") -> Graph:
-    if model_class := class_of(config):
-        return model_class.graph(config, parse_as(model_class.keys, config.model_extra, where))
-    return plain_graph(config)
+    if (model_class := class_of(config)) is None:
+        return plain_graph(config)
+    graph = model_class.graph(config, parse_as(model_class.keys, config.model_extra, where))
+    if config.quantization.quant_algo == GROUPWISE:  # its kernel adds biases before the all-reduce
+        return replace(graph, bias_on_every_rank=False, first_rank_bias=True)
+    return graph
 
 
 def unmodelled(config: CheckpointConfig) -> str | None:
     """The part of a config for which we do not know TensorRT-LLM's graph, if there is one."""
     if (model_class := class_of(config)) is None:
         return f"the architecture {config.architecture}"
-    if algorithm := config.quantization.quant_algo or config.quantization.kv_cache_quant_algo:
-        return f"{algorithm} quantization"
+    if part := unmodelled_quantization(config):
+        return part
+    if config.quantization.quant_algo == ROWWISE:  # it swaps attention for a plainer module
+        graph = graph_of(config)
+        if graph.q_scaling != 1 or graph.qk_norm or graph.caps or not graph.rms:
+            return f"rowwise FP8 in {config.architecture}"
     if config.moe.num_experts > 1 or config.other("moe_num_experts"):
         graph, routing = graph_of(config), config.moe.normalization_mode
         plain = routing in (0, 1) and config.hidden_act in ("swiglu", "geglu")

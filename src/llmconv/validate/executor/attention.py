@@ -54,6 +54,7 @@ class Attention:
         """k[:end] and v[:end] are the KV cache once `end` tokens have been fed."""
         length, heads = len(prompt.ids), q.shape[1]
         q, k = (positions.rotate(x, prompt, self.config, self.graph) for x in (q, k))
+        k, v = self.module.rounded(rank, torch.stack([k, v], 1)).unbind(1)
         slopes = positions.alibi_slopes(self.config, self.graph)[rank * heads : (rank + 1) * heads]
         scale = 1 / (self.graph.head_size**0.5 * self.graph.q_scaling)
         step = max(1, _SCORES_AT_ONCE // (heads * length))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llmconv.trtllm.graph import Graph
+from llmconv.validate.executor.decoded import Decoded
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
 
@@ -20,6 +21,11 @@ class Module:
 
     def __truediv__(self, child: str) -> "Module":
         return Module(self.ranks, f"{self.path}.{child}")
+
+    def rounded(self, rank: int, x: Tensor) -> Tensor:
+        """Its input, or for attention its keys or values, after any quantization."""
+        source = self.ranks[rank]
+        return source.rounded(self.path, x) if isinstance(source, Decoded) else x
 
     def copies(self, kind: str) -> Tensor:
         """[copies, width]: a vector that every rank holds whole."""
@@ -38,7 +44,7 @@ def linear(module: Module, rank: int, x: Tensor, bias: bool = False, expert: int
     `expert` picks the matrix, if the weight is a stack of them.
     """
     source, name = module.ranks[rank], f"{module.path}.weight"
-    shape = source.tensors[name].shape[-2:]
+    shape, x = source.tensors[name].shape[-2:], module.rounded(rank, x)
     out, own = torch.empty(len(x), shape[0]), range(expert * shape[0], (expert + 1) * shape[0])
     for rows in row_blocks(shape):
         block = slice(rows.start, rows.stop)

@@ -7,6 +7,7 @@ from llmconv.files.documents import Document, Json
 from llmconv.hf.config import architecture_of, is_classifier
 from llmconv.trtllm.classes import class_of, has_class_for
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.quantization import GROUPWISE
 
 
 class RotaryTable(Document):
@@ -71,8 +72,11 @@ class ModelFacts(Document):
 def check_config_fits(facts: ModelFacts, config: CheckpointConfig, subject: str) -> None:
     model_class = class_of(config) if has_class_for(facts.model_type) else None
     same = model_class is None or facts.model_type in model_class.computes
+    # For AWQ, NVIDIA's exporter pads the vocabulary with zeros to a multiple of 64 on each rank.
+    units = (64, 64 * config.mapping.tp_size) if config.quantization.quant_algo == GROUPWISE else ()
+    is_padded = config.vocab_size in (facts.vocab_size + -facts.vocab_size % unit for unit in units)
     sizes = (
-        config.vocab_size,
+        facts.vocab_size if is_padded else config.vocab_size,
         config.hidden_size,
         config.num_hidden_layers,
         config.num_attention_heads,

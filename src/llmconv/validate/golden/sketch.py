@@ -25,17 +25,20 @@ def direction(length: int) -> Tensor:
 class Sketcher:
     """Sketches a matrix from its blocks of rows, in order."""
 
-    def __init__(self, shape: tuple[int, int], heads: int) -> None:
+    def __init__(self, shape: tuple[int, int], heads: int, lengths: bool = False) -> None:
         self._u, self._v = direction(shape[0]), direction(shape[1])
         self._groups = group_count(shape[1], heads)
         self._rows, self._columns = torch.empty(shape[0]), torch.zeros(shape[1])
-        self._filled = 0
+        self._lengths, self._filled = torch.empty(shape[0]) if lengths else None, 0
 
     def add(self, block: Tensor) -> None:
         rows = slice(self._filled, self._filled + len(block))
         self._rows[rows], self._filled = block @ self._v, rows.stop
         self._columns += self._u[rows] @ block
+        if self._lengths is not None:
+            self._lengths[rows] = torch.linalg.vector_norm(block, dim=1)
 
     def sketch(self) -> Sketch:
         groups = (self._columns * self._v).view(self._groups, -1).sum(1)
-        return Sketch(self._rows.numpy(), groups.numpy())
+        lengths = None if self._lengths is None else self._lengths.numpy()
+        return Sketch(self._rows.numpy(), groups.numpy(), lengths)

@@ -5,7 +5,7 @@ sketch.py says what a sketch is, and computes it.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from llmconv.weights.source import Array
 
 Kind = Literal["tokens", "positions", "head", "linear", "norm", "other"]
 Origin = Literal["stored", "computed", "folded"]
+_LENGTH_RANGE = 2**15  # the longest row is stored as this, to use all of float16's range
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Sketch:
     rows: Array  # [outputs]: W @ v
     # [groups]: u @ W @ v over each run of columns. It tells which rank's columns are at fault.
     column_groups: Array
+    # [outputs]: each row's length. Under quantization's noise, it still shows a wrong scale.
+    lengths: Array | None = None
 
 
 def group_count(width: int, heads: int) -> int:
@@ -49,6 +52,7 @@ class WeightEntry(Document):
     rounded_in: tuple[str, ...] = ()  # the dtypes in which rounding changes it
     sampled: NonNegativeInt = 0  # how many of the rows that the adapters change most are kept
     sampled_in: tuple[str, ...] = ()
+    has_lengths: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class ReferenceTensor:
 
 
 def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
-    """Join the sketches into four arrays. A rounded one is kept as a float16 difference."""
+    """Join the sketches into a few arrays. A rounded one is kept as a float16 difference."""
     wide, narrow, scales, indices = [], [np.zeros(0)], [], []
     for tensor in tensors:
         exact = tensor.sketches["float32"]
@@ -74,6 +78,9 @@ def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
             scales.append(np.float32(finite.max(initial=1e-30)))
             narrow.append(difference / scales[-1])
             wide.append(tensor.sketches[dtype].column_groups)
+        if exact.lengths is not None:
+            scales.append(np.float32(exact.lengths.max(initial=1e-30) / _LENGTH_RANGE))
+            narrow.append(exact.lengths / scales[-1])
         indices.append(tensor.sampled_rows)
         wide += [tensor.base_samples[dtype] for dtype in tensor.entry.sampled_in]
     return {
@@ -103,6 +110,9 @@ def unpack(
         for dtype in entry.rounded_in:
             difference = take("sketch_differences", entry.rows) * take("sketch_scales", 1)
             sketches[dtype] = Sketch(exact.rows + difference, take("sketches", groups))
+        if entry.has_lengths:
+            lengths = take("sketch_differences", entry.rows) * take("sketch_scales", 1)
+            sketches["float32"] = replace(exact, lengths=lengths)
         rows = take("sampled_rows", entry.sampled)
         if not ((rows >= 0) & (rows < entry.rows)).all():
             raise ValueError(entry.name)

@@ -7,13 +7,14 @@ there is (seen . change) / (change . change): 1 for all of it, and 0 for the bar
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from llmconv.hf.names import layer_of
 from llmconv.text import listing
 from llmconv.validate.golden.file import BASE, EXACT, Golden
+from llmconv.validate.golden.measures import finite
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds
 from llmconv.validate.subjects.stored_rows import Pairing
@@ -23,6 +24,7 @@ from llmconv.weights.source import FLOAT_CODES, Array
 TOLERANCE = 0.25  # of the adapter's change; another tool's merge may round differently
 _TOO_UNSURE = 0.75
 _FEWEST_CHANGED = 8
+_SIGMAS = 7
 _QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 _WHOLE = "the model as a whole"
 
@@ -109,6 +111,35 @@ def _overall(samples: list[Sample]) -> AdapterShare:
     return _share(_WHOLE, samples, min(TOLERANCE, 0.02 + float(error @ error / size + chance)))
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """Sums over some quantized weights, of the adapter's change times each of these."""
+
+    tensor: str
+    change: float
+    error: float  # the subject's weight, less the reference's
+    variance: float  # the change, times the error's variance
+    weight: float
+
+
+def shares_under_noise(evidence: Sequence[Evidence], bias: float) -> list[AdapterShare]:
+    """The shares that quantization's noise leaves clear: of each tensor, and of all together.
+
+    Rounding may scale a matrix by `bias`, which looks like a change that goes with the weights.
+    """
+    by_tensor = defaultdict(list, {_WHOLE: list(evidence)} if evidence else {})
+    for item in evidence:
+        by_tensor[item.tensor].append(item)
+    shares = []
+    for tensor, items in by_tensor.items():
+        change, error, variance, weight = np.sum([astuple(item)[1:] for item in items], axis=0)
+        doubt = float((_SIGMAS * np.sqrt(variance) + bias * abs(weight)) / change)
+        if doubt < _TOO_UNSURE:
+            value = float(1 + error / change)
+            shares.append(AdapterShare(value, abs(value), max(TOLERANCE, doubt), tensor))
+    return shares
+
+
 def has_effect(bounds: Bounds) -> bool:
     """Whether the adapters change any weight; or in format 1, any probed weight or any logit."""
     golden = bounds.golden
@@ -116,6 +147,21 @@ def has_effect(bounds: Bounds) -> bool:
         return any(tensor.entry.sampled for tensor in golden.weights)
     change = np.abs(golden.traces[EXACT].logits - golden.traces[BASE].logits)
     return bool(golden.description.probes or change.max() > bounds.float32_error)
+
+
+def effect_left(golden: Golden, found: Trace) -> float | None:
+    """The share of the adapter's effect that these logits have, however noisy they are."""
+    if BASE not in golden.traces:
+        return None
+    effect, seen = (
+        _moved(golden, t, golden.traces[BASE], found.present) for t in (golden.traces[EXACT], found)
+    )
+    return finite(seen @ effect / (effect @ effect)) if effect.any() else None
+
+
+def _moved(golden: Golden, trace: Trace, base: Trace, rows: Array) -> Array:
+    moved = (trace.logits - base.logits)[rows, : golden.top]
+    return np.ravel(moved - moved.mean(axis=1, keepdims=True, dtype=np.float64))
 
 
 def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShare | None:
@@ -126,8 +172,7 @@ def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShar
 
     def from_base(trace: Trace) -> Array:
         # From the base as rounded, or the rounding that both share would count as the adapter.
-        moved = (trace.logits - golden.bare(precision).logits)[rows, : golden.top]
-        return np.ravel(moved - moved.mean(axis=1, keepdims=True, dtype=np.float64))
+        return _moved(golden, trace, golden.bare(precision), rows)
 
     effect, seen = from_base(golden.with_weights(precision)), from_base(found)
     size = effect @ effect

@@ -1,8 +1,9 @@
 """The one comparison: a subject against a Golden, check by check, to a verdict."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,12 +12,16 @@ from llmconv.results import Answer, Disagreement, LayerError, PositionError, Val
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import distance, finite
 from llmconv.validate.golden.prompts import untested
-from llmconv.validate.golden.trace import shared_length, site_of
-from llmconv.validate.judge import checks, contents, diagnosis
+from llmconv.validate.golden.trace import Trace, shared_length, site_of
+from llmconv.validate.judge import checks, contents, diagnosis, quantization
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
+from llmconv.validate.judge.cost import cost_of
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.tokenizer import check_tokenizer
 from llmconv.validate.subjects.base import Subject, SubjectOutput
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
 
 _MOST_LISTED = 50
 _CONTEXT_TOKENS = 8
@@ -24,28 +29,70 @@ _BOUND_OPTIONS = ("max_kl", "max_logit_error", "min_top1", "max_hidden_error")
 
 
 def compare(
-    golden: Golden, subject: Subject, precision: str, options: ValidateOptions, reference: str
+    golden: Golden,
+    subject: Subject,
+    precision: str,
+    options: ValidateOptions,
+    reference: str,
+    weights: "ReferenceRows | None" = None,
 ) -> ValidationResult:
-    """Read the subject's weights and settings, run it, and hold all against the reference."""
-    findings = Findings(notes=list(golden.description.notes))
-    stored = contents.check_contents(golden, subject, precision, findings)
-    bounds = bounds_for(golden, subject, precision, stored.slack)
+    """Read the subject's weights and settings, run it, and hold all against the reference.
 
-    output = subject.run(golden, precision)
+    `weights` are a live reference's, which only a quantized subject needs.
+    """
+    return _compare(golden, subject, precision, options, reference, weights)[0]
+
+
+def _compare(
+    golden: Golden,
+    subject: Subject,
+    precision: str,
+    options: ValidateOptions,
+    reference: str,
+    weights: "ReferenceRows | None",
+) -> tuple[ValidationResult, Trace]:
+    findings = Findings(notes=list(golden.description.notes))
+    stored = contents.check_contents(golden, subject, precision, weights, findings)
+    bounds = bounds_for(golden, subject, precision, stored.slack)
+    wrong_scales, is_restored = [], False
+    if subject.decoded:
+        runs = quantization.run_on_cpu(bounds, subject, precision, stored.pairings, weights)
+        bounds, output, own, is_restored = (
+            runs.bounds,
+            runs.judged,
+            runs.simulated,
+            runs.is_restored,
+        )
+        wrong_scales = quantization.check_static_scales(subject, findings)
+    else:
+        if source := subject.simulated_by:
+            own_precision = source.precision(golden.facts, golden.has_adapter)
+            on_cpu, trace = _compare(golden, source, own_precision, options, reference, weights)
+            quantization.adopt(on_cpu, findings)
+            bounds = quantization.engine_bounds(bounds, trace)
+        output = own = subject.run(golden, precision)
+    # For a simulated subject, these two options set the budget, and not what counts as faithful.
+    is_simulated = bool(subject.decoded or subject.simulated_by)
+    limits = replace(options, max_kl=None, min_top1=None) if is_simulated else options
+
     rows, compared = golden.rows, output.trace.present
     findings.notes += [*output.notes, *untested(golden.facts, output.lengths)]
     apart = distance(bounds.expected, output.trace, golden.top)
-    checks.check_logits(bounds, apart, compared, options, findings)
-    layers = _check_hidden(bounds, subject, output, options, findings)
+    checks.check_logits(bounds, apart, compared, limits, findings)
+    layers = _check_hidden(bounds, subject, output, limits, findings)
     choices, covered = checks.token_choices(golden, output)
     if subject.on_gpu:
-        checks.check_tokens(bounds, choices, covered, options, findings)
-    shares = contents.check_adapter(bounds, precision, stored, output, covered, findings)
-    computes_otherwise = findings.failed
+        checks.check_tokens(bounds, choices, covered, limits, findings)
+    if subject.quantization and not is_simulated:
+        quantization.keep_only_given_bounds(options, findings)
+    proof = None if is_restored else output
+    shares = contents.check_adapter(bounds, precision, stored, proof, covered, findings)
 
+    computes_otherwise = findings.failed
     first = None
     if computes_otherwise:
         damaged = {(fault.layer, fault.part) for fault in stored.faults}
+        damaged |= {(layer, part) for layer, part, _ in wrong_scales}
         damaged |= {
             diagnosis.site_of_tensor(s.tensor)
             for s in stored.shares
@@ -55,23 +102,29 @@ def compare(
         first = diagnosis.first_divergence(layers, damaged, errors[compared].max(initial=0), limit)
         causes = diagnosis.causes_in_positions(rows, compared, compared & ~(errors <= limit))
         causes += _causes_in_states(bounds, output, first)
+        if not stored.faults:  # wrong weights make later activations wrong too
+            quantization.explain_scales(wrong_scales, findings)
         contents.explain(golden, subject, stored, shares, causes, findings)
     check_tokenizer(golden, subject.folder, findings)
+    faithful, cost = not findings.failed, None
+    if subject.quantization and own.trace.present.any():
+        cost = cost_of(golden, own.trace, subject.quantization)
+        quantization.check_cost(cost, subject.quantization, options, findings)
     if options.max_kl is None and (doubt := too_noisy(golden, subject, precision)):
         findings.doubts.append(doubt)
+
     verdict = "mismatch" if findings.failed else "inconclusive" if findings.doubts else "verified"
     for cause, fix in findings.doubts if verdict == "inconclusive" else ():
         findings.explain([cause], fix)
-
     overridden = tuple(
         f"{option.flag} {value:g}"
         for option in options.declared()
         if option.name in _BOUND_OPTIONS and (value := getattr(options, option.name)) is not None
     )
-    summary = _summary(verdict, subject, output, first, computes_otherwise)
-    differing = np.flatnonzero(compared & apart.disagrees)
+    summary = _summary(verdict, subject, output, first, computes_otherwise, faithful)
+    differing = np.flatnonzero(compared & (own.trace.best != bounds.expected.best))
     model, *adapters = (record.location for record in golden.description.inputs)
-    return ValidationResult(
+    result = ValidationResult(
         verdict=verdict,
         summary=summary + (f" (bounds overridden: {' '.join(overridden)})" if overridden else ""),
         subject=subject.kind,
@@ -92,17 +145,20 @@ def compare(
             for row in np.flatnonzero(compared)
         ),
         disagreements=_disagreements(
-            bounds, {int(row): int(output.trace.best[row]) for row in differing} | choices
+            bounds, {int(row): int(own.trace.best[row]) for row in differing} | choices
         ),
         fixes=tuple(findings.fixes),
         not_run=tuple(findings.not_run),
         overridden=overridden,
         weight_faults=tuple(stored.faults[:_MOST_LISTED]),
         values_checked=stored.values,
-        answers=_answers(golden, output),
+        answers=_answers(golden, own),
         model=model,
         adapters=tuple(adapters),
+        faithful=faithful if subject.quantization else None,
+        quantization=cost,
     )
+    return result, own.trace
 
 
 def _check_hidden(
@@ -144,8 +200,12 @@ def _summary(
     output: SubjectOutput,
     first: LayerError | None,
     computes_otherwise: bool,
+    faithful: bool,
 ) -> str:
     name = "merged folder" if subject.kind == "merged" else subject.kind
+    name = f"quantized {name}" if subject.quantization else name
+    if verdict == "mismatch" and faithful:
+        return f"mismatch: on {output.ran_on}, the {name} is faithful, but costs too much"
     if verdict == "verified":
         how = "" if output.trace.present.any() else ", by its greedy tokens only"
         return (

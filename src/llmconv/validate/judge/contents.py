@@ -1,7 +1,9 @@
 """The checks on what a subject holds: its weights, its settings and its adapter."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from llmconv.events import Silent, listening
 from llmconv.files.folders import local_folder
@@ -13,11 +15,16 @@ from llmconv.validate.judge import adapter, diagnosis
 from llmconv.validate.judge.adapter import AdapterShare
 from llmconv.validate.judge.bounds import Bounds, known_difference_bound
 from llmconv.validate.judge.checks import tokens_show_adapter
+from llmconv.validate.judge.codes import compare_codes
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.settings import wrong_settings
 from llmconv.validate.judge.weights import compare_weights
 from llmconv.validate.subjects.base import Subject, SubjectOutput
+from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.source import Array
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
 
 _MAKE_AGAIN = {
     "merged": "merge it again with `llmconv merge --force`",
@@ -36,13 +43,21 @@ class StoredFindings:
     values: int = 0
     slack: float | None = None
     shares: list[AdapterShare] = field(default_factory=list)
+    pairings: Sequence[Pairing] = ()
+    hides_adapter: bool = False  # quantization's noise leaves its change in the weights unclear
     is_unfolded: bool = False  # its Q and K lack the factor that cancels a fixed QK-norm epsilon
 
 
 def check_contents(
-    golden: Golden, subject: Subject, precision: str, findings: Findings
+    golden: Golden,
+    subject: Subject,
+    precision: str,
+    reference: "ReferenceRows | None",
+    findings: Findings,
 ) -> StoredFindings:
     stored = _check_weights(golden, subject, precision, findings)
+    if any(pairing.stored.coded_in for pairing in stored.pairings):
+        stored = _check_codes(golden, stored, reference, findings)
     _check_settings(golden, subject, findings)
     if golden.facts.adopts_tanh_gelu and subject.config is not None:
         kl = finite(golden.kl_from_exact(golden.traces[EXACT_GELU]))
@@ -50,7 +65,7 @@ def check_contents(
         if not findings.checks[-1].passed:
             cause = "TensorRT-LLM computes GELU with tanh, which moves this model beyond its noise."
             findings.explain([cause], "serve this model with transformers")
-    if kl := golden.kl_from_exact(golden.with_weights(precision)):
+    if not subject.quantization and (kl := golden.kl_from_exact(golden.with_weights(precision))):
         findings.notes.append(
             f"Its weights have {precision} precision; "
             f"that rounding alone moves the model by a KL of {kl:.1e}."
@@ -74,6 +89,8 @@ def _check_weights(
             golden, probed, precision
         )
         return StoredFindings(shares=adapter.shares_in_weights(samples or []))
+    if subject.simulated_by:
+        return StoredFindings()  # they are compared there
     if (pairings := subject.paired_rows(golden)) is None:
         findings.skip("wrong_weight_rows", because=_UNREADABLE)
         return StoredFindings()
@@ -88,12 +105,32 @@ def _check_weights(
     entries = [pairing.reference.entry for pairing in pairings if pairing.reference]
     is_folded = any(entry.origin == "folded" and entry.kind == "linear" for entry in entries)
     unfolded = subject.config is not None and golden.facts.fold == "epsilon" and not is_folded
+    floats = [pairing for pairing in pairings if not pairing.stored.coded_in]
     return StoredFindings(
         compared.faults,
         compared.values,
         max(compared.slack, float(unfolded)),
-        adapter.shares_in_weights(adapter.sketched_samples(pairings, precision)),
-        unfolded,
+        adapter.shares_in_weights(adapter.sketched_samples(floats, precision)),
+        pairings,
+        is_unfolded=unfolded,
+    )
+
+
+def _check_codes(
+    golden: Golden, stored: StoredFindings, reference: "ReferenceRows | None", findings: Findings
+) -> StoredFindings:
+    compared = compare_codes(golden, stored.pairings, reference)
+    findings.at_most("wrong_quantized_rows", sum(fault.count for fault in compared.faults), 0)
+    if reference is None:
+        findings.notes.append(
+            "A golden file has two numbers for each row of weights, so a fault that is no larger "
+            "than quantization's own noise would pass; with --model-dir, every value is compared."
+        )
+    return replace(
+        stored,
+        faults=sorted(compared.faults + stored.faults, key=lambda fault: fault.layer or 0),
+        shares=stored.shares + compared.shares,
+        hides_adapter=compared.hides_adapter,
     )
 
 
@@ -140,11 +177,14 @@ def check_adapter(
     bounds: Bounds,
     precision: str,
     stored: StoredFindings,
-    output: SubjectOutput,
+    output: SubjectOutput | None,
     covered: Array,
     findings: Findings,
 ) -> list[AdapterShare]:
-    """Returns the shares that tell most: those in the weights, if they could be read."""
+    """Returns the shares that tell most: those in the weights, if they could be read.
+
+    `output` is None where the subject ran with the reference's weights, and so proves nothing.
+    """
     golden, names = bounds.golden, ("adapter_missing_in_weights", "adapter_missing_in_logits")
     if not golden.has_adapter:
         return []
@@ -154,20 +194,29 @@ def check_adapter(
     if stored.shares:
         worst = max(stored.shares, key=lambda s: (s.is_lost, s.missing / s.tolerance))
         findings.at_most(names[0], finite(worst.missing), worst.tolerance)
+    elif stored.hides_adapter:
+        findings.skip(names[0], because="its change is within quantization's noise")
     else:
         findings.skip(names[0], because=_UNREADABLE if bounds.on_gpu else "none of it was recorded")
-    if BASE not in golden.traces:
+    is_proven = bool(stored.shares or stored.values) and not stored.hides_adapter
+    if output is None:
+        findings.skip(names[1], because="under quantization, the weights show it more clearly")
+    elif BASE not in golden.traces:
         findings.skip(names[1], because="for a large model, its weights are proof enough")
     elif overall := adapter.share_in_logits(bounds, output.trace, precision):
         findings.at_most(names[1], finite(overall.missing), overall.tolerance)
         return stored.shares or [overall]
     else:
         findings.skip(names[1], because="its effect on these logits is within the noise")
-        by_tokens = tokens_show_adapter(bounds, covered & ~output.trace.present)
-        if not stored.shares and not stored.values and not by_tokens:
-            cause = "The adapter's effect on these prompts is within the noise, so its arrival is"
-            fix = "pass --prompts that it was trained for, or use a finer dtype"
-            findings.doubts.append((f"{cause} not proven.", fix))
+        is_proven = is_proven or tokens_show_adapter(bounds, covered & ~output.trace.present)
+    if not is_proven and stored.hides_adapter:
+        cause = "The adapter's change is within quantization's noise, so its arrival is not proven."
+        fix = "use a finer scheme" if output is None else "validate with --adapter-dir instead"
+        findings.doubts.append((cause, fix))
+    elif not is_proven:
+        cause = "The adapter's effect on these prompts is within the noise, so its arrival is"
+        fix = "pass --prompts that it was trained for, or use a finer dtype"
+        findings.doubts.append((f"{cause} not proven.", fix))
     return stored.shares
 
 

@@ -8,6 +8,11 @@ from llmconv.results import Check, SkippedCheck
 
 DESCRIPTIONS = {
     "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
+    "wrong_quantized_rows": "rows whose codes times scales are beyond the scheme's own error",
+    "wrong_activation_scales": "static scales that the activations overflow, or come nowhere near",
+    "quantization_kl": "what quantization costs: mean KL divergence from the float model",
+    "quantization_top1": "the share of positions at which quantization keeps the likeliest token",
+    "checkpoint_faults": "checks that fail on the checkpoint, whose simulation is the yardstick",
     "wrong_settings": "rotary tables, norm epsilons, caps and lengths that are not the model's",
     "layers_with_wrong_window": "layers whose attention window is not the model's",
     "nonfinite_positions": "positions with a NaN or infinite logit",

@@ -164,7 +164,7 @@ def _compare(
             pairing, min({precision, precision if own == dtype else own}, key=pairing.misfit)
         )
 
-    measured = list(map(in_best_dtype, pairings))
+    measured = [in_best_dtype(pairing) for pairing in pairings if not pairing.stored.coded_in]
     noise = _allowed_noise(measured, rounded_once, refolded=dtype != precision)
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[_Rows, Array]]] = defaultdict(list)
     right = []
@@ -216,6 +216,11 @@ def _slack(right: Sequence[_Rows]) -> float:
     overall = math.sqrt(np.concatenate(rounded).mean() / _ONE_ROUNDING)
     largest = math.sqrt(max(squares.mean() for squares in rounded) / _ONE_ROUNDING)
     return min(20 * largest, max(1.0, min(overall, 4.0)))
+
+
+def fault_in(parts: list[tuple[Pairing, Array]]) -> WeightFault:
+    """From the pairings of one stored tensor, each with a mask of its wrong rows."""
+    return _fault([(_Rows(pairing, "float32"), mask) for pairing, mask in parts])
 
 
 def _fault(parts: list[tuple[_Rows, Array]]) -> WeightFault:

@@ -70,8 +70,11 @@ class _Matrix:
             return next(self.blocks(weights))[rows]
         return torch.cat([self._read(weights, range(row, row + 1)) for row in rows])
 
-    def sketches(self, weights: Weights, dtypes: Sequence[str], heads: int) -> dict[str, Sketch]:
-        sketchers = {dtype: Sketcher(self.shape, heads) for dtype in ("float32", *dtypes)}
+    def sketches(
+        self, weights: Weights, dtypes: Sequence[str], heads: int, lengths: bool = False
+    ) -> dict[str, Sketch]:
+        sketchers = {"float32": Sketcher(self.shape, heads, lengths)}
+        sketchers |= {dtype: Sketcher(self.shape, heads) for dtype in dtypes}
         for block in self.blocks(weights):
             for dtype, sketcher in sketchers.items():
                 sketcher.add(rounded(block, dtype))
@@ -84,7 +87,8 @@ def _plain(
     merged, heads, name = reference.merged, reference.facts.heads, matrix.name
     stored_in = FLOAT_NAMES.get(reference.stored.info(name).dtype)
     others = [dtype for dtype in dtypes if reference.adapters or dtype != stored_in]
-    sketches = matrix.sketches(merged, others, heads)
+    may_be_quantized = role["kind"] == "linear" and not reference.facts.experts_per_token
+    sketches = matrix.sketches(merged, others, heads, may_be_quantized and matrix.shape[1] > 1)
     exact = sketches["float32"].rows
     if not np.isfinite(exact).all():
         raise InputError(
@@ -125,6 +129,7 @@ def _folded(
 
 def _entry(role: Json, matrix: _Matrix, sketches: dict[str, Sketch]) -> WeightEntry:
     rounded_in = tuple(dtype for dtype in sketches if dtype != "float32")
+    role = role | {"has_lengths": sketches["float32"].lengths is not None}
     return WeightEntry(**role, rows=matrix.shape[0], width=matrix.shape[1], rounded_in=rounded_in)
 
 

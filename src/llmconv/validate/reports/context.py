@@ -15,6 +15,9 @@ def context_lines(result: ValidationResult) -> list[tuple[str, str]]:
         lines += [("Subject", subject), ("Model", result.model)]
         lines += [("Adapter", adapter) for adapter in result.adapters]
         lines += [("Reference", result.reference), ("Compared", compared)]
+    if result.quantization:
+        scheme, *costs = result.quantization.lines()
+        lines += [scheme, ("Faithful", "yes" if result.faithful else "no"), *costs]
     if result.overridden:
         lines.append(("Bounds overridden", " ".join(result.overridden)))
     lines += [("Warning", warning) for warning in result.warnings]

@@ -1,17 +1,19 @@
 """What every subject offers to the one comparison."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
-from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.config import CheckpointConfig, Quantization
+from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import Recorder, Trace
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorSource
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Subject(ABC):
     on_gpu = False  # in TensorRT-LLM, where it chooses its own tokens and hides its states
     config: CheckpointConfig | None = None
     ignored_tensors: tuple[str, ...] = ()
+    quantization: Quantization | None = None
+    decoded: Sequence[Decoded] = ()  # by rank, if it is quantized and its weights can be read
+    simulated_by: "Subject | None" = None  # for a quantized subject on a GPU: itself, on the CPU
 
     @abstractmethod
     def check_fits(self, facts: ModelFacts) -> None:
@@ -63,6 +68,12 @@ class Subject(ABC):
 
     @abstractmethod
     def run(self, golden: Golden, precision: str) -> SubjectOutput: ...
+
+    def run_with(
+        self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
+    ) -> SubjectOutput:
+        """Run on the CPU with other tensors. Those that are `Decoded` round activations too."""
+        raise NotImplementedError
 
     def paired_rows(self, golden: Golden) -> list[Pairing] | None:
         """Every stored row with its reference row. None if the weights cannot be read."""

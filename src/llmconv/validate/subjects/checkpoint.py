@@ -1,5 +1,6 @@
 """A checkpoint as the subject, run by the CPU executor."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,23 +10,26 @@ from torch import Tensor
 from llmconv.errors import InputError
 from llmconv.events import task, warn
 from llmconv.files.folders import Folder
-from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
+from llmconv.trtllm.checkpoint import Checkpoint, check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
 from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS
+from llmconv.validate.executor import kernel_layouts
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import beyond_the_executor
+from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.trace import batches
+from llmconv.validate.golden.trace import Trace, batches
 from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
 from llmconv.validate.subjects.checkpoint_rows import pair_checkpoint
-from llmconv.validate.subjects.config_settings import settings_of
+from llmconv.validate.subjects.config_settings import quantization_contradictions, settings_of
 from llmconv.validate.subjects.probes import find_probed_rows
 from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.precision import effective_precision
-from llmconv.weights.source import Array
+from llmconv.weights.source import Array, TensorSource
 
 _FOLDED = {None: "", "projections": "vocab_embedding|lm_head"}  # any other fold is in qkv
 
@@ -46,8 +50,15 @@ class CheckpointSubject(Subject):
                 "which the CPU executor cannot run",
                 fix="build it, and validate the engine with --engine-dir",
             )
-        check_tensors(checkpoint)
+        check_tensors(checkpoint, may_lack=(PREQUANT,))
         self.dtype, self.ignored_tensors = config.dtype, tuple(checkpoint.ignored_tensors())
+        self._floats = self._compared = checkpoint.ranks
+        if config.quantization.is_on:
+            self.quantization = config.quantization
+            self.decoded = [decoded_rank(checkpoint, n) for n in range(len(checkpoint.ranks))]
+            self._floats = [rank.floats for rank in self.decoded]
+            if any(map(self.decoded[0].holds_codes, self.decoded[0].matrices)):
+                self._compared = list(self.decoded)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
@@ -61,42 +72,73 @@ class CheckpointSubject(Subject):
     def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""
         folded = [_FOLDED.get(facts.fold, r"\.qkv\."), "layernorm|ln_f" * facts.norms_add_one]
-        found = effective_precision(self._checkpoint.ranks, "|".join(filter(None, folded)))
+        found = effective_precision(self._floats, "|".join(filter(None, folded)))
         only_folds_are_rounded = facts.folds and not has_adapter and found == facts.dtype
         return self.dtype if only_folds_are_rounded else found
 
     def settings(self) -> Settings | None:
-        return settings_of(self.config, self.config.windows, self._checkpoint.ranks)
+        settings = settings_of(self.config, self.config.windows, self._checkpoint.ranks)
+        found = tuple(quantization_contradictions(self._checkpoint))
+        return settings and replace(settings, contradictions=settings.contradictions + found)
 
     def paired_rows(self, golden: Golden) -> list[Pairing]:
-        ranks = self._checkpoint.ranks
+        ranks = self._compared
         total = sum(info.nbytes for rank in ranks for info in rank.tensors.values())
         with task("checkpoint: reading every weight", total) as advance:
-            return pair_checkpoint(self._checkpoint, golden, advance)
+            return pair_checkpoint(replace(self._checkpoint, ranks=ranks), golden, advance)
 
     def probed_rows(self, golden: Golden) -> list[Array]:
         return find_probed_rows(self._checkpoint, golden)
 
     def run(self, golden: Golden, precision: str) -> SubjectOutput:
-        prompts, recorder, config = golden.rows.prompts, recorder_for(golden), self.config
-        executor = Executor(config, self._checkpoint.graph, self._checkpoint.ranks, config.windows)
+        return self.run_with(golden, precision, self._checkpoint.ranks, "running on the CPU")
+
+    def run_with(
+        self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
+    ) -> SubjectOutput:
+        config, graph, prompts = self.config, self._checkpoint.graph, golden.rows.prompts
+        executor = Executor(config, graph, ranks, config.windows)
         groups = list(batches([len(prompt.fed) for prompt in prompts]))
-        sites = 1 + 2 * config.num_hidden_layers
-        with task("checkpoint: running on the CPU", len(groups) * sites) as advance:
-            for batch in groups:
-
-                def observe(site: int, states: Tensor, batch: list[int] = batch) -> None:
-                    parts = states.split([len(prompts[index].fed) for index in batch])
-                    for index, part in zip(batch, parts, strict=True):
-                        recorder.add_hidden(site, index, part.numpy())
-                    advance(1)
-
-                if golden.routing:
-                    chosen = np.concatenate([golden.routing[index] for index in batch], axis=1)
-                    executor = replace(executor, routing=torch.from_numpy(chosen).long())
-                outputs = executor.run([prompts[index] for index in batch], observe)
-                for index, logits in zip(batch, outputs, strict=True):
-                    recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
-        if self._checkpoint.graph.global_layer_period > 1 and config.rotary_scaling:
+        trace = _execute(executor, golden, groups, f"checkpoint: {label}")
+        if graph.global_layer_period > 1 and config.rotary_scaling:
             warn(MAY_SCALE_LOCAL_LAYERS)
-        return SubjectOutput(recorder.trace(), "the CPU", [len(prompt.ids) for prompt in prompts])
+        notes = tuple(self._layout_note())
+        return SubjectOutput(trace, "the CPU", [len(p.ids) for p in prompts], notes=notes)
+
+    def _layout_note(self) -> Iterator[str]:
+        bits = WEIGHT_ONLY_BITS.get(self.config.quantization.quant_algo or "")
+        is_plain = self.config.other("disable_weight_only_quant_plugin")
+        if bits and self._compared is not self._checkpoint.ranks and not is_plain:
+            layout = kernel_layouts.of(self._checkpoint.ranks[0], bits)
+            yield (
+                f"Its codes were read in the order for GPUs of {layout}. On any other it builds, "
+                "and computes garbage; `llmconv convert --quantize int8` writes a portable form."
+            )
+
+
+def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
+    """Run all prompts together, so that each layer of the one rank is read only once."""
+    config, rank = checkpoint.config, decoded_rank(checkpoint, 0)
+    executor = Executor(config, checkpoint.graph, [rank], config.windows)
+    return _execute(executor, golden, [list(range(len(golden.rows.prompts)))], label)
+
+
+def _execute(executor: Executor, golden: Golden, groups: list[list[int]], label: str) -> Trace:
+    """Run the golden file's prompts, one group of their indices at a time."""
+    prompts, recorder = golden.rows.prompts, recorder_for(golden)
+    with task(label, len(groups) * (1 + 2 * golden.facts.layers)) as advance:
+        for batch in groups:
+
+            def observe(site: int, states: Tensor, batch: list[int] = batch) -> None:
+                parts = states.split([len(prompts[index].fed) for index in batch])
+                for index, part in zip(batch, parts, strict=True):
+                    recorder.add_hidden(site, index, part.numpy())
+                advance(1)
+
+            if golden.routing:
+                chosen = np.concatenate([golden.routing[index] for index in batch], axis=1)
+                executor = replace(executor, routing=torch.from_numpy(chosen).long())
+            outputs = executor.run([prompts[index] for index in batch], observe)
+            for index, logits in zip(batch, outputs, strict=True):
+                recorder.add_logits(index, prompts[index].scored.start, logits.numpy())
+    return recorder.trace()

@@ -4,8 +4,10 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
+from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
@@ -67,6 +69,25 @@ def _contradictions(
                 stored = read_tensor(source, name).float().flatten()
                 if stored.shape != values.shape or not ((stored - values).abs() <= tolerance).all():
                     yield f"{name} on rank {rank} is not the table that the config implies"
+
+
+def quantization_contradictions(checkpoint: Checkpoint) -> Iterator[str]:
+    """Scales that the config calls for and a rank lacks, or that two places state differently."""
+    settings = checkpoint.config.quantization
+    for rank, source in enumerate(checkpoint.ranks if settings.is_on else ()):
+        for name in checkpoint.expected_tensors(rank):
+            apart = [name.replace(".kv_cache_", f".{part}_cache_") for part in "kv"]
+            if name not in source.tensors:
+                yield f"pre_quant_scale is true, and rank {rank} lacks {name}"
+                break
+            if name not in apart and all(other in source.tensors for other in apart):
+                larger = torch.maximum(*(read_tensor(source, other) for other in apart))
+                if not torch.allclose(larger, read_tensor(source, name), atol=0):
+                    yield f"{name} on rank {rank} is not the larger of K's scale and V's"
+        for name in (name for name in source.tensors if name.endswith(".clamp_val")):
+            stored = read_tensor(source, name).flatten().tolist()
+            if settings.clamp_val and not np.allclose(stored, settings.clamp_val):
+                yield f"{name} on rank {rank} is not the config's clamp_val"
 
 
 def _implied_table(

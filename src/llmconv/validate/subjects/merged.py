@@ -1,5 +1,6 @@
 """A merged folder as the subject, run by transformers in float32."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,9 +21,15 @@ from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
+from llmconv.validate.subjects.fp8_folder import (
+    FP8Weights,
+    open_fp8_folder,
+    rounding_activations,
+    with_weights,
+)
 from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
 from llmconv.weights.precision import effective_precision
-from llmconv.weights.source import Array
+from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource, main_dtype
 
 _HEAD_IS_DROPPED = (
     "tie_word_embeddings is true, so loaders may drop its own head; set that to false"
@@ -33,21 +40,30 @@ class MergedSubject(Subject):
     kind = "merged"
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
-        stored = open_stored_model(folder)
+        if quantized := open_fp8_folder(folder):
+            stored, weights, self.quantization = quantized
+            stored, self.decoded = with_weights(stored, weights), [weights]
+            self._floats = weights.floats
+        else:
+            stored = open_stored_model(folder)
+            stored.files.fetch()
+            self._floats = stored.files
         refuse_classifier(stored.config)
-        stored.files.fetch()
         with quietly():
             # The config is not translated, so that it is read as the user's transformers reads it.
             self._model = model = Reference(stored, stored.config, [], device)
             self._live_name = live_namer(model.skeleton)
-        self.folder, self.manifest, self.dtype = folder, read_manifest(folder), model.facts.dtype
+        self.folder, self.manifest = folder, read_manifest(folder)
+        self.dtype = (
+            FLOAT_NAMES[main_dtype(self._floats.tensors)] if quantized else model.facts.dtype
+        )
         self._files, self._transposed = stored.files, transposed_weights(model.skeleton)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
 
     def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
-        return effective_precision([self._files])
+        return effective_precision([self._floats])
 
     def settings(self) -> Settings:
         own, model = self._model.facts, self._model
@@ -81,7 +97,8 @@ class MergedSubject(Subject):
                     [matrices], name, (), golden.facts.heads, name in self._transposed
                 )
                 if len(self._files.tensors[key := matrices.parts[name].tensor].shape) < 3:
-                    stored = replace(stored, name=key)
+                    coded_in = tuple(each for each in self.decoded if each.holds_codes(key))
+                    stored = replace(stored, name=key, coded_in=coded_in)
                 rows, reference = np.arange(len(stored.norms)), references.get(name)
                 shape = reference and (reference.entry.rows, reference.entry.width)
                 fits = shape == (len(rows), stored.width)
@@ -102,6 +119,24 @@ class MergedSubject(Subject):
         return found
 
     def run(self, golden: Golden, precision: str) -> SubjectOutput:
+        return self._run(self._model, golden, precision, "merged folder")
+
+    def run_with(
+        self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
+    ) -> SubjectOutput:
+        own, label = self._model, f"merged folder: {label}"
+        with quietly():
+            other = Reference(with_weights(own.base, ranks[0]), own.config, [], own.device)
+        return self._run(other, golden, precision, label, ranks[0])
+
+    def _run(
+        self,
+        source: Reference,
+        golden: Golden,
+        precision: str,
+        label: str,
+        weights: TensorSource | None = None,
+    ) -> SubjectOutput:
         prompts, recorder = golden.rows.prompts, recorder_for(golden)
         ids, switch = [prompt.ids for prompt in prompts], golden.facts.longrope_length
 
@@ -112,16 +147,20 @@ class MergedSubject(Subject):
 
         if golden.predates_its_family:
             plain = {"fold": None, "norms_add_one": False, "adopts_tanh_gelu": False}
-            self._model.facts = self._model.facts.model_copy(update=plain)
-        top_k = self._model.facts.experts_per_token
+            source.facts = source.facts.model_copy(update=plain)
+        top_k = source.facts.experts_per_token
         routes_alike = top_k == golden.facts.experts_per_token and self._holds_every_expert(golden)
         routing = Routing(top_k, golden.routing) if golden.routing and routes_alike else None
-        with quietly(), exact_alibi(self._model.config):
+        with quietly(), exact_alibi(source.config):
             # The reference's rounded run folds as a checkpoint does, so this run must fold alike.
-            model = self._model.rounded_to(precision if self._model.facts.folds else "float32")
-            score(model, recorder, switch, "merged folder: prompts", routing)
-            steps = [len(prompt.continuation) for prompt in prompts]
-            decode(model, ids, steps, follow, switch, "merged folder: decoding", routing)
+            model = source.rounded_to(precision if source.facts.folds else "float32")
+            if isinstance(weights, FP8Weights):  # one pass scores the continuations too
+                with rounding_activations(model, weights):
+                    score(model, recorder, switch, label)
+            else:
+                score(model, recorder, switch, f"{label}: prompts", routing)
+                steps = [len(prompt.continuation) for prompt in prompts]
+                decode(model, ids, steps, follow, switch, f"{label}: decoding", routing)
         place = "the CPU" if self._model.device == "cpu" else "the GPU"
         return SubjectOutput(recorder.trace(), place, list(map(len, ids)))
 

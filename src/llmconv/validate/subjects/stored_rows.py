@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.golden.sketch import Sketcher
 from llmconv.validate.golden.weights import ReferenceTensor, Sketch
 from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
@@ -21,6 +22,7 @@ class StoredMatrix:
     sketch: Sketch
     norms: Array  # [rows]: each row's length
     peaks: Array  # [rows]: each row's largest magnitude
+    coded_in: tuple[Decoded, ...] = ()  # its shards, if they hold it as codes and scales
 
 
 @dataclass(frozen=True)
@@ -78,4 +80,5 @@ def sketch_stored(
         peaks.append(torch.maximum(block.amax(dim=1), -block.amin(dim=1)))
     sizes = torch.cat(norms).numpy(), torch.cat(peaks).numpy()
     dtype = FLOAT_NAMES.get(info.dtype, "float32")
-    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketcher.sketch(), *sizes)
+    coded = tuple(s for s in shards if isinstance(s, Decoded) and s.holds_codes(name))
+    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketcher.sketch(), *sizes, coded)

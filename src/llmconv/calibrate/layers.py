@@ -1,0 +1,147 @@
+"""Runs every sample through one layer before the next, so that memory does not grow with depth."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor
+
+from llmconv.errors import InputError
+from llmconv.hf.live.loading import quietly, readable_config
+from llmconv.hf.live.streaming import StreamedModel, skeleton
+from llmconv.hf.live.structure import live_namer
+from llmconv.hf.live.weights import Weights
+from llmconv.hf.model import Model
+from llmconv.weights.source import TensorSource
+from llmconv.weights.statistics import InputStatistics, LayerStatistics
+from llmconv.weights.torch_io import read_tensor, require_device
+
+_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Wanted:
+    modules: Collection[str]  # within a layer: the linears whose inputs are measured
+    products: bool = False
+    cache: bool = False
+
+
+@dataclass
+class _Batch:
+    is_real: Tensor  # [samples, tokens]; False for padding
+    states: Tensor = field(default_factory=lambda: torch.empty(0))  # before the next layer
+    # By layer, all else that transformers passes to it: masks, rotary tables and so on.
+    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    cache_peak: float = 0.0
+
+
+def measure_layers(
+    model: Model, samples: Sequence[Sequence[int]], wanted: Wanted, device: str
+) -> Iterator[LayerStatistics]:
+    """Each layer's statistics, from float32 arithmetic."""
+    require_device(device)
+    with quietly():
+        module = skeleton(readable_config(model.config, model.config_label), model.config_label)
+        weights = _ModelWeights(model.weights, module)
+        live = StreamedModel(module, weights).stream(device)
+        batches = [_embedded(live, group, wanted.cache) for group in _grouped(samples)]
+    for number, layer in enumerate(live.layers):
+        statistics = LayerStatistics()
+        with quietly():
+            for batch in batches:
+                _run(layer, number, batch, wanted, statistics)
+        if not all(isfinite(inputs.peak) for inputs in statistics.inputs.values()):
+            raise InputError(
+                f"{model.folder.label} computes NaN or infinite values by layer {number}",
+                cause="the training run diverged, or a file is damaged",
+                fix="use an earlier checkpoint, or fetch the model again",
+            )
+        yield statistics
+
+
+class _ModelWeights(Weights):
+    def __init__(self, source: TensorSource, module: Any) -> None:
+        self._source = source
+        self._names = dict(
+            zip(map(live_namer(module), source.tensors), source.tensors, strict=True)
+        )
+
+    def read(self, name: str, rows: range) -> Tensor:
+        return read_tensor(self._source, self._names[name], rows).float()
+
+
+def _grouped(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+    """Samples of like length go together, to waste little on padding."""
+    group: list[Sequence[int]] = []
+    for sample in sorted(samples, key=len):
+        if group and (len(group) + 1) * len(sample) > _BATCH_TOKENS:
+            yield group
+            group = []
+        group.append(sample)
+    yield group
+
+
+class _Stop(Exception):
+    pass
+
+
+def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: bool) -> _Batch:
+    """Run the model with its layers switched off, and keep what each of them was given."""
+    length = max(map(len, samples))
+    # Padding on the right needs no mask: no earlier position can see it.
+    ids = torch.tensor([[*s, *[0] * (length - len(s))] for s in samples], device=live.device)
+    lengths = torch.tensor(list(map(len, samples)), device=live.device)
+    batch = _Batch(torch.arange(length, device=live.device) < lengths[:, None])
+
+    def capture(hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        if not batch.arguments:
+            batch.states = hidden_states
+        batch.arguments.append((arguments, keywords))
+        if len(batch.arguments) == len(live.layers):
+            raise _Stop
+        return batch.states
+
+    def see_cache(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        peaks = (part.abs().amax((1, 3))[batch.is_real].max() for part in (keys, values))
+        batch.cache_peak = float(max(peaks))
+        return keys, values
+
+    cache = transformers.DynamicCache()
+    cache.update = see_cache  # so it stays empty
+    caching = {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
+    with ExitStack() as patches, suppress(_Stop):
+        for layer in live.layers:
+            patches.enter_context(mock.patch.object(layer, "forward", capture))
+        live.module(input_ids=ids, attention_mask=torch.ones_like(ids), **caching)
+    return batch
+
+
+def _run(layer: Any, number: int, batch: _Batch, wanted: Wanted, found: LayerStatistics) -> None:
+    seen: list[tuple[Tensor, InputStatistics]] = []
+
+    def measure(name: str, _: Any, arguments: tuple[Tensor, ...]) -> None:
+        for earlier, statistics in seen:
+            if earlier is arguments[0]:
+                found.inputs[name] = statistics
+                return
+        statistics = found.inputs.setdefault(name, InputStatistics())
+        seen.append((arguments[0], statistics))
+        x = arguments[0].flatten(0, -2)[batch.is_real.flatten()]
+        statistics.peak = max(float(x.abs().max()), statistics.peak)  # this order keeps a NaN
+        if wanted.products:
+            statistics.add_products(x)
+
+    with ExitStack() as hooks:
+        for name in wanted.modules:
+            hook = partial(measure, name)
+            hooks.enter_context(layer.get_submodule(name).register_forward_pre_hook(hook))
+        arguments, keywords = batch.arguments[number]
+        output = layer(batch.states, *arguments, **keywords)
+    batch.states = output[0] if isinstance(output, tuple | list) else output
+    found.cache_peak = max(found.cache_peak, batch.cache_peak)

@@ -1,0 +1,83 @@
+"""The quantization flags of NVIDIA's convert_checkpoint.py and quantize.py, as ours."""
+
+import re
+from collections.abc import Sequence
+from itertools import combinations
+
+from llmconv.errors import InputError
+
+_SWITCHES = {
+    "--use-weight-only": ("--quantize", "int8"),
+    "--use-fp8": ("--quantize", "fp8"),
+    "--fp8-kv-cache": ("--kv-cache-dtype", "fp8"),
+}
+_RENAMED = {
+    "--qformat": "--quantize",
+    "--weight-only-precision": "--quantize",
+    "--awq-block-size": "--group-size",
+}
+_FORMATS = {"int8_wo": "int8", "int4_awq": "int4", "fp8": "fp8", "int8": "int8", "full_prec": ""}
+_NOT_WRITTEN = re.compile(
+    r"-sq|--(disable-weight-only-quant-plugin|smoothquant|per-channel|per-token|int8-kv-cache|"
+    r"(\w+-)?quant-ckpt-path|use-(fp8-rowwise|nvfp4|qserve|meta-fp8-rowwise-recipe|int4-awq))"
+)
+_CALIBRATION = re.compile(r"--calib-[\w-]+")
+
+
+def in_our_spelling(arguments: Sequence[str]) -> list[str]:
+    """Schemes that llmconv does not write are refused, with the nearest one that it does."""
+    kept, chosen, words = [], dict[str, tuple[str, str]](), list(arguments)
+    while words:
+        word = words.pop(0)
+        spelled, equals, value = word.partition("=")
+        flag = spelled.replace("_", "-")
+        if flag in _RENAMED or flag in ("--quantize", "--kv-cache-dtype", "--group-size"):
+            if not equals and not words:
+                raise InputError(f"{spelled} needs a value", fix="llmconv convert --help")
+            value = value if equals else words.pop(0)
+            chosen[flag] = _RENAMED.get(flag, flag), _our_value(flag, value, f"{spelled} {value}")
+        elif flag in _SWITCHES:
+            chosen[flag] = _SWITCHES[flag]
+        elif _NOT_WRITTEN.fullmatch(flag):
+            raise _not_written(spelled)
+        elif _CALIBRATION.fullmatch(flag):
+            raise InputError(
+                f"{spelled} is for NVIDIA's calibration, which fetches a data set",
+                fix="leave it out, and put samples in a file for --calibration",
+            )
+        elif flag != "--per-group":  # int4 always has groups
+            kept.append(word)
+    if "--weight-only-precision" in chosen:  # NVIDIA's script reads it only with the switch
+        precision = chosen.pop("--weight-only-precision")
+        chosen |= {"--use-weight-only": precision} if "--use-weight-only" in chosen else {}
+    if ("--quantize", "int4") not in chosen.values():  # quantize.py ignores it for the others
+        chosen.pop("--awq-block-size", None)
+    for (first, one), (second, other) in combinations(chosen.items(), 2):
+        if one[0] == other[0] and one != other:
+            raise InputError(f"{first} and {second} ask for different things", fix="keep one")
+    return kept + [word for pair in chosen.values() if pair[1] for word in pair]
+
+
+def _our_value(flag: str, value: str, asked: str) -> str:
+    if flag == "--kv-cache-dtype" and value == "int8":
+        raise _not_written(f"an {value} KV cache")
+    if _RENAMED.get(flag, flag) != "--quantize" or (flag, value) == ("--quantize", "int4"):
+        return value
+    if value not in _FORMATS:
+        raise _not_written(asked, value)
+    return _FORMATS[value]
+
+
+def _not_written(asked: str, scheme: str = "") -> InputError:
+    scheme = (scheme or asked).lower()
+    if "kv" in scheme:
+        nearest = "--kv-cache-dtype fp8"
+    elif re.search("4|gptq|awq|qserve|ckpt", scheme):
+        nearest = "--quantize int4, which rounds the float model's weights in groups, with GPTQ"
+    elif re.search("fp8|sq|smooth|per.|w8a8", scheme):
+        nearest = "--quantize fp8, which rounds activations too; or on an Ampere GPU, int8"
+    else:
+        nearest = "--quantize int8"
+    return InputError(
+        f"llmconv does not write the scheme that {asked} asks for", fix=f"the nearest is {nearest}"
+    )

@@ -1,0 +1,1 @@
+"""From float matrices to codes and scales. The decoders are written apart, in the executor."""

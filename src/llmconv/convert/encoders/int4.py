@@ -1,0 +1,102 @@
+"""INT4 in groups, rounded so that a layer's outputs change least.
+
+This is GPTQ (Frantar et al., 2022) in the form that QuIP calls LDLQ, which needs no inverse:
+
+1. Give each group of inputs a scale, searching for how much of its largest weight to clip.
+2. Round the inputs' columns one after another, the most active first. The groups stay where they
+   are, so the order leaves no trace in the checkpoint.
+3. Before rounding a column, add to it what best cancels the errors made so far, given how the
+   inputs were correlated during calibration.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from llmconv.weights.source import Array
+from llmconv.weights.statistics import InputStatistics
+from llmconv.weights.torch_io import row_blocks
+
+_LOWEST, _HIGHEST = -8, 7
+_DAMPING = 0.1  # of the mean input's energy; few samples would otherwise be fitted too closely
+_CLIPS = (1, 0.94, 0.88, 0.83, 0.78, 0.73, 0.68)  # the scales to try, as shares of the widest
+_MOST_CORRECTION = 1.0  # in steps, so that every value stays near the weight that it stands for
+_COLUMNS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Feedback:
+    order: Tensor  # of the columns
+    shares: Tensor  # [i, j], in that order: how much of column j's error a later column i takes on
+    importance: Tensor  # by column: what its error costs, once later columns have made up for it
+
+
+def feedback_from(statistics: InputStatistics) -> Feedback:
+    products, statistics.products = statistics.products, None
+    assert products is not None
+    energy = products.diagonal().clone()
+    # Cholesky's first column depends on no other, and so is the one to round last.
+    backwards = energy.argsort(stable=True)
+    reordered = torch.empty_like(products)
+    for rows in row_blocks(products.shape):
+        block = slice(rows.start, rows.stop)
+        reordered[block] = products[backwards[block]][:, backwards]
+    del products
+    reordered.diagonal().add_(_DAMPING * float(energy.mean()) or 1.0)
+    factor = torch.linalg.cholesky(reordered)
+    del reordered
+    pivots, order = factor.diagonal().clone(), backwards.flip(0)
+    importance = torch.empty_like(energy).index_copy_(0, backwards, pivots.square())
+    return Feedback(order, factor.div_(pivots).T.flip(0, 1), importance)
+
+
+def encode(
+    matrix: Array, feedback: Feedback, group_size: int, dtype: torch.dtype
+) -> tuple[Array, Array]:
+    """The codes of [outputs, inputs], and their scales of [outputs, groups]."""
+    weights = torch.from_numpy(matrix).to(feedback.order.device)
+    blocks = (weights[rows.start : rows.stop] for rows in row_blocks(matrix.shape))
+    scales = torch.cat([_scales(b, feedback.importance, group_size, dtype) for b in blocks])
+    codes = _round_in_turn(weights, scales, feedback, group_size)
+    return codes.cpu().numpy(), scales.cpu().numpy()
+
+
+def packed(codes: Array) -> Array:
+    """Output 2i is the low nibble of row i, and output 2i + 1 the high one."""
+    return (codes[0::2] & 15) | (codes[1::2] << 4)
+
+
+def _scales(weights: Tensor, importance: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
+    groups = weights.unflatten(1, (-1, group_size))
+    importance = importance.view(-1, group_size)
+    widest = torch.maximum(groups.amax(-1) / _HIGHEST, groups.amin(-1) / _LOWEST)
+    # An engine rounds the scales to the model's dtype, so only such values are tried.
+    smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps if dtype == torch.float16 else 1e-30
+    tried = torch.stack([(widest * clip).clamp_min(smallest).to(dtype).float() for clip in _CLIPS])
+
+    def cost(scales: Tensor) -> Tensor:
+        steps = groups / scales[..., None]
+        errors: Tensor = steps.round().clamp_(_LOWEST, _HIGHEST).sub_(steps)
+        return errors.square_().mul_(importance).sum(-1).mul_((scales / tried[0]).square())
+
+    best = torch.stack([cost(scales) for scales in tried]).min(0, keepdim=True).indices
+    return tried.gather(0, best)[0].to(dtype).float()
+
+
+def _round_in_turn(weights: Tensor, scales: Tensor, feedback: Feedback, group_size: int) -> Tensor:
+    # A row for each column, in their order. It holds the weights, and then their rounding errors.
+    errors = weights.T[feedback.order].contiguous()
+    codes = torch.empty_like(errors, dtype=torch.int8)
+    scales_by_group = scales.T.contiguous()
+    for start in range(0, len(errors), _COLUMNS_AT_ONCE):
+        block = slice(start, start + _COLUMNS_AT_ONCE)
+        steps = scales_by_group[feedback.order[block] // group_size]
+        corrections = feedback.shares[block, :start] @ errors[:start]
+        own, shares = errors[block], feedback.shares[block, block].contiguous()
+        for index, (column, step, code) in enumerate(zip(own, steps, corrections, strict=True)):
+            code.addmv_(own[:index].T, shares[index, :index])
+            code.div_(step).clamp_(-_MOST_CORRECTION, _MOST_CORRECTION).addcdiv_(column, step)
+            column.addcmul_(code.round_().clamp_(_LOWEST, _HIGHEST), step, value=-1)
+        codes[feedback.order[block]] = corrections.to(torch.int8)
+    return codes.T.contiguous()

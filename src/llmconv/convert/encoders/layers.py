@@ -1,0 +1,116 @@
+"""Encodes a planned checkpoint's matrices, a layer at a time.
+
+A matrix is joined from its ranks' shards, encoded whole, and split again. So FP8's scale is the
+unsplit matrix's, and an INT4 error on one rank can be made up for on another.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from llmconv.convert.encoders import int4
+from llmconv.convert.layouts import stage_layers
+from llmconv.convert.plan import Plan, output_of
+from llmconv.convert.rules import Linear, ShardContext
+from llmconv.convert.schemes import KV_SCALE, quantized_linears
+from llmconv.weights import fp8
+from llmconv.weights.floats import widen
+from llmconv.weights.layout import read_spans
+from llmconv.weights.source import FLOAT_CODES, Array, TensorSource
+from llmconv.weights.statistics import InputStatistics, LayerStatistics
+
+_FUSED = ("mlp.fc", "mlp.gate")  # by the builder, which would round the smaller scale's again
+
+
+@dataclass(frozen=True)
+class Encoded:
+    rank: int
+    name: str
+    values: Array
+
+
+def encode_layers(
+    plan: Plan, source: TensorSource, statistics: Iterable[LayerStatistics]
+) -> Iterator[list[Encoded]]:
+    """For each layer, the tensors that its plan has no spans for. `source` is the plan's."""
+    layout, linears = plan.layout, quantized_linears(plan.spec)
+    places = (
+        (stage, index, number)
+        for stage in range(layout.pp_size)
+        for index, number in enumerate(stage_layers(plan.spec.sizes.layers, layout.pp_size, stage))
+    )
+    for (stage, index, number), measured in zip(places, statistics, strict=True):
+        layer = _Layer(plan, source, number, linears, measured)
+        yield [
+            Encoded(stage * layout.tp_size + rank, f"transformer.layers.{index}.{name}", values)
+            for name, by_rank in layer.tensors()
+            for rank, values in enumerate(by_rank)
+        ]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    plan: Plan
+    source: TensorSource
+    number: int
+    linears: dict[str, Linear]
+    statistics: LayerStatistics
+
+    def tensors(self) -> Iterator[tuple[str, list[Array]]]:
+        """Each tensor's name within the layer, and its values on each rank."""
+        scheme = self.plan.scheme
+        if scheme.stores_codes:
+            yield from self._int4(scheme.group_size) if scheme.group_size else self._fp8()
+        if scheme.kv_cache:
+            yield KV_SCALE, self._on_every_rank(fp8.cache_scale_for(self.statistics.cache_peak))
+
+    def _fp8(self) -> Iterator[tuple[str, list[Array]]]:
+        fused = [name for name in _FUSED if name in self.linears]
+        for names in (fused, *([name] for name in self.linears if name not in fused)):
+            matrices = {name: self._matrix(name) for name in names}
+            peak = max(fp8.peak_of(matrix, self._label(name)) for name, matrix in matrices.items())
+            scale = fp8.scale_for(peak, self.plan.dtype)
+            for name in names:
+                input_scale = fp8.scale_for(self._inputs[name].peak, self.plan.dtype)
+                yield f"{name}.weight", self._split(name, fp8.encode(matrices.pop(name), scale))
+                yield f"{name}.weights_scaling_factor", self._on_every_rank(scale)
+                yield f"{name}.activation_scaling_factor", self._on_every_rank(input_scale)
+
+    def _int4(self, group_size: int) -> Iterator[tuple[str, list[Array]]]:
+        dtype = getattr(torch, self.plan.dtype)
+        for inputs in dict.fromkeys(self._inputs.values()):
+            feedback = int4.feedback_from(inputs)
+            for name in (name for name in self.linears if self._inputs[name] is inputs):
+                fp8.peak_of(matrix := self._matrix(name), self._label(name))
+                codes, scales = int4.encode(matrix, feedback, group_size, dtype)
+                yield f"{name}.weight", list(map(int4.packed, self._split(name, codes)))
+                yield f"{name}.weights_scaling_factor", self._split(name, scales)
+            del feedback
+
+    @cached_property
+    def _inputs(self) -> dict[str, InputStatistics]:
+        sizes, measured = self.plan.spec.sizes, self.statistics.inputs
+        return {name: measured[rule.module_names(sizes)[0]] for name, rule in self.linears.items()}
+
+    def _matrix(self, name: str) -> Array:
+        """[outputs, inputs] in float32, with a copy of a KV head for each rank that holds it."""
+        spec, layout, rule = self.plan.spec, self.plan.layout, self.linears[name]
+        prefix, code = f"{spec.layer_prefix}.{self.number}.", FLOAT_CODES[self.plan.dtype]
+        shards = [
+            read_spans(output_of(rule.shard(context, "weight"), code), self.source)
+            for rank in range(layout.tp_size)
+            for context in [ShardContext(spec.sizes, prefix, self.number, layout, rank)]
+        ]
+        return widen(np.concatenate(shards, rule.split_axis), code)
+
+    def _split(self, name: str, whole: Array) -> list[Array]:
+        return np.split(whole, self.plan.layout.tp_size, self.linears[name].split_axis)
+
+    def _on_every_rank(self, values: Array) -> list[Array]:
+        return [values] * self.plan.layout.tp_size
+
+    def _label(self, name: str) -> str:
+        return f"{self.plan.spec.layer_prefix}.{self.number}.{self.linears[name].module}"

@@ -1,0 +1,29 @@
+"""A planned checkpoint of one rank that is computed as it is read, and never written."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from llmconv.convert.plan import Plan
+from llmconv.weights.layout import read_spans
+from llmconv.weights.source import Array, TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.convert.encoders.layers import Encoded
+
+
+class PlannedRank(TensorSource):
+    """Only one layer's codes are held, so the layers must be read once, and in order."""
+
+    def __init__(self, plan: Plan, source: TensorSource, layers: Iterator[list["Encoded"]]) -> None:
+        (self._file,) = plan.files
+        self._source, self._layers = source, layers
+        self._encoded: dict[str, Array] = {}
+        self.tensors = {name: tensor.info for name, tensor in self._file.tensors.items()}
+
+    def read(self, name: str, rows: range) -> Array:
+        tensor = self._file.tensors[name]
+        if tensor.spans or name.endswith(".bias"):  # a bias may be all zeros
+            return read_spans(tensor, self._source, rows)
+        while name not in self._encoded:
+            self._encoded = {item.name: item.values for item in next(self._layers)}
+        return self._encoded[name].reshape(-1, tensor.info.columns)[rows.start : rows.stop]

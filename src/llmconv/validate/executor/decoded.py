@@ -1,0 +1,62 @@
+"""What every quantized subject's tensors look like once their codes are decoded."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from llmconv.validate.executor.rounding import StaticScale
+from llmconv.weights.source import FLOAT_NAMES, Array, Renamed, TensorInfo, TensorSource
+from llmconv.weights.torch_io import read_tensor
+
+
+class Decoded(TensorSource):
+    """A float model's tensors. Those in `matrices` read as what the engine multiplies by."""
+
+    in_groups = False  # other schemes always round to the nearest code; these may choose another
+
+    def __init__(
+        self, stored: TensorSource, matrices: Mapping[str, tuple[int, ...]], scales: set[str]
+    ) -> None:
+        self.stored, self.matrices = stored, frozenset(matrices)
+        self.static_scales: dict[str, StaticScale] = {}  # by the module whose values they scale
+        self.tensors = {name: info for name, info in stored.tensors.items() if name not in scales}
+        self.tensors |= {name: TensorInfo("F32", shape) for name, shape in matrices.items()}
+
+    def read(self, name: str, rows: range) -> Array:
+        if name not in self.matrices:
+            return self.stored.read(name, rows)
+        return self.decode(name.removesuffix(".weight"), rows).numpy()
+
+    def holds_codes(self, name: str) -> bool:
+        """False also for a float matrix that the loader will quantize."""
+        return name in self.matrices and self.stored.tensors[name].dtype not in FLOAT_NAMES
+
+    @property
+    def floats(self) -> TensorSource:
+        """The tensors that are stored as floats, and unchanged."""
+        return Renamed(self.stored, {n: n for n in self.tensors if not self.holds_codes(n)})
+
+    @abstractmethod
+    def decode(self, module: str, rows: range) -> Tensor: ...
+
+    @abstractmethod
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        """The distance between codes at each of these weights, if the scheme had scaled them."""
+
+    def rounded(self, module: str, x: Tensor) -> Tensor:
+        """A linear's input, or attention's keys or values, as the engine holds them."""
+        return self.static_scales[module](x) if module in self.static_scales else x
+
+    def whole(self, name: str) -> Tensor:
+        return read_tensor(self.stored, name).float()
+
+    def fp8_codes(self, module: str, rows: range) -> Tensor:
+        return read_tensor(self.stored, f"{module}.weight", rows).view(torch.float8_e4m3fn).float()
+
+
+def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
+    """e4m3 has eight codes from each power of two to the next, down to 2**-6."""
+    exponents = torch.frexp((weights / scale).abs().clamp(2**-6, 448)).exponent
+    return torch.exp2(exponents - 4.0) * scale.abs()

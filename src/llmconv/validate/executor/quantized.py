@@ -1,0 +1,142 @@
+"""One rank of a quantized checkpoint, as TensorRT-LLM loads and computes it."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.quantization import (
+    GROUPWISE,
+    PREQUANT,
+    ROWWISE,
+    WEIGHT_ONLY_BITS,
+    is_quantized_matrix,
+)
+from llmconv.validate.executor import kernel_layouts
+from llmconv.validate.executor.decoded import Decoded, fp8_steps
+from llmconv.validate.executor.rounding import StaticScale, to_fp8
+from llmconv.weights.torch_io import read_tensor
+
+_SMALLEST_ROWWISE_SCALE = 1 / (448 * 512)
+
+
+def decoded_rank(checkpoint: Checkpoint, rank: int) -> Decoded:
+    kinds: dict[str, Callable[[Checkpoint, int], Decoded]]
+    kinds = {"FP8": _StaticFP8, ROWWISE: _RowwiseFP8, GROUPWISE: _Groupwise}
+    return kinds.get(checkpoint.config.quantization.quant_algo or "", _WeightOnly)(checkpoint, rank)
+
+
+class _Rank(Decoded):
+    def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
+        self.config, self.settings = checkpoint.config, checkpoint.config.quantization
+        floats = checkpoint.float_tensors(rank)
+        quantized = filter(is_quantized_matrix, floats if self.settings.quant_algo else ())
+        scales = checkpoint.expected_tensors(rank).keys() - floats.keys()
+        super().__init__(checkpoint.ranks[rank], {n: floats[n].shape for n in quantized}, scales)
+        first = self.config.layers_of_stage(rank // self.config.mapping.tp_size).start
+        kinds = {
+            "activation_scaling_factor": "FP8",
+            "kv_cache_scaling_factor": self.settings.kv_cache_quant_algo,
+        }
+        for name in sorted(scales):
+            module, _, role = name.rpartition(".")
+            if kind := kinds.get(role):
+                layer, label = first + int(name.split(".")[2]), f"{name} on rank {rank}"
+                self.static_scales[module] = StaticScale(
+                    label, layer, kind, partial(self.whole, name), role.startswith("kv")
+                )
+
+    def in_dtype(self, scales: Tensor) -> Tensor:
+        return scales.to(getattr(torch, self.config.dtype)).float()
+
+    def rows_of(self, name: str, rows: range) -> Tensor:
+        return read_tensor(self.stored, name, rows).float()
+
+
+class _StaticFP8(_Rank):
+    def decode(self, module: str, rows: range) -> Tensor:
+        return self.fp8_codes(module, rows) * self.whole(f"{module}.weights_scaling_factor")
+
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        return fp8_steps(weights, self.whole(f"{module}.weights_scaling_factor"))
+
+
+class _RowwiseFP8(_Rank):
+    def decode(self, module: str, rows: range) -> Tensor:
+        return self.fp8_codes(module, rows) * self.rows_of(f"{module}.per_channel_scale", rows)
+
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        # The scale may come from the whole row, and so from another rank's larger weights.
+        return fp8_steps(weights, 16 * _rowwise_scales(weights))
+
+    def rounded(self, module: str, x: Tensor) -> Tensor:
+        if f"{module}.weight" not in self.matrices:
+            return super().rounded(module, x)
+        x = x.clamp(*self.settings.clamp_val) if self.settings.clamp_val else x
+        return to_fp8(x, _rowwise_scales(x))
+
+
+def _rowwise_scales(x: Tensor) -> Tensor:
+    return (x.abs().amax(1, keepdim=True) / 448).clamp_min(_SMALLEST_ROWWISE_SCALE)
+
+
+class _Groupwise(_Rank):
+    """The input is multiplied by the prequant scales; here, the columns are instead."""
+
+    in_groups = True
+
+    def decode(self, module: str, rows: range) -> Tensor:
+        pairs = range(rows.start // 2, (rows.stop + 1) // 2)
+        both = read_tensor(self.stored, f"{module}.weight", pairs)
+        codes = torch.stack([(both << 4) >> 4, both >> 4], 1).flatten(0, 1)  # shifts keep the sign
+        codes = codes[rows.start % 2 :][: len(rows)].unflatten(1, (-1, self.settings.group_size))
+        scales = self.in_dtype(self.rows_of(f"{module}.weights_scaling_factor", rows))
+        weights: Tensor = codes * scales[..., None]
+        if self.settings.has_zero_point:
+            weights += self.whole(f"{module}.zero").T[rows.start : rows.stop, :, None]
+        return weights.flatten(1).mul_(self._prequant(module))
+
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        prequant, size = self._prequant(module).abs(), self.settings.group_size
+        largest: Tensor = (weights / prequant).abs().unflatten(1, (-1, size)).amax(-1)
+        return (largest / 7).repeat_interleave(size, 1).mul_(prequant)
+
+    def _prequant(self, module: str) -> Tensor:
+        name = f"{module}.{PREQUANT}"
+        is_used = self.settings.pre_quant_scale and name in self.stored.tensors
+        return self.whole(name) if is_used else torch.ones(1)
+
+
+class _WeightOnly(_Rank):
+    """With float weights, it rounds them as the loader would. Without any scheme, it has none."""
+
+    def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
+        super().__init__(checkpoint, rank)
+        self._bits = WEIGHT_ONLY_BITS.get(self.settings.quant_algo or "", 8)
+        self._half = 1 << (self._bits - 1)
+        self._codes = lru_cache(maxsize=1)(self._stored_codes)
+
+    def decode(self, module: str, rows: range) -> Tensor:
+        if self.stored.tensors[f"{module}.weight"].dtype == "I8":
+            scales = self.rows_of(f"{module}.per_channel_scale", rows)
+            return self._codes(module)[rows.start : rows.stop] * scales
+        weights = self.rows_of(f"{module}.weight", rows)
+        scales = weights.abs().amax(1, keepdim=True) / self._half
+        codes = (weights / scales).nan_to_num_(0)  # a row of zeros stays one
+        codes = (codes.double().abs() + 0.5).floor().float().copysign(codes)  # halves go outwards
+        return codes.clamp_(-self._half, self._half - 1).mul_(self.in_dtype(scales))
+
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        # The largest positive weight lies a whole step beyond the last code.
+        step = weights.abs().amax(1, keepdim=True) / self._half
+        return step * (1 + (weights > (self._half - 1) * step))
+
+    def _stored_codes(self, module: str) -> Tensor:
+        stored = read_tensor(self.stored, f"{module}.weight")
+        if self.config.other("disable_weight_only_quant_plugin") and self._bits == 8:
+            return stored.T
+        return kernel_layouts.read_codes(
+            stored, self._bits, kernel_layouts.of(self.stored, self._bits)
+        )

@@ -1,0 +1,51 @@
+"""Rounds activations as an engine does, and keeps count of how well they fit their scales."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+LARGEST_CODE = {"FP8": 448, "INT8": 127}
+_ONE_STEP = 1 + 1 / 16  # clamping by less than this is no worse than rounding
+
+
+def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    return (x / scale).clamp_(-448, 448).to(torch.float8_e4m3fn).float().mul_(scale)
+
+
+@dataclass
+class StaticScale:
+    """A scale that was fixed by calibration, and what has gone through it since."""
+
+    name: str
+    layer: int
+    kind: str  # FP8 or INT8
+    read: Callable[[], Tensor]  # called when it is first needed
+    of_cache: bool = False
+    peak: float = 0
+    tokens: int = 0
+    saturated_tokens: int = 0
+    energy: float = 0
+    clipped_energy: float = 0
+
+    @cached_property
+    def scale(self) -> Tensor:
+        return self.read()
+
+    @property
+    def limit(self) -> float:
+        return float(self.scale) * LARGEST_CODE[self.kind]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x is [tokens, ...]."""
+        sizes = x.abs().flatten(1)
+        peaks = sizes.amax(1)
+        self.peak, self.tokens = max(self.peak, float(peaks.max())), self.tokens + len(x)
+        self.saturated_tokens += int((peaks > _ONE_STEP * self.limit).sum())
+        self.energy += float(torch.linalg.vector_norm(sizes)) ** 2
+        self.clipped_energy += float(torch.linalg.vector_norm(sizes.sub_(self.limit).relu_())) ** 2
+        if self.kind == "FP8":
+            return to_fp8(x, self.scale)
+        return (x / self.scale).round_().clamp_(-128, 127).mul_(self.scale)

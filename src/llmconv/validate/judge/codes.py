@@ -1,0 +1,183 @@
+"""Holds a quantized matrix's codes times scales against the reference's weights.
+
+Errors are measured in steps, the distance between neighbouring codes. A step is worked out from
+the weights themselves, so that a scale which is too large cannot excuse its own error.
+
+- A golden file has two numbers for each row: its sketch and its length. Their errors must be as
+  small as rounding makes them, row by row and on average.
+- A live reference has every value. Rounded to the nearest code, each is within half a step.
+
+GPTQ and its kin choose other codes on purpose, and clip the largest weights. A checkpoint whose
+typical matrix shows that is given the wider limits.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmconv.events import task
+from llmconv.results import WeightFault
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.weights import ReferenceTensor
+from llmconv.validate.judge.adapter import AdapterShare, Evidence, shares_under_noise
+from llmconv.validate.judge.weights import fault_in
+from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix
+from llmconv.weights.source import Array
+from llmconv.weights.torch_io import row_blocks
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
+
+_SIGMAS = 7
+_16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the way
+
+
+@dataclass(frozen=True)
+class _Limits:
+    steps: float  # of any one value's error
+    clipped: float  # the share of a weight that may be cut off besides
+    spread: float  # of the errors, as a multiple of nearest rounding's
+    bias: float  # by which a whole matrix may be scaled
+
+
+_NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
+_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.03)
+
+
+@dataclass(frozen=True)
+class CodeComparison:
+    faults: list[WeightFault]
+    shares: list[AdapterShare]
+    hides_adapter: bool  # the adapter changes these matrices, by less than their noise can show
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """One pairing's rows. Each array has a value for each."""
+
+    pairing: Pairing
+    noise: Array  # of the sketch, under nearest rounding
+    length_noise: Array
+    length_errors: Array  # zeros where the golden file has no lengths
+    beyond: dict[_Limits, Array]  # whether any value is outside these limits; empty without values
+    evidence: Evidence | None
+
+
+def compare_codes(
+    golden: Golden, pairings: Sequence[Pairing], reference: "ReferenceRows | None"
+) -> CodeComparison:
+    coded = [pairing for pairing in pairings if pairing.stored.coded_in]
+    plain = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+    measured = []
+    with task("comparing the codes", len(coded)) as advance:
+        for pairing in coded:
+            unfolded = pairing.reference and plain[pairing.reference.entry.name]
+            measured.append(_measure(pairing, unfolded, reference))
+            advance(1)
+    limits = _COMPENSATED if _is_compensated(measured) else _NEAREST
+    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
+    for rows in measured:
+        if (mask := _wrong(rows, limits)).any():
+            wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows.pairing, mask))
+    evidence = [rows.evidence for rows in measured if rows.evidence]
+    shares = shares_under_noise(evidence, limits.bias)
+    return CodeComparison(
+        list(map(fault_in, wrong.values())), shares, bool(evidence) and not shares
+    )
+
+
+def _is_compensated(measured: Sequence[_Rows]) -> bool:
+    if not measured or not measured[0].pairing.stored.coded_in[0].in_groups:
+        return False
+    if not measured[0].beyond:
+        return True  # sketches cannot tell
+    return bool(np.median([rows.beyond[_NEAREST].mean() for rows in measured]) > 0.1)
+
+
+def _wrong(rows: _Rows, limits: _Limits) -> Array:
+    pairing, count = rows.pairing, len(rows.pairing.rows)
+    lengths = pairing.stored.norms[pairing.rows] + 1e-30
+    with np.errstate(all="ignore"):
+        scores = np.abs(pairing.errors("float32")) / (limits.spread * rows.noise)
+        stretch, chance = rows.length_errors / lengths, limits.spread * rows.length_noise / lengths
+        swelling = np.square(limits.spread * rows.noise / lengths) / 2  # noise lengthens a row
+        longest = _SIGMAS * chance + swelling + _16_BITS + 1.5 * limits.clipped
+        wrong = ~(scores <= _SIGMAS + 4 * limits.clipped) | ~(np.abs(stretch) <= longest)
+        wrong |= rows.beyond.get(limits, False)
+        if wrong.mean() > 0.25:
+            return np.ones(count, bool)
+        # Errors that no single row can prove show in all of them together.
+        typical, usual_chance = np.median(stretch), np.median(chance)
+        lean = limits.bias + np.median(swelling) + _SIGMAS * usual_chance / count**0.5
+        is_noisy = np.square(scores[~wrong]).mean() > 1 + 8 * (2 / count) ** 0.5
+        is_uneven = np.median(np.abs(stretch - typical)) > 1.5 * usual_chance + limits.bias / 3
+    return np.ones(count, bool) if is_noisy or is_uneven or abs(typical) > lean else wrong
+
+
+def _measure(
+    pairing: Pairing, plain: ReferenceTensor | None, reference: "ReferenceRows | None"
+) -> _Rows:
+    """`plain` is the pairing's reference tensor, without any fold."""
+    stored, count = pairing.stored, len(pairing.rows)
+    noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
+    beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
+    for part, found in _blocks(pairing):
+        variance = _steps(stored, found).square() / 12 + (found * _16_BITS / 2).square()
+        noise[part] = variance.sum(1).sqrt().numpy()
+        length_noise[part] = (variance * found.square()).sum(1).sqrt().numpy()
+        if reference and plain and pairing.reference_rows is not None:
+            theirs = pairing.reference_rows[part]
+            expected = reference.merged(plain.entry, theirs) * pairing.factor
+            errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
+            excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
+            for limits, mask in beyond.items():
+                allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
+                mask[part] = ~(excess <= allowed).all(1).numpy()
+            if plain.entry.sampled:
+                change = expected - reference.bare(plain.entry, theirs) * pairing.factor
+                terms = (change, errors, errors.square() * change, expected)
+                sums += torch.stack([(term * change).sum() for term in terms])
+    lengths = stored.norms[pairing.rows].astype(np.float64)
+    expected_lengths = plain.sketch("float32").lengths if plain else None
+    length_errors = np.zeros(count)
+    if expected_lengths is not None:
+        length_errors = lengths - pairing.factor * expected_lengths[pairing.reference_rows]
+        length_errors[np.abs(length_errors) < 1e-6 * expected_lengths.max()] = 0
+    noise += 1e-6 * np.abs(pairing.expected("float32")).max() + 1e-30
+    evidence = None
+    if plain and plain.entry.sampled:
+        totals = sums.tolist() if reference else _sums_over_samples(pairing, plain, noise)
+        evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
+    return _Rows(pairing, noise, length_noise / (lengths + 1e-30), length_errors, beyond, evidence)
+
+
+def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:
+    """Evidence from the sketches of the rows that the adapter changes most."""
+    assert pairing.reference_rows is not None
+    _, ours, kept = np.intersect1d(pairing.reference_rows, plain.sampled_rows, return_indices=True)
+    expected, errors = pairing.expected("float32")[ours], pairing.errors("float32")[ours]
+    change = expected - pairing.factor * plain.base_samples["float32"][kept]
+    terms = (change, errors, np.square(noise[ours]) * change, expected)
+    return [float(term @ change) for term in terms]
+
+
+def _blocks(pairing: Pairing) -> Iterator[tuple[Array, Tensor]]:
+    """Places among the pairing's rows, and the decoded values of those rows."""
+    stored = pairing.stored
+    for block in row_blocks((len(stored.norms), stored.width)):
+        part = np.flatnonzero((pairing.rows >= block.start) & (pairing.rows < block.stop))
+        if len(part):
+            rows = pairing.rows[part]
+            span, module = range(rows.min(), rows.max() + 1), stored.name.removesuffix(".weight")
+            values = torch.cat([shard.decode(module, span) for shard in stored.coded_in], 1)
+            yield part, values[torch.from_numpy(rows - span.start)]
+
+
+def _steps(stored: StoredMatrix, weights: Tensor) -> Tensor:
+    shards = zip(stored.coded_in, weights.chunk(len(stored.coded_in), 1), strict=True)
+    return torch.cat([s.steps(stored.name.removesuffix(".weight"), part) for s, part in shards], 1)

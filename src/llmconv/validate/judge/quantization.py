@@ -1,0 +1,169 @@
+"""A quantized subject answers two questions apart: is it faithful, and what does it cost?
+
+Its logits alone cannot tell a fault from honest loss. So it is run twice on the CPU: with the
+engine's roundings, which gives the cost, and without them, for the usual checks.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llmconv.options import ValidateOptions
+from llmconv.results import QuantizationCost, ValidationResult
+from llmconv.text import figure
+from llmconv.trtllm.config import Quantization
+from llmconv.validate.executor.rounding import StaticScale
+from llmconv.validate.golden.measures import distance
+from llmconv.validate.golden.trace import Trace
+from llmconv.validate.judge.bounds import Bounds
+from llmconv.validate.judge.cost import default_budget
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.subjects.base import Subject, SubjectOutput
+from llmconv.validate.subjects.stand_ins import Dithered, Restored
+from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.weights.source import Array
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
+
+COST_CHECKS = ("quantization_kl", "quantization_top1")
+_MOST_SATURATED_TOKENS = 0.2
+_MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
+_MOST_HEADROOM = {"FP8": 32, "INT8": 8}  # a scale's limit, over the largest value that it met
+_ENGINE_FACTOR = 1.5  # on the simulation's KL
+_RECALIBRATE = "convert it again, with --calibration samples that are like these prompts"
+
+
+@dataclass(frozen=True)
+class Runs:
+    bounds: Bounds
+    judged: SubjectOutput  # the one that the bounds are for
+    simulated: SubjectOutput
+    is_restored: bool = False  # `judged` had the reference's weights, and so its adapter too
+
+
+def run_on_cpu(
+    bounds: Bounds,
+    subject: Subject,
+    precision: str,
+    pairings: Sequence[Pairing],
+    reference: "ReferenceRows | None",
+) -> Runs:
+    golden, ranks = bounds.golden, subject.decoded
+    simulated = subject.run_with(golden, precision, ranks, "simulating its quantization")
+    if not any(pairing.stored.coded_in for pairing in pairings):
+        return Runs(bounds, subject.run(golden, precision), simulated)
+    if reference:
+        restored = [Restored(rank, pairings, reference, precision) for rank in ranks]
+        label = "running with the reference's matrices"
+        return Runs(bounds, subject.run_with(golden, precision, restored, label), simulated, True)
+    # A golden file has no matrices, so the bounds must allow for the noise of rounding them.
+    other = subject.run_with(golden, precision, list(map(Dithered, ranks)), "measuring that noise")
+    noisy = _moved_alike(bounds.expected, simulated.trace, other.trace)
+    return Runs(replace(bounds, noisy=[*bounds.noisy, noisy], slack=1), simulated, simulated)
+
+
+def _moved_alike(trace: Trace, start: Trace, end: Trace) -> Trace:
+    def moved(part: str) -> Array:
+        return np.asarray(getattr(trace, part) + getattr(end, part) - getattr(start, part))
+
+    has_states = all(each.hidden is not None for each in (trace, start, end))
+    best = np.where(start.best == end.best, trace.best, trace.best + 1)
+    return Trace(moved("logits"), moved("rest"), best, moved("hidden") if has_states else None)
+
+
+@dataclass(frozen=True)
+class EngineBounds(Bounds):
+    """Its last noisy run is the simulation. Two FP8 runs differ by about as much as each costs, so
+    an engine is held to the simulation's distance from the float model, and not to its logits."""
+
+    def kl(self, rows: Array) -> float:
+        in_16_bits = Bounds(self.golden, self.expected, self.noisy[:-1], self.on_gpu).kl(rows)
+        kl = distance(self.expected, self.noisy[-1], self.golden.top).kl
+        mean = max(kl.mean(), kl[rows].mean()) + kl.max() / rows.sum()
+        return float(in_16_bits + _ENGINE_FACTOR * np.nan_to_num(mean, posinf=0))
+
+
+def engine_bounds(bounds: Bounds, simulated: Trace) -> Bounds:
+    return EngineBounds(bounds.golden, bounds.expected, [*bounds.noisy, simulated], on_gpu=True)
+
+
+def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
+    """A simulation can be an engine's yardstick only if its checkpoint is faithful."""
+    failed = [c for c in on_cpu.checks if not c.passed and c.name not in COST_CHECKS]
+    findings.at_most("checkpoint_faults", len(failed), 0)
+    for fix in on_cpu.fixes if failed else ():
+        findings.explain([f"In {on_cpu.subject_dir}: {cause}" for cause in on_cpu.causes], fix)
+    if on_cpu.quantization:
+        kl = figure(on_cpu.quantization.kl)
+        findings.notes.append(f"Simulated on the CPU, {on_cpu.subject_dir} costs a KL of {kl}.")
+
+
+def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None:
+    """Without a simulation, the 16-bit bounds on single logits would fail a right engine."""
+    given = {
+        "top1_agreement": options.min_top1,
+        "max_logit_error": options.max_logit_error,
+        "greedy_margin": options.max_logit_error,
+    }
+    unknown = [c.name for c in findings.checks if c.name in given and given[c.name] is None]
+    findings.checks = [check for check in findings.checks if check.name not in unknown]
+    findings.skip(*unknown, because="without its checkpoint, nothing says what to expect")
+    if not any(check.name in ("kl", "greedy_margin") for check in findings.checks):
+        findings.doubts.append(("It gave no logits to hold to --max-kl.", "restore its checkpoint"))
+
+
+def check_static_scales(subject: Subject, findings: Findings) -> list[tuple[int, str, str]]:
+    """Returns each wrong scale's layer, part and cause. Call it after the simulation."""
+    scales = [scale for rank in subject.decoded for scale in rank.static_scales.values()]
+    if not scales:
+        return []
+    scales.sort(key=lambda scale: (scale.layer, ".mlp." in scale.name))
+    wrong = [
+        (scale.layer, "mlp" if ".mlp." in scale.name else "attention", cause)
+        for scale in scales
+        for problem in _problems(scale)
+        for cause in [f"In layer {scale.layer}, {scale.name} {problem}."]
+    ]
+    findings.at_most("wrong_activation_scales", len(wrong), 0)
+    worst = max(scales, key=lambda scale: scale.saturated_tokens / max(1, scale.tokens))
+    if worst.saturated_tokens and not wrong:
+        findings.notes.append(
+            f"Activations saturate most in layer {worst.layer}: at {worst.name}, "
+            f"for {worst.saturated_tokens / worst.tokens:.1%} of the tokens."
+        )
+    return wrong
+
+
+def _problems(scale: StaticScale) -> Iterator[str]:
+    sizes = f"it covers up to {scale.limit:.3g}, and the values reach {scale.peak:.3g}"
+    share = scale.saturated_tokens / max(1, scale.tokens)
+    is_default = scale.of_cache and scale.kind == "FP8" and float(scale.scale) == 1
+    if not 0 < scale.limit < np.inf:
+        yield "is not a positive number"
+    elif share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
+        yield f"saturates for {share:.1%} of the tokens: {sizes}"
+    elif 0 < _MOST_HEADROOM[scale.kind] * scale.peak < scale.limit and not is_default:
+        yield f"is too large to be its own: {sizes}"
+
+
+def explain_scales(wrong: list[tuple[int, str, str]], findings: Findings) -> None:
+    findings.explain([cause for _, _, cause in wrong[:3]], _RECALIBRATE)
+
+
+def check_cost(
+    cost: QuantizationCost, settings: Quantization, options: ValidateOptions, findings: Findings
+) -> None:
+    was_faithful = not findings.failed
+    budget = default_budget(settings) if options.max_kl is None else options.max_kl
+    findings.at_most(COST_CHECKS[0], cost.kl, budget, "--max-kl")
+    if options.min_top1 is not None:
+        findings.at_least(COST_CHECKS[1], cost.top1_agreement, options.min_top1, "--min-top1")
+    if was_faithful and findings.failed:
+        findings.explain(
+            ["Nothing is wrong with it, but this scheme costs this model more than the budget."],
+            "choose a finer scheme with `llmconv compare`, calibrate on your own data, "
+            "or accept the cost with --max-kl",
+        )

@@ -1,0 +1,144 @@
+"""A Hugging Face folder with FP8 weights, in the form of NVIDIA's Model Optimizer."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from fnmatch import fnmatch
+from functools import partial
+from typing import Any, cast
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from llmconv.errors import InputError
+from llmconv.files.documents import parse_as
+from llmconv.files.folders import Folder
+from llmconv.hf.config import read_config
+from llmconv.hf.live.streaming import StreamedModel
+from llmconv.hf.live.structure import attention_of, name_of
+from llmconv.hf.names import layer_of
+from llmconv.hf.stored import StoredModel, weights_entry
+from llmconv.trtllm.config import Quantization
+from llmconv.validate.executor.decoded import Decoded, fp8_steps
+from llmconv.validate.executor.rounding import StaticScale, to_fp8
+from llmconv.weights.files import WeightFiles
+from llmconv.weights.source import FLOAT_NAMES, TensorSource
+
+_SETTINGS = "hf_quant_config.json"
+_SCALES = (".weight_scale", ".input_scale", ".k_scale", ".v_scale")
+
+
+class FP8Weights(Decoded):
+    def __init__(self, files: TensorSource, settings: Quantization) -> None:
+        coded = {n: info.shape for n, info in files.tensors.items() if info.dtype == "F8_E4M3"}
+        scales = {name for name in files.tensors if name.endswith(_SCALES)}
+        super().__init__(files, coded, scales)
+        self.has_cache = bool(settings.kv_cache_quant_algo)
+        for name in sorted(scales):
+            of_cache, read = name.endswith((".k_scale", ".v_scale")), partial(self.whole, name)
+            if name.endswith(".input_scale") or (of_cache and self.has_cache):
+                key = name if of_cache else name.removesuffix(".input_scale")
+                self.static_scales[key] = StaticScale(
+                    name, layer_of(name) or 0, "FP8", read, of_cache
+                )
+
+    def decode(self, module: str, rows: range) -> Tensor:
+        return self.fp8_codes(module, rows) * self.whole(f"{module}.weight_scale")
+
+    def steps(self, module: str, weights: Tensor) -> Tensor:
+        return fp8_steps(weights, self.whole(f"{module}.weight_scale"))
+
+    def rounded(self, module: str, x: Tensor) -> Tensor:
+        if module in self.static_scales:
+            return self.static_scales[module](x)
+        # Without a stored scale, a cache's is 1, and an input's is found at run time.
+        is_cache = module.endswith("_scale")
+        return to_fp8(x, torch.ones(()) if is_cache else x.abs().max().clamp_min(1e-30) / 448)
+
+
+def open_fp8_folder(folder: Folder) -> tuple[StoredModel, FP8Weights, Quantization] | None:
+    """None for a folder that does not claim to be in this form."""
+    inline = folder.optional_json("config.json").get("quantization_config")
+    inline = inline if isinstance(inline, dict) and inline.get("quant_method") == "modelopt" else {}
+    if _SETTINGS not in folder.names and not inline:
+        return None
+    stated = folder.optional_json(_SETTINGS).get("quantization") or {
+        "quant_algo": inline.get("quant_algo"),
+        "kv_cache_quant_algo": "FP8" if inline.get("kv_cache_scheme") else None,
+        "exclude_modules": inline.get("ignore"),
+    }
+    settings = parse_as(Quantization, stated, f"the quantization of {folder.label}")
+    if settings.quant_algo != "FP8" or settings.kv_cache_quant_algo not in (None, "FP8"):
+        raise InputError(
+            f"{folder.label} is quantized with {settings.quant_algo}, "
+            "and of such folders llmconv reads only static FP8",
+            fix="validate a TensorRT-LLM checkpoint in that scheme, or a server with --url",
+        )
+    config = {
+        k: v for k, v in read_config(folder, lambda _: None).items() if k != "quantization_config"
+    }
+    files = WeightFiles(folder, weights_entry(folder, config))
+    _check_tensors(folder, files, settings)
+    files.fetch()
+    return StoredModel(folder, config, files), FP8Weights(files, settings), settings
+
+
+def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:
+    return replace(stored, files=cast(WeightFiles, weights))  # a running model only reads them
+
+
+def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -> None:
+    """A loader goes by the settings alone, and would read codes as floats, or floats as codes."""
+    patterns = ["lm_head"] if settings.exclude_modules is None else settings.exclude_modules
+    for name, info in files.tensors.items():
+        module = name.removesuffix(".weight")
+        is_linear = len(info.shape) == 2 and (layer_of(name) is not None or module == "lm_head")
+        is_coded = is_linear and not any(fnmatch(module, pattern) for pattern in patterns)
+        scale = files.tensors.get(f"{module}.weight_scale")
+        if is_coded:
+            fits = info.dtype == "F8_E4M3" and scale is not None and scale.elements == 1
+        else:
+            fits = info.dtype in FLOAT_NAMES and (info.elements == 1 or not name.endswith(_SCALES))
+        if not fits or ".experts." in name:
+            raise InputError(
+                f"{folder.label} does not have the tensors of a dense model with its FP8 settings",
+                found=f"{name} is {info}"
+                + ("" if scale or not is_coded else ", with no weight_scale"),
+                fix="write it again with `llmconv merge --quantize fp8`",
+            )
+
+
+@contextmanager
+def rounding_activations(model: StreamedModel, weights: FP8Weights) -> Iterator[None]:
+    def round_input(module: str, _: Any, arguments: tuple[Tensor]) -> Tensor:
+        return weights.rounded(module, arguments[0].flatten(0, -2)).view_as(arguments[0])
+
+    def attend(original: Any, attention: Any, q: Tensor, *rest: Any, **named: Any) -> Any:
+        def cached(part: str, states: Tensor) -> Tensor:
+            by_token, name = states.transpose(1, 2), f"{names[attention]}.{part}_proj.{part}_scale"
+            return (
+                weights.rounded(name, by_token.flatten(0, 1)).view(by_token.shape).transpose(1, 2)
+            )
+
+        return original(
+            attention, q, cached("k", rest[0]), cached("v", rest[1]), *rest[2:], **named
+        )
+
+    attentions = list(filter(None, map(attention_of, model.layers)))
+    names = {attention: name_of(attention, model.module) for attention in attentions}
+    with ExitStack() as hooks:
+        for name, module in model.module.named_modules():
+            if weights.holds_codes(f"{name}.weight"):
+                hooks.enter_context(module.register_forward_pre_hook(partial(round_input, name)))
+        if weights.has_cache:
+            family = sys.modules[type(attentions[0]).__module__]
+            if not hasattr(family, "eager_attention_forward"):
+                raise InputError(
+                    "an FP8 cache cannot be simulated in this family's attention",
+                    fix="validate the running server with --url",
+                )
+            rounding = partial(attend, family.eager_attention_forward)
+            hooks.enter_context(mock.patch.object(family, "eager_attention_forward", rounding))
+        yield

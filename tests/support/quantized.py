@@ -1,0 +1,30 @@
+"""Models whose shapes every scheme takes, and a reading of codes that owes nothing to llmconv."""
+
+import json
+
+import torch
+
+from support.models import FAMILIES, make_model
+
+SAMPLES = torch.randint(3, 131, (6, 48), generator=torch.Generator().manual_seed(5)).tolist()
+
+
+def make_quantizable(folder, family="llama", **settings):
+    """Hidden 128, MLP 256 and heads of 32, with logits as mild as a trained model's."""
+    widths = {key: 256 for key in ("intermediate_size", "ffn_dim") if key in FAMILIES[family]}
+    widths |= {"intermediate_size": 512} if family == "gpt_neox" else {}
+    widths |= {"head_dim": 32} if "head_dim" in FAMILIES[family] else {}
+    widths |= {"num_attention_heads": 2} if family in ("falcon", "gpt_bigcode") else {}
+    return make_model(folder, family, std=0.07, **{"hidden_size": 128} | widths | settings)
+
+
+def write_samples(path, samples=SAMPLES):
+    path.write_text("\n".join(map(json.dumps, samples)))
+    return path
+
+
+def int4_matrix(tensors, module):
+    packed, scales = (tensors[f"{module}.{kind}"] for kind in ("weight", "weights_scaling_factor"))
+    nibbles = torch.stack([packed.view(torch.uint8) % 16, packed.view(torch.uint8) // 16], 1)
+    codes = (nibbles.flatten(0, 1).float() + 8) % 16 - 8
+    return codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
