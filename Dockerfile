@@ -5,6 +5,9 @@
 ARG TRTLLM_VERSION=1.2.1
 FROM nvcr.io/nvidia/tensorrt-llm/release:${TRTLLM_VERSION}
 
+# The image sets this only in bash's start-up file, which `sh` and a plain command never read.
+ENV LD_LIBRARY_PATH=/usr/local/tensorrt/lib:${LD_LIBRARY_PATH}
+
 COPY . /opt/llmconv
 RUN pip install --no-cache-dir /opt/llmconv
 WORKDIR /data

@@ -107,14 +107,18 @@ def take_number(flags: Flags, flag: str, otherwise: int | None) -> int | None:
     return int(values[0])
 
 
-def check_plugins(flags: Flags, dtype: str, quantized: bool) -> None:
+def gathers_context_logits(flags: Flags) -> bool:
+    return not flags.keys().isdisjoint(("--gather_context_logits", "--gather_all_token_logits"))
+
+
+def check_plugins(flags: Flags, dtype: str, quant_algo: str | None) -> None:
     for flag in PLUGINS:
-        allowed = ["auto", dtype] + (
-            ["fp8", "nvfp4"] if quantized and flag == "--gemm_plugin" else []
-        )
+        allowed = ["auto", dtype]
+        if flag == "--gemm_plugin" and quant_algo in ("FP8", "NVFP4"):
+            allowed.append(quant_algo.lower())
         if len(flags[flag]) != 1 or flags[flag][0] not in allowed:
             raise InputError(
-                f"{command(flag, *flags[flag])} does not suit a {dtype} checkpoint",
+                f"{command(flag, *flags[flag])} does not suit a {quant_algo or dtype} checkpoint",
                 cause="llmconv always builds with this plugin, "
                 "and trtllm-build does not check its dtype",
                 fix="leave the flag out, or convert the model again with the --dtype that you want",

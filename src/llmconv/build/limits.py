@@ -1,17 +1,21 @@
 """Batch and length limits that suit the model, and that agree with each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmconv.build.flags import Flags, take_number
 from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.options import BuildOptions
+from llmconv.text import byte_size
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.memory import unfused_attention_bytes
 
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LONGEST = 8192
 _ROOM_TO_ANSWER = 1024
+_UNFUSED_BUDGET = 4 << 30  # bytes; it leaves room for a 7B model on a 24 GB GPU
+_SHORTEST_DEFAULT_PROMPT = 512
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Limits:
     max_input_len: int
     max_seq_len: int
     max_num_tokens: int
+    batch_is_default: bool = False
+    input_is_default: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name.startswith("max_")}
 
 
 def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags) -> Limits:
@@ -37,6 +47,12 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
         total = min(positions, max(DEFAULT_LONGEST, (prompt or answer or 0) + _ROOM_TO_ANSWER))
         if total < positions:
             note(f"sequences are limited to {total} tokens; --max-seq-len can go up to {positions}")
+    defaults = batch is None, prompt is None
+    if prompt is None and tokens and tokens < total - (answer or 1):
+        warn(
+            f"--max-input-len is lowered to {tokens}, since a prompt must fit in --max-num-tokens; "
+            f"raise that to {total - (answer or 1)} for the longest prompts"
+        )
     prompt = prompt or max(1, min(total - (answer or 1), tokens or total))
     batch = batch or min(DEFAULT_BATCH_SIZE, tokens or DEFAULT_BATCH_SIZE)
     tokens = tokens or max(prompt, batch, min(DEFAULT_LONGEST, total * batch))
@@ -57,7 +73,29 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
     if answer:
         note(f"--max_output_len {answer} is an old spelling; it gives --max_seq_len {total}")
     _check_positions(config, total)
-    return Limits(batch, prompt, total, tokens)
+    return Limits(batch, prompt, total, tokens, *defaults)
+
+
+def shrunk_for_unfused(limits: Limits, config: CheckpointConfig, reason: str) -> Limits:
+    """Lower the defaults, the prompt's first, until unfused attention's buffers are bearable."""
+    batch, prompt = limits.max_batch_size, limits.max_input_len
+    wanted = unfused_attention_bytes(config, batch, prompt)
+    while unfused_attention_bytes(config, batch, prompt) > _UNFUSED_BUDGET:
+        if limits.input_is_default and prompt > _SHORTEST_DEFAULT_PROMPT:
+            prompt = 1 << (prompt - 1).bit_length() - 1  # the next power of two below
+        elif limits.batch_is_default and batch > 1:
+            batch //= 2
+        else:
+            break
+    lowered = [f"--max-input-len is lowered to {prompt}"] * (prompt < limits.max_input_len)
+    lowered += [f"--max-batch-size is lowered to {batch}"] * (batch < limits.max_batch_size)
+    if lowered:
+        warn(
+            f"{' and '.join(lowered)}: {reason}, and unfused attention would reserve "
+            f"{byte_size(wanted)} for {limits.max_batch_size} prompts of {limits.max_input_len} "
+            "tokens; give both limits to choose for yourself"
+        )
+    return replace(limits, max_batch_size=batch, max_input_len=prompt)
 
 
 def _inconsistent(larger: str, smaller: str, cause: str) -> InputError:

@@ -1,11 +1,21 @@
 """Plans a build without TensorRT-LLM: checks the checkpoint, and chooses flags and limits."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmconv.build.flags import PLUGINS, Flags, check_plugins, modernise, parse_flags
-from llmconv.build.limits import Limits, choose_limits
-from llmconv.errors import InputError
+from llmconv.build.attention import check_head_size, why_unfused
+from llmconv.build.flags import (
+    PLUGINS,
+    Flags,
+    check_plugins,
+    gathers_context_logits,
+    modernise,
+    parse_flags,
+)
+from llmconv.build.layout import check_stages
+from llmconv.build.limits import Limits, choose_limits, shrunk_for_unfused
+from llmconv.build.quantized import check_scheme, warn_of_prompt_attention, warn_of_stored_layout
+from llmconv.errors import InputError, LlmconvError, MachineError
 from llmconv.events import warn
 from llmconv.options import BuildOptions
 from llmconv.text import listing
@@ -13,18 +23,22 @@ from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of, unmodelled
 from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.memory import kv_bytes_per_token, logit_bytes
-
-HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
-_UNFUSED_HEAD_SIZES = (112, 144, 224)
+from llmconv.trtllm.memory import kv_bytes_of, logit_bytes, unfused_attention_bytes
 
 
 @dataclass(frozen=True)
 class BuildPlan:
     config: CheckpointConfig
     limits: Limits
-    flags: Flags  # all but the paths
-    weight_bytes: int  # of the largest rank
+    settings: Flags  # all but the limits and the paths
+    weight_bytes: int  # of the largest rank, on its GPU
+    is_unfused: bool = False
+
+    @property
+    def flags(self) -> Flags:
+        plugins = {plugin: self.settings[plugin] for plugin in PLUGINS}
+        sizes = {f"--{name}": [str(value)] for name, value in self.limits.sizes.items()}
+        return plugins | sizes | self.settings
 
     @property
     def windows(self) -> list[int] | None:
@@ -32,21 +46,32 @@ class BuildPlan:
         return windows and [min(window, self.limits.max_seq_len) for window in windows]
 
     @property
+    def outgrown_window(self) -> int | None:
+        """The smallest window, if a prompt can be longer."""
+        limits = self.limits
+        longest = limits.max_input_len
+        if self.settings.get("--context_fmha") != ["disable"]:  # the server then ignores that one
+            longest = min(limits.max_seq_len - 1, limits.max_num_tokens)
+        smallest = min(self.windows or [longest])
+        return smallest if smallest < longest else None
+
+    @property
+    def attention_bytes(self) -> int:
+        """What attention reserves if it is not fused."""
+        limits = self.limits
+        return unfused_attention_bytes(self.config, limits.max_batch_size, limits.max_input_len)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All that is counted beside the KV cache: weights, logits and unfused attention."""
+        context = self.limits.max_input_len if gathers_context_logits(self.settings) else 0
+        logits = logit_bytes(self.config.vocab_size, self.limits.max_batch_size, context)
+        return self.weight_bytes + logits + self.attention_bytes * self.is_unfused
+
+    @property
     def gpu_bytes(self) -> int:
-        """Weights, the KV cache of one full sequence, and logit buffers."""
-        config, graph, limits = self.config, graph_of(self.config), self.limits
-        per_token = kv_bytes_per_token(
-            config.num_hidden_layers,
-            graph.kv_heads,
-            graph.head_size,
-            config.dtype,
-            config.mapping.tp_size,
-            config.mapping.pp_size,
-        )
-        gathers = self.flags.keys() & {"--gather_context_logits", "--gather_all_token_logits"}
-        context = limits.max_input_len if gathers else 0
-        logits = logit_bytes(config.vocab_size, limits.max_batch_size, context)
-        return self.weight_bytes + per_token * limits.max_seq_len + logits
+        """With the KV cache of one full sequence."""
+        return self.fixed_bytes + kv_bytes_of(self.config) * self.limits.max_seq_len
 
     def command(self, program: str, checkpoint: Path, output: Path, caches: Flags) -> list[str]:
         paths = {"--checkpoint_dir": [str(checkpoint)], "--output_dir": [str(output)]}
@@ -56,6 +81,7 @@ class BuildPlan:
 
 def check_checkpoint(checkpoint: Checkpoint) -> None:
     config, label = checkpoint.config, checkpoint.folder.label
+    warn_of_stored_layout(checkpoint)
     if part := unmodelled(config):
         warn(f"{label} uses {part}, so llmconv cannot check its tensors; trtllm-build will")
         return
@@ -76,37 +102,46 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: int) -> BuildPlan:
-    head_size = graph_of(config).head_size
     extra = modernise(parse_flags(options.extra_args))
     limits = choose_limits(config, options, extra)
     flags: Flags = {plugin: ["auto"] for plugin in PLUGINS}
-    flags |= {f"--{name}": [str(value)] for name, value in asdict(limits).items()}
     if options.gather_context_logits:
         flags["--gather_context_logits"] = []
-    if config.dtype == "float32":  # there is no fused kernel for it
-        flags["--context_fmha"] = ["disable"]
     flags |= extra
-    check_plugins(flags, config.dtype, quantized=config.quantization.quant_algo is not None)
-    if config.mapping.pp_size > 1 and any(flag.startswith("--gather_") for flag in flags):
-        warn("an engine with pipeline stages may hang when it gathers logits; leave that flag out")
+    check_plugins(flags, config.dtype, config.quantization.quant_algo)
+    check_stages(config, flags)
     _check_class_limits(config, flags)
-    if head_size not in HEAD_SIZES:
-        raise InputError(
-            f"TensorRT-LLM's attention kernels do not take a head size of {head_size}",
-            cause=f"they take {listing(HEAD_SIZES)}",
-            fix="serve this model with transformers; no build flag changes the head size",
+    check_head_size(config)
+    check_scheme(config, flags)
+    plan = BuildPlan(config, limits, flags, weight_bytes)
+    if reason := why_unfused(config, flags):
+        plan = _unfused(plan, reason, InputError)
+    warn_of_prompt_attention(config, plan.settings)
+    return plan
+
+
+def for_gpu(plan: BuildPlan, sm: int) -> BuildPlan:
+    """The plan as it must be on a GPU of this compute capability."""
+    reason = None if plan.is_unfused else why_unfused(plan.config, plan.settings, sm)
+    return _unfused(plan, reason, MachineError) if reason else plan
+
+
+def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> BuildPlan:
+    """Fusion is turned off outright, for only then does the runtime keep to --max_input_len."""
+    limits = shrunk_for_unfused(plan.limits, plan.config, reason)
+    settings = {"--context_fmha": ["disable"]} | plan.settings
+    plan = replace(plan, limits=limits, settings=settings, is_unfused=True)
+    if window := plan.outgrown_window:
+        other_way = "build on another GPU, " if refusal is MachineError else ""
+        if plan.config.dtype == "float32":
+            other_way = "convert with --dtype float16 or bfloat16, "
+        raise refusal(
+            "this model's attention windows need fused attention, which this build would lack",
+            cause=f"{reason}, so prompts would attend to everything",
+            fix=f"{other_way and other_way + 'or '}use --max-input-len {window} "
+            "and leave out any --context_fmha",
         )
-    if min(config.windows or [limits.max_seq_len]) < limits.max_input_len:
-        if config.dtype == "float32" or flags.get("--context_fmha") == ["disable"]:
-            raise InputError(
-                "this model's attention windows need fused attention, which this build would lack",
-                cause="in float32, or with --context_fmha disable, prompts attend to everything",
-                fix="convert with --dtype float16 or bfloat16 and leave --context_fmha on, "
-                f"or use --max-input-len {min(config.windows or [])}",
-            )
-        if head_size in _UNFUSED_HEAD_SIZES:
-            warn(f"with a head size of {head_size}, windows may be ignored: validate the engine")
-    return BuildPlan(config, limits, flags, weight_bytes)
+    return plan
 
 
 def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:

@@ -3,21 +3,24 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import yaml
 
 from llmconv.build.plan import BuildPlan
 from llmconv.build.toolchain import Toolchain
 from llmconv.errors import LlmconvError, RunError
-from llmconv.events import note, task
+from llmconv.events import note, task, warn
 from llmconv.files.documents import json_bytes
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import Destination, Staging, staged, write_whole_file
+from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint
-from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files
-from llmconv.trtllm.log import explain
-from llmconv.trtllm.machine import TARGET_VERSION, cache_dir, package_version
+from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files, serve_options
+from llmconv.trtllm.log import UNFUSED, explain
+from llmconv.trtllm.machine import TARGET_VERSION, cache_dir
 from llmconv.trtllm.process import run_logged
 
 LOG = "build.log"
@@ -32,14 +35,14 @@ def build_engine(
     checkpoint: Checkpoint,
     plan: BuildPlan,
     tools: Toolchain,
+    for_serving: Mapping[str, bytes],
     destination: Destination,
     provenance: Provenance,
     timeout: float | None,
 ) -> list[str]:
-    """Returns the command that ran."""
+    """Returns the command that ran. `for_serving` are more files for the engine's folder."""
     ranks = plan.config.mapping.world_size
-    gpu = tools.gpu
-    shared_cache = cache_dir() / f"timing-{tools.version}-sm{gpu.compute_capability}.cache"
+    gpu, shared_cache = tools.gpu, tools.timing_cache
     with (
         staged(destination, plan.weight_bytes * ranks) as staging,
         _buildable(checkpoint) as source,
@@ -51,7 +54,7 @@ def build_engine(
         }
         arguments = plan.command(tools.program, source, staging.path, caches)
         note(f"running trtllm-build {tools.version} on the {gpu.name}; the log is {log}")
-        status = _run(arguments, log, ranks, timeout)
+        status = _run(arguments, log, plan, timeout)
         expected = [staging.path / name for name in ("config.json", *engine_files(ranks))]
         if status != 0 or not all(path.is_file() and path.stat().st_size for path in expected):
             raise explain("trtllm-build", status, log)
@@ -61,13 +64,15 @@ def build_engine(
             with suppress(LlmconvError):  # a read-only home only makes the next build slower
                 write_whole_file(shared_cache, new_cache.read_bytes())
             new_cache.unlink()
+        for name, data in for_serving.items():  # only now, so that trtllm-build never meets them
+            staging.write(name, data)
         if plan.windows:
-            options = f"kv_cache_config:\n  max_attention_window: {plan.windows}\n"
+            options = yaml.safe_dump(serve_options(plan.windows), default_flow_style=None)
             staging.write(SERVE_OPTIONS, options.encode())
         shutil.copyfile(log, staging.path / LOG)
         manifest = provenance.manifest(
             staging.path,
-            versions={"tensorrt_llm": tools.version, "tensorrt": package_version("tensorrt") or ""},
+            versions={"tensorrt_llm": tools.version, "tensorrt": tools.tensorrt_version},
             gpu={
                 "name": gpu.name,
                 "compute_capability": gpu.compute_capability,
@@ -81,20 +86,22 @@ def build_engine(
     return arguments
 
 
+def crashes_trtllm_build(checkpoint: Checkpoint) -> bool:
+    """TensorRT-LLM makes a C++ object of runtime_defaults, and then cannot copy its own config."""
+    return bool(checkpoint.folder.json("config.json").get("runtime_defaults"))
+
+
 @contextmanager
 def _buildable(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The checkpoint, or a view of it without runtime_defaults.
-
-    TensorRT-LLM turns that key into a C++ object, and then fails to copy its own config
-    (NVIDIA/TensorRT-LLM issue 2912). The engine's manifest and serve.yaml keep the windows.
-    """
-    root, config = (
-        checkpoint.folder.path("config.json").parent,
-        checkpoint.folder.json("config.json"),
-    )
-    if not config.pop("runtime_defaults", None):
+    """The checkpoint, or a view of it with its windows under a key that TensorRT-LLM ignores."""
+    root = checkpoint.folder.path("config.json").parent
+    if not crashes_trtllm_build(checkpoint):
         yield root
         return
+    config = checkpoint.folder.json("config.json")
+    del config["runtime_defaults"]
+    if checkpoint.config.windows:
+        config["llmconv_attention_windows"] = checkpoint.config.windows
     with tempfile.TemporaryDirectory(prefix="llmconv-") as view:
         for name in checkpoint.folder.names - {"config.json"}:
             (Path(view) / name).symlink_to((root / name).resolve())
@@ -102,13 +109,17 @@ def _buildable(checkpoint: Checkpoint) -> Iterator[Path]:
         yield Path(view)
 
 
-def _run(arguments: list[str], log: Path, ranks: int, timeout: float | None) -> int | None:
+def _run(arguments: list[str], log: Path, plan: BuildPlan, timeout: float | None) -> int | None:
+    ranks, expects_fusion = plan.config.mapping.world_size, not plan.is_unfused
     started = finished = 0
     with task("building", ranks) as advance:
 
         def follow(line: str) -> None:
-            nonlocal started, finished
-            if "Build TensorRT engine" in line and started < ranks:
+            nonlocal started, finished, expects_fusion
+            if UNFUSED in line and expects_fusion:
+                expects_fusion = False
+                _lost_fusion(plan, line, log)
+            elif "Build TensorRT engine" in line and started < ranks:
                 started += 1
                 note(f"rank {started} of {ranks}: TensorRT is building, which is the long step")
             elif (
@@ -118,9 +129,24 @@ def _run(arguments: list[str], log: Path, ranks: int, timeout: float | None) -> 
                 note(f"rank {finished} of {ranks}: built")
                 advance(1)
 
-        # This variable overrides --log_level, and could hide the warnings that we act on.
-        level = {} if "--log_level" in arguments else {"TLLM_LOG_LEVEL": "info"}
+        (level,) = plan.settings.get("--log_level", ["info"])[-1:]
         return run_logged(arguments, log, timeout, follow, level)
+
+
+def _lost_fusion(plan: BuildPlan, line: str, log: Path) -> None:
+    if window := plan.outgrown_window:
+        raise RunError(
+            f"trtllm-build has no fused attention for this model here; the full log is {log}",
+            found=line[:300],
+            cause="prompts would then ignore the model's attention windows, "
+            "so the engine would be wrong",
+            fix=f"build on another GPU, or with --max-input-len {window} -- --context_fmha disable",
+        )
+    warn(
+        "trtllm-build has no fused attention for this model here, so each rank will reserve "
+        f"{byte_size(plan.attention_bytes)} more; build with -- --context_fmha disable, "
+        "which lowers the default limits and makes the server keep to them"
+    )
 
 
 def _log_path(staging: Staging) -> Path:

@@ -1,69 +1,102 @@
 """Checks that this machine can build a plan."""
 
-import tempfile
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmconv.build.flags import check_against_help
-from llmconv.build.plan import BuildPlan
+from llmconv.build.plan import BuildPlan, for_gpu
 from llmconv.errors import MachineError
 from llmconv.events import warn
-from llmconv.text import byte_size
-from llmconv.trtllm.log import explain
-from llmconv.trtllm.machine import GPU, require_engine_backend, require_gpus
-from llmconv.trtllm.process import run_logged
+from llmconv.text import byte_size, counted, listing
+from llmconv.trtllm.config import Quantization
+from llmconv.trtllm.gpus import GPU_KINDS, can_run, scheme_name
+from llmconv.trtllm.log import output_of
+from llmconv.trtllm.machine import (
+    GPU,
+    cache_dir,
+    package_version,
+    require_engine_backend,
+    require_gpus,
+    warn_of_gpu_order,
+)
+from llmconv.trtllm.memory import cache_tokens, kv_bytes_of
 
-_HELP_SECONDS = 600  # it imports all of TensorRT-LLM first
+_FIND_A_LAYOUT = "`llmconv inspect MODEL --gpu NAME` shows what fits"
 
 
 @dataclass(frozen=True)
 class Toolchain:
     program: str
     version: str
+    tensorrt_version: str
     gpu: GPU
 
+    @property
+    def timing_cache(self) -> Path:
+        """TensorRT takes only a cache that its own version made on the same model of GPU."""
+        key = f"{self.version}-{self.tensorrt_version}-{self.gpu.name}-sm{self.gpu.sm}"
+        return cache_dir() / ("timing-" + re.sub(r"[^\w.]+", "-", key) + ".cache")
 
-def check_machine(plan: BuildPlan) -> Toolchain:
+
+def check_machine(plan: BuildPlan) -> tuple[Toolchain, BuildPlan]:
+    """Returns the tools, and the plan as their GPU needs it."""
     version, program = require_engine_backend("building an engine")
-    check_against_help(plan.flags, _help(program), version)
+    help_text = output_of("trtllm-build", [program, "--help"], "trtllm-build --help")
+    check_against_help(plan.flags, help_text, version)
     gpus = require_gpus(1, "building an engine")
     gpu = gpus[0]
-    if plan.config.dtype == "bfloat16" and not gpu.has_bfloat16:
-        raise MachineError(
-            f"the {gpu.name} has no bfloat16",
-            found=f"compute capability {gpu.compute_capability}; bfloat16 needs 8.0",
-            fix="convert again with --dtype float16, or use an Ampere or newer GPU",
-        )
-    if gpu.total_bytes and plan.weight_bytes > gpu.total_bytes:
+    warn_of_gpu_order()
+    _check_kernels(plan.config.quantization, gpu)
+    plan = for_gpu(plan, gpu.sm)
+    if gpu.total_bytes:
+        _check_memory(plan, gpu, gpu.total_bytes)
+    if len(gpus) < (ranks := plan.config.mapping.world_size):
+        warn(f"this machine can build the engine, but running it takes {ranks} GPUs")
+    return Toolchain(program, version, package_version("tensorrt") or "", gpu), plan
+
+
+def _check_kernels(quantization: Quantization, gpu: GPU) -> None:
+    scheme = quantization.quant_algo, quantization.kv_cache_quant_algo
+    if can_run(gpu.sm, *scheme):
+        return
+    able = listing(kind.name for kind in GPU_KINDS if can_run(kind.sm, *scheme))
+    other = "fp8" if can_run(gpu.sm, "FP8") else "int8"
+    raise MachineError(
+        f"the {gpu.name} cannot run {scheme_name(*scheme)}",
+        found=f"compute capability {gpu.compute_capability}",
+        fix=f"convert again with --quantize {other}" + (able and f", or build on one of {able}"),
+    )
+
+
+def _check_memory(plan: BuildPlan, gpu: GPU, memory: int) -> None:
+    limits, available = plan.limits, f"{byte_size(memory)} of memory"
+    if plan.weight_bytes > memory:
         raise MachineError(
             f"one rank's weights do not fit in the {gpu.name}",
-            found=f"{byte_size(plan.weight_bytes)} of weights, "
-            f"{byte_size(gpu.total_bytes)} of memory",
-            fix="convert again with a larger --tp-size or --pp-size; `llmconv inspect MODEL "
-            "--gpu-memory GB` finds the smallest",
+            found=f"{byte_size(plan.weight_bytes)} of weights, {available}",
+            fix="convert again with a larger --tp-size or --pp-size, or with --quantize; "
+            + _FIND_A_LAYOUT,
         )
-    if gpu.free_bytes and plan.gpu_bytes > gpu.free_bytes:
+    if plan.is_unfused and plan.weight_bytes + plan.attention_bytes > memory:
+        raise MachineError(
+            f"unfused attention does not fit in the {gpu.name}",
+            found=f"{byte_size(plan.attention_bytes)} for attention, "
+            f"{byte_size(plan.weight_bytes)} of weights, {available}",
+            cause="it reserves every score of a full batch of the longest prompts",
+            fix="lower --max-input-len, which counts squared, or --max-batch-size",
+        )
+    tokens = cache_tokens(memory, plan.fixed_bytes, kv_bytes_of(plan.config))
+    if (sequences := tokens // limits.max_seq_len) < limits.max_batch_size:
+        outcome = "so the others would wait" if sequences else "so the server may not start"
+        warn(
+            f"a batch of {limits.max_batch_size} cannot fit: on the {gpu.name} the KV cache holds "
+            f"about {counted(tokens, 'token')}, or {counted(sequences, 'sequence')} of "
+            f"{limits.max_seq_len}, {outcome}; lower --max-seq-len or --max-batch-size, or use "
+            f"more GPUs or quantization. {_FIND_A_LAYOUT}"
+        )
+    if gpu.free_bytes and gpu.free_bytes < plan.gpu_bytes <= memory:
         warn(
             f"each rank needs at least {byte_size(plan.gpu_bytes)} to run, and the {gpu.name} has "
             f"{byte_size(gpu.free_bytes)} free"
         )
-    if len(gpus) < (ranks := plan.config.mapping.world_size):
-        warn(f"this machine can build the engine, but running it takes {ranks} GPUs")
-    return Toolchain(program, version, gpu)
-
-
-def _help(program: str) -> str:
-    with tempfile.TemporaryDirectory() as scratch:
-        log = Path(scratch) / "help.log"
-        status = run_logged([program, "--help"], log, _HELP_SECONDS)
-        if status != 0:
-            failure = explain("trtllm-build", status, log)
-            raise MachineError(
-                "trtllm-build is installed, but does not start",
-                found=failure.found,
-                cause=failure.cause,
-                fix=failure.fix
-                if failure.cause
-                else "run `trtllm-build --help` to see all it says",
-            )
-        return log.read_text(errors="replace")

@@ -1,13 +1,13 @@
 """llmconv build."""
 
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 from llmconv.build.flags import warn_of_unknown_flags
 from llmconv.build.plan import check_checkpoint, plan_build
-from llmconv.build.run import LOG, TIMING_CACHE, build_engine
+from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
 from llmconv.build.toolchain import Toolchain, check_machine
+from llmconv.commands.build_tokenizer import files_for_engine
 from llmconv.commands.fine_tune import traced_back
 from llmconv.commands.job import FolderJob
 from llmconv.convert.plan import Plan
@@ -20,7 +20,8 @@ from llmconv.store.manifest import InputSnapshot, Manifest, Provenance
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
+from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.memory import loaded_bytes
 
 
 class BuildJob(FolderJob[BuildResult]):
@@ -31,9 +32,11 @@ class BuildJob(FolderJob[BuildResult]):
         self.options = options
         if after:
             config = CheckpointConfig.model_validate(after.config)
-            self.plan = plan_build(config, options, max(file.nbytes for file in after.files))
+            ranks = [{k: v.info for k, v in file.tensors.items()} for file in after.files]
         else:
-            self.plan = plan_build(self._checkpoint.config, options, self._checkpoint.rank_bytes)
+            config = self._checkpoint.config
+            ranks = [dict(rank.tensors) for rank in self._checkpoint.ranks]
+        self.plan = plan_build(config, options, max(loaded_bytes(config, rank) for rank in ranks))
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -48,49 +51,59 @@ class BuildJob(FolderJob[BuildResult]):
 
     @cached_property
     def _toolchain(self) -> Toolchain:
-        return check_machine(self.plan)
+        tools, self.plan = check_machine(self.plan)
+        return tools
 
     def check_machine(self) -> None:
         _ = self._toolchain
 
     def would_write(self, manifest: Manifest) -> bool:
-        gpu = manifest.gpu or {}
-        built_for = manifest.versions.get("tensorrt_llm"), gpu.get("compute_capability")
-        here = self._toolchain.version, self._toolchain.gpu.compute_capability
-        return built_for == here and super().would_write(manifest)
+        tools, versions = self._toolchain, manifest.versions
+        built_with = versions.get("tensorrt_llm"), versions.get("tensorrt", "")
+        return (
+            built_with == (tools.version, tools.tensorrt_version)
+            and (manifest.gpu or {}).get("compute_capability") == tools.gpu.compute_capability
+            and super().would_write(manifest)
+        )
 
     def dry_run(self) -> BuildResult:
         self._note_memory()
         warn_of_unknown_flags(self.plan.flags)
-        if self.plan.windows:
-            warn(
-                "trtllm-build may fail on the runtime_defaults in this config.json; "
-                "`llmconv build` hides that key from it"
-            )
         checkpoint, output = self.options.checkpoint_dir, self.options.output_dir
+        if crashes_trtllm_build(self._checkpoint):
+            warn(
+                f"this command will crash on the runtime_defaults in {checkpoint}/config.json; "
+                "run `llmconv build`, which hides that key from trtllm-build, or convert again"
+            )
+        note("this command alone leaves out the tokenizer and settings that `llmconv build` adds")
         cache = {"--output_timing_cache": [str(output / TIMING_CACHE)]}
         return self._result(self.plan.command("trtllm-build", checkpoint, output, cache), None)
 
     def run(self) -> BuildResult:
-        self._note_memory()
         self.destination.check()
+        for_serving = files_for_engine(self._checkpoint)
+        tools = self._toolchain  # its GPU may change the plan
+        self._note_memory()
         arguments = build_engine(
             self._checkpoint,
             self.plan,
-            self._toolchain,
+            tools,
+            for_serving,
             self.destination,
             self.provenance,
             self.options.timeout,
         )
-        reference = self._reference()
-        if reference.get("adapter_dir"):
-            note(OWN_TOKENIZER)
         engine = open_engine(local_folder(self.options.output_dir))
-        return self._result(arguments, engine.serve_command(reference["model_dir"]))
+        return self._result(arguments, engine.serve_command(self._reference()["model_dir"]))
 
     def _note_memory(self) -> None:
-        needed = byte_size(self.plan.gpu_bytes)
-        note(f"each rank needs about {needed} of GPU memory, plus activations")
+        plan = self.plan
+        batch = plan.limits.max_batch_size
+        full = plan.fixed_bytes + (plan.gpu_bytes - plan.fixed_bytes) * batch
+        note(
+            f"each rank needs about {byte_size(plan.gpu_bytes)} of GPU memory for one full "
+            f"sequence, and {byte_size(full)} for a batch of {batch}, plus activations"
+        )
 
     def _reference(self) -> dict[str, Any]:
         """The options that name the model which the checkpoint was made from."""
@@ -103,7 +116,7 @@ class BuildJob(FolderJob[BuildResult]):
             output_dir=output,
             dry_run=self.options.dry_run,
             command=tuple(arguments),
-            **asdict(plan.limits),
+            **plan.limits.sizes,
             gpu_bytes_per_rank=plan.gpu_bytes,
             attention_windows=tuple(plan.windows) if plan.windows else None,
             log=None if self.options.dry_run else output / LOG,

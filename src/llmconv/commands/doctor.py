@@ -1,16 +1,21 @@
 """llmconv doctor."""
 
+import os
 import platform
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from llmconv.errors import MachineError
 from llmconv.results import DoctorResult, Finding
 from llmconv.text import byte_size
 from llmconv.trtllm import machine
-from llmconv.trtllm.machine import find_program, package_version
+from llmconv.trtllm.log import output_of
+from llmconv.trtllm.machine import GPU, find_program, package_version
 
 _FOR_THE_REFERENCE = ("torch", "transformers", "peft", "accelerate")
+_IMPORT = "import tensorrt_llm"
+_CUDA_13_DRIVER = 580
 
 
 def examine_machine() -> DoctorResult:
@@ -24,21 +29,13 @@ def examine_machine() -> DoctorResult:
         _package("tensorrt", "it comes with tensorrt_llm"),
     ]
     gpus = machine.visible_gpus()
-    no_driver = None if gpus else "install NVIDIA's driver; in Docker, pass --gpus all"
-    found.append(
-        Finding(
-            name="driver",
-            ok=bool(gpus),
-            detail=gpus[0].driver if gpus else "no GPU is visible",
-            fix=no_driver,
-        )
-    )
+    found.append(_driver(gpus))
     for gpu in gpus:
         memory = byte_size(gpu.total_bytes) if gpu.total_bytes else "memory unknown"
         detail = f"{gpu.name}, {memory}, compute capability {gpu.compute_capability}"
-        too_old = None if gpu.has_bfloat16 else "TensorRT-LLM 1.x needs an Ampere or newer GPU"
+        too_old = None if gpu.is_supported else machine.GET_GPU
         found.append(
-            Finding(name=f"GPU {gpu.index}", ok=gpu.has_bfloat16, detail=detail, fix=too_old)
+            Finding(name=f"GPU {gpu.index}", ok=gpu.is_supported, detail=detail, fix=too_old)
         )
     mpirun = find_program("mpirun")
     found.append(
@@ -50,18 +47,26 @@ def examine_machine() -> DoctorResult:
         )
     )
     found.append(_package("mpi4py"))
+    if package_version("tensorrt_llm"):
+        found += [_toolkit(), _import()]
 
     def needs(*names: str) -> None:
         if lacking := next((item for item in found if item.name in names and not item.ok), None):
             raise MachineError(f"it needs {lacking.name}", fix=lacking.fix or "")
 
+    def runs_trtllm() -> None:
+        machine.require_gpus(1, "it")
+        for item in found:
+            if item.name in ("driver", _IMPORT) and not item.ok:
+                raise MachineError(f"{item.name}: {item.detail}", fix=item.fix or "")
+
     def engines() -> None:
         machine.require_engine_backend("it")
-        machine.require_gpus(1, "it")
+        runs_trtllm()
 
     def pytorch_backend() -> None:
         machine.require_trtllm("it")
-        machine.require_gpus(1, "it")
+        runs_trtllm()
 
     stages = {
         "merge, convert, inspect": lambda: needs("numpy"),
@@ -85,6 +90,41 @@ def _package(name: str, fix: str = "") -> Finding:
         fix = "it fails beside TensorRT-LLM's torchao: pip install 'peft==0.18.1', or 0.22 or later"
         return Finding(name=name, ok=False, detail=version, fix=fix)
     return Finding(name=name, ok=True, detail=version)
+
+
+def _cuda_home() -> Path:
+    return Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+
+
+def _driver(gpus: list[GPU]) -> Finding:
+    if not gpus:
+        fix = f"{machine.GET_DRIVER}; in Docker, pass --gpus all"
+        return Finding(name="driver", ok=False, detail="no GPU is visible", fix=fix)
+    version = gpus[0].driver
+    if machine.release(version) >= (_CUDA_13_DRIVER,):
+        return Finding(name="driver", ok=True, detail=version)
+    # NVIDIA's images bring libraries that let CUDA run on some older drivers.
+    bridged = (_cuda_home() / "compat").is_dir()
+    state = "needs CUDA's compatibility libraries" if bridged else "is too old for CUDA 13"
+    return Finding(name="driver", ok=bridged, detail=f"{version} {state}", fix=machine.GET_DRIVER)
+
+
+def _toolkit() -> Finding:
+    home = _cuda_home()
+    if (home / "bin" / "nvcc").exists():
+        return Finding(name="CUDA toolkit", ok=True, detail=str(home))
+    fix = "install the CUDA toolkit 13.1, and set CUDA_HOME"
+    return Finding(name="CUDA toolkit", ok=False, detail=f"no nvcc in {home}", fix=fix)
+
+
+def _import() -> Finding:
+    """Only an import shows a missing library. It starts CUDA and MPI, so a child does it."""
+    try:
+        output_of("TensorRT-LLM", [sys.executable, "-c", _IMPORT], f"python -c '{_IMPORT}'")
+    except MachineError as error:
+        detail = "\n".join(filter(None, (error.cause, error.found))) or error.message
+        return Finding(name=_IMPORT, ok=False, detail=detail, fix=error.fix)
+    return Finding(name=_IMPORT, ok=True, detail="works")
 
 
 def _stage(name: str, check: Callable[[], None]) -> Finding:

@@ -9,9 +9,16 @@ from llmconv.adapters.settings import read_settings
 from llmconv.adapters.vetting import check_headers
 from llmconv.commands.build import BuildJob
 from llmconv.commands.fine_tune import FineTune
+from llmconv.commands.inspect_capacity import (
+    Demand,
+    check_capacity_options,
+    converted_capacity,
+    demand_of,
+)
 from llmconv.commands.inspect_model import describe_model
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import InputError
+from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder, is_hub_id, open_folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, kind_of
@@ -35,10 +42,11 @@ from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
 from llmconv.trtllm.classes import graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import engine_files, open_engine
-from llmconv.trtllm.memory import kv_bytes_per_token
+from llmconv.trtllm.memory import kv_bytes_of, loaded_bytes
 from llmconv.weights.files import find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
 
+_WEIGHT_SCALES = (".weights_scaling_factor", ".per_channel_scale")
 _FEATURES = (
     "use_dora",
     "use_rslora",
@@ -51,13 +59,15 @@ _FEATURES = (
 
 
 def inspect_folder(options: InspectOptions) -> InspectResult:
+    check_capacity_options(options)
     if os.path.isfile(path := os.path.expanduser(options.path)):
         from llmconv.commands.inspect_golden import inspect_golden  # only this needs numpy
         from llmconv.validate.golden.file import is_golden
 
         if is_golden(Path(path)):
+            _warn_if_gpu_named(options, "a golden file")
             return inspect_golden(Path(path))
-    folder, gpu_memory = open_folder(options.path, options.revision), options.gpu_memory
+    folder = open_folder(options.path, options.revision)
     kind = kind_of(folder)
     if kind in ("checkpoint", "engine") and folder.root is None:
         raise InputError(
@@ -68,11 +78,10 @@ def inspect_folder(options: InspectOptions) -> InspectResult:
     if kind == "model":
         facts, next_command = describe_model(folder, options)
     elif kind == "adapter":
+        _warn_if_gpu_named(options, "an adapter")
         facts, next_command = _adapter(folder, options.revision)
     else:
-        facts, next_command = (_checkpoint if kind == "checkpoint" else _engine)(folder)
-        if gpu_memory and "gpu_memory" in facts:
-            facts["weights_fit"] = facts["gpu_memory"]["weight_bytes"] <= gpu_memory * 2**30
+        facts, next_command = (_checkpoint if kind == "checkpoint" else _engine)(folder, options)
     if folder.commit:
         facts["commit"] = folder.commit
     if manifest := read_manifest(folder):
@@ -83,6 +92,11 @@ def inspect_folder(options: InspectOptions) -> InspectResult:
             "gpu": manifest.gpu and manifest.gpu.get("name"),
         }
     return InspectResult(path=folder.label, kind=kind, facts=facts, next_command=next_command)
+
+
+def _warn_if_gpu_named(options: InspectOptions, subject: str) -> None:
+    if options.gpu or options.gpu_memory:
+        warn(f"{subject} does not say what fits on a GPU; inspect its model for that")
 
 
 def _adapter(folder: Folder, revision: str | None) -> tuple[Json, str | None]:
@@ -127,10 +141,14 @@ def _adapter(folder: Folder, revision: str | None) -> tuple[Json, str | None]:
     return facts, MergeOptions.command_line(**given)
 
 
-def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
+def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
     checkpoint = open_checkpoint(folder)
-    facts = _from_config(checkpoint.config, checkpoint.rank_bytes)
-    facts["parameters"] = sum(i.elements for r in checkpoint.ranks for i in r.tensors.values())
+    config, ranks = checkpoint.config, [rank.tensors for rank in checkpoint.ranks]
+    weights = max(loaded_bytes(config, tensors) for tensors in ranks)
+    facts = _from_config(config, weights, demand_of(options, config.max_position_embeddings))
+    # Codes may be packed, and come with scales, so their count is not the model's.
+    has_codes = any(name.endswith(_WEIGHT_SCALES) for name in ranks[0])
+    facts["parameters"] = None if has_codes else sum(i.elements for r in ranks for i in r.values())
     facts["attention_windows"] = checkpoint.config.windows
     try:
         if unmodelled(checkpoint.config) is None:
@@ -142,29 +160,31 @@ def _checkpoint(folder: Folder) -> tuple[Json, str | None]:
     return facts, BuildOptions.command_line(checkpoint_dir=folder.label)
 
 
-def _engine(folder: Folder) -> tuple[Json, str | None]:
+def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
     engine = open_engine(folder)
     files = engine_files(engine.config.mapping.world_size)
-    facts = _from_config(engine.config, max(folder.path(name).stat().st_size for name in files))
+    weights, build = max(folder.path(name).stat().st_size for name in files), engine.build
+    demand = demand_of(options, build.max_seq_len, (build.max_seq_len, build.max_batch_size))
+    facts = _from_config(engine.config, weights, demand)
     facts |= {
         "attention_windows": engine.windows,
         "tensorrt_llm": engine.version,
-        "build": engine.build.model_dump(exclude={"plugin_config"}),
+        "build": build.model_dump(exclude={"plugin_config"}),
+        "has_tokenizer": engine.tokenizer is not None,
+        "serve_command": engine.serve_command("HF_MODEL"),
     }
     return facts, ValidateOptions.command_line(model_dir="HF_MODEL", engine_dir=folder.label)
 
 
-def _from_config(config: CheckpointConfig, weight_bytes: int) -> Json:
+def _from_config(config: CheckpointConfig, weight_bytes: int, demand: Demand | None) -> Json:
     graph, mapping, layers = graph_of(config), config.mapping, config.num_hidden_layers
     heads = HeadLayout(graph.heads, graph.kv_heads, graph.head_size)
-    per_token = kv_bytes_per_token(
-        layers, heads.kv_heads, heads.head_size, config.dtype, mapping.tp_size, mapping.pp_size
-    )
-    algorithm = config.quantization.quant_algo
-    return {
+    algorithm, per_token = config.quantization.quant_algo, kv_bytes_of(config)
+    facts: Json = {
         "architecture": config.architecture,
         "dtype": config.dtype,
         "quantization": algorithm and {"kind": algorithm, "evidence": "quant_algo in its config"},
+        "kv_cache_dtype": (config.quantization.kv_cache_quant_algo or config.dtype).lower(),
         "layers": layers,
         "vocab_size": config.vocab_size,
         "attention": {"kind": heads.kind, **asdict(heads), "evidence": "its config"},
@@ -172,3 +192,7 @@ def _from_config(config: CheckpointConfig, weight_bytes: int) -> Json:
         "pp_size": mapping.pp_size,
         "gpu_memory": {"weight_bytes": weight_bytes, "kv_cache_bytes_per_token": per_token},
     }
+    if demand:
+        facts["weights_fit"] = weight_bytes <= demand.memory
+        facts["capacity"] = converted_capacity(config, weight_bytes, demand)
+    return facts

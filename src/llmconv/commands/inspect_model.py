@@ -3,9 +3,17 @@
 import math
 from dataclasses import asdict
 
+from llmconv.commands.inspect_capacity import (
+    demand_of,
+    kv_bytes,
+    model_capacity,
+    smallest_layout,
+    weight_bytes,
+)
 from llmconv.convert.families import describe, model_type_of, naming_of
-from llmconv.convert.layouts import as_the_class_splits, most_stages, valid_tp_sizes
-from llmconv.convert.plan import rank_shards, runtime_windows
+from llmconv.convert.layouts import most_stages, valid_tp_sizes
+from llmconv.convert.plan import runtime_windows
+from llmconv.convert.schemes import Scheme
 from llmconv.convert.source_check import (
     check_all_used,
     check_required_tensors,
@@ -20,13 +28,8 @@ from llmconv.hf.model import HEAD_NAMES, named_model, says_tied
 from llmconv.hf.quantization import find_quantization
 from llmconv.hf.stored import open_stored_model, repair_command, weights_entry
 from llmconv.options import ConvertOptions, InspectOptions, Layout
-from llmconv.trtllm.memory import kv_bytes_per_token
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
-
-_CONTEXT_TOKENS = 4096
-_USABLE_MEMORY = 0.9  # the rest is for activations and CUDA itself
-_BYTES_PER_WEIGHT = 2
 
 
 def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
@@ -55,9 +58,10 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
     except InputError as error:
         facts["cannot_convert"] = str(error)
         return facts, repair if quantization else None
-    if gpu_memory := options.gpu_memory:
-        fitting = _smallest_layout(spec, gpu_memory * 2**30)
+    if demand := demand_of(options, spec.sizes.positions):
+        fitting = smallest_layout(spec, demand)
         facts["smallest_layout"] = fitting or "none fits"
+        facts["capacity"] = model_capacity(spec, demand)
         converting |= {name: fitting[name] for name in ("tp_size", "pp_size") if fitting}
     if quantization:
         return facts, repair
@@ -86,48 +90,7 @@ def _from_spec(spec: ModelSpec, config: Json) -> Json:
         "tp_sizes": valid_tp_sizes(spec),
         "max_pp_size": most_stages(spec),
         "gpu_memory": {
-            "weight_bytes": _weight_bytes(spec, Layout()),
-            "kv_cache_bytes_per_token": _kv_bytes(spec, Layout()),
+            "weight_bytes": weight_bytes(spec, Layout(), Scheme()),
+            "kv_cache_bytes_per_token": kv_bytes(spec, Layout(), Scheme()),
         },
     }
-
-
-def _smallest_layout(spec: ModelSpec, memory: float) -> Json | None:
-    """The layout that fits in `memory` bytes a GPU with the fewest GPUs, then the fewest stages."""
-    tokens, whole = min(spec.sizes.positions, _CONTEXT_TOKENS), _weight_bytes(spec, Layout())
-    stages = range(1, most_stages(spec) + 1)
-    layouts = [Layout(tp_size=tp, pp_size=pp) for tp in valid_tp_sizes(spec) for pp in stages]
-    usable = _USABLE_MEMORY * memory
-    embedding = spec.sizes.vocabulary * spec.sizes.hidden * _BYTES_PER_WEIGHT
-    embedding *= not spec.always_splits_embedding  # else one rank holds all of it
-    for layout in sorted(layouts, key=lambda item: (item.world_size, item.pp_size)):
-        if max(embedding, whole / layout.world_size) <= usable:
-            needed = _weight_bytes(spec, layout) + tokens * _kv_bytes(spec, layout)
-            if needed <= usable:
-                sizes = {"tp_size": layout.tp_size, "pp_size": layout.pp_size}
-                return sizes | {"bytes_per_gpu": needed, "kv_cache_tokens": tokens}
-    return None
-
-
-def _weight_bytes(spec: ModelSpec, layout: Layout) -> int:
-    """The 16-bit size of the largest rank, which is the first or the last."""
-    layout = as_the_class_splits(spec, layout)
-    return max(
-        sum(
-            math.prod(shard.shape) * (4 if shard.in_float32 else _BYTES_PER_WEIGHT)
-            for _, shard in rank_shards(spec, layout, rank)
-        )
-        for rank in {0, layout.world_size - 1}
-    )
-
-
-def _kv_bytes(spec: ModelSpec, layout: Layout) -> int:
-    heads = spec.sizes.heads
-    return kv_bytes_per_token(
-        spec.sizes.layers,
-        heads.kv_heads,
-        heads.head_size,
-        "float16",
-        layout.tp_size,
-        layout.pp_size,
-    )

@@ -1,19 +1,27 @@
 """An engine folder, as trtllm-build leaves it."""
 
+import json
+import re
 from dataclasses import dataclass
 
+import yaml
 from pydantic import Field, PositiveInt
 
 from llmconv.errors import InputError
-from llmconv.files.documents import Document, Json, parse_as
-from llmconv.files.folders import Folder
-from llmconv.files.kinds import require_kind
+from llmconv.events import warn
+from llmconv.files.documents import Document, Json, parse_as, read_text
+from llmconv.files.folders import Folder, local_folder
+from llmconv.files.kinds import TOKENIZER_FOLDER, require_kind
 from llmconv.store.manifest import Manifest, read_manifest
 from llmconv.text import command, listing
-from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.config import CheckpointConfig, Section
+from llmconv.trtllm.machine import release
 
-OWN_TOKENIZER = "if the adapter brought its own tokenizer, give --tokenizer a merged folder instead"
+OWN_TOKENIZER = "an engine without its own tokenizer needs the tuned model's, not the base's"
+WAITS_FOR_LOGITS = "its first rank would wait for logits that the last stage never sends"
 SERVE_OPTIONS = "serve.yaml"  # the attention windows, as trtllm-serve takes them
+GENERATION_CONFIG = "generation_config.json"
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.+\.(model|tiktoken|tokenizer)")
 
 
 class BuildConfig(Document):
@@ -37,6 +45,15 @@ class _EngineConfig(Document):
     build_config: BuildConfig
 
 
+class CacheOptions(Section):
+    max_attention_window: list[PositiveInt] | None = None
+    enable_block_reuse: bool = True
+
+
+class _ServeOptions(Section):
+    kv_cache_config: CacheOptions = Field(default_factory=CacheOptions)
+
+
 @dataclass(frozen=True)
 class Engine:
     folder: Folder
@@ -44,20 +61,73 @@ class Engine:
     config: CheckpointConfig
     build: BuildConfig
     manifest: Manifest | None
+    served_cache: CacheOptions | None  # from its serve.yaml, if it has one
 
     @property
     def windows(self) -> list[int] | None:
-        # `build` keeps runtime_defaults from trtllm-build, so only other engines may have them.
-        return (self.manifest and self.manifest.attention_windows) or self.config.windows
+        """Those that the server will be given, so that what is validated is what is served."""
+        if self.served_cache:
+            return self.served_cache.max_attention_window or None
+        windows = (self.manifest and self.manifest.attention_windows) or self.config.windows
+        return windows and [min(size, self.build.max_seq_len) for size in windows]
 
-    def serve_command(self, tokenizer: str) -> str:
-        """The trtllm-serve command. It must be told the engine's limits and attention windows."""
-        words = [self.folder.label, "--backend", "tensorrt", "--tokenizer", tokenizer]
-        words += ["--max_batch_size", str(self.build.max_batch_size)]
+    @property
+    def tokenizer(self) -> Folder | None:
+        if not self.folder.path(TOKENIZER_FOLDER).is_dir():
+            return None
+        inner = local_folder(self.folder.describe(TOKENIZER_FOLDER))
+        return inner if any(map(_VOCABULARY.fullmatch, inner.names)) else None
+
+    def serve_command(self, fallback_tokenizer: str) -> str:
+        """The trtllm-serve command, with warnings of whatever the folder lacks for serving."""
+        self._warn_of_gaps(fallback_tokenizer)
+        tokenizer = own.label if (own := self.tokenizer) else fallback_tokenizer
+        words = ["trtllm-serve", self.folder.label, "--backend", "tensorrt"]
+        words += ["--tokenizer", tokenizer, "--max_batch_size", str(self.build.max_batch_size)]
         words += ["--max_num_tokens", str(self.build.max_num_tokens or self.build.max_seq_len)]
-        if SERVE_OPTIONS in self.folder.names:
-            words += ["--extra_llm_api_options", self.folder.describe(SERVE_OPTIONS)]
-        return command("trtllm-serve", *words)
+        if release(self.version) >= (1, 0):  # else a window that does not fit is silently shrunk
+            words += ["--fail_fast_on_attention_window_too_large"]
+        if self.served_cache:
+            return command(*words, "--extra_llm_api_options", self.folder.describe(SERVE_OPTIONS))
+        if self.windows:  # the server takes them only from a file, and JSON is YAML too
+            options = command("echo", json.dumps(serve_options(self.windows)))
+            return f"{options} | {command(*words, '--extra_llm_api_options', '/dev/stdin')}"
+        return command(*words)
+
+    def _warn_of_gaps(self, fallback_tokenizer: str) -> None:
+        label, tokenizer, cache = self.folder.label, self.tokenizer, self.served_cache
+        if tokenizer is None:
+            warn(
+                f"{label} has no tokenizer, so the serve command names {fallback_tokenizer}; "
+                "--tokenizer must be the tuned model's folder, which is the merged one "
+                "if an adapter brought its own tokens or chat template"
+            )
+        elif "auto_map" in tokenizer.optional_json("tokenizer_config.json"):
+            warn(
+                f"the tokenizer in {tokenizer.label} names its own code; if the server cannot "
+                "load it without, read that code and add --trust_remote_code"
+            )
+        if GENERATION_CONFIG not in self.folder.names:
+            warn(
+                f"{label} has no {GENERATION_CONFIG}, so only the tokenizer's one EOS will end "
+                f"an answer, which may run on; copy the tuned model's into {label}"
+            )
+        if cache and cache.enable_block_reuse and len(set(self.windows or ())) > 1:
+            warn(
+                "KV block reuse has reported faults with windows that differ by layer; add "
+                f"`enable_block_reuse: false` under kv_cache_config in {label}/{SERVE_OPTIONS}"
+            )
+
+
+def serve_options(windows: list[int]) -> Json:
+    """Block reuse is on by default, and has reported faults with windows that differ by layer."""
+    reuse = {"enable_block_reuse": False} if len(set(windows)) > 1 else {}
+    return {"kv_cache_config": {"max_attention_window": windows, **reuse}}
+
+
+def pads_alike(vocab_size: int, tp_size: int, pp_size: int) -> bool:
+    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
+    return -vocab_size % tp_size == -vocab_size % (tp_size * pp_size)
 
 
 def engine_files(world_size: int) -> list[str]:
@@ -74,5 +144,18 @@ def open_engine(folder: Folder) -> Engine:
             cause="its build did not finish: config.json is written before the engines",
             fix="build it again with `llmconv build`",
         )
-    manifest = read_manifest(folder)
-    return Engine(folder, stored.version, stored.pretrained_config, stored.build_config, manifest)
+    config, build = stored.pretrained_config, stored.build_config
+    return Engine(folder, stored.version, config, build, read_manifest(folder), _served(folder))
+
+
+def _served(folder: Folder) -> CacheOptions | None:
+    if SERVE_OPTIONS not in folder.names:
+        return None
+    where = folder.describe(SERVE_OPTIONS)
+    try:
+        options = yaml.safe_load(read_text(folder.path(SERVE_OPTIONS)))
+    except yaml.YAMLError as error:
+        raise InputError(
+            f"{where} is not valid YAML", found=str(error)[:300], fix="correct it, or remove it"
+        ) from error
+    return parse_as(_ServeOptions, options or {}, where).kv_cache_config

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+OLDEST_SM = 80  # Ampere
+
 
 @dataclass(frozen=True)
 class GPUKind:
@@ -21,12 +23,25 @@ GPU_KINDS = (
 )
 
 
+def is_blackwell_server(sm: int) -> bool:
+    """The B200 and its kin, whose kernels are a separate and smaller set."""
+    return 100 <= sm < 120
+
+
 def can_run(sm: int, quant_algo: str | None, kv_cache_quant_algo: str | None = None) -> bool:
-    is_blackwell_server = 100 <= sm < 120  # it has none of the integer or rowwise kernels
-    if sm < 80 or (is_blackwell_server and kv_cache_quant_algo == "INT8"):
-        return False
-    if quant_algo in (None, "NVFP4"):
-        return quant_algo is None or sm >= 100
-    if "FP8" in (quant_algo or "") and sm < 89:
-        return False
-    return quant_algo == "FP8" or not is_blackwell_server
+    """An algorithm that llmconv does not know is left to trtllm-build."""
+    weights = quant_algo or ""
+    if "FP4" in weights:
+        oldest = 100
+    else:
+        oldest = 89 if weights.startswith(("FP8", "W4A8_AWQ")) else OLDEST_SM
+    integer_or_rowwise = weights.startswith(("W4A16", "W8A", "W4A8_AWQ", "FP8_PER_CHANNEL"))
+    lacks_kernels = is_blackwell_server(sm) and (
+        integer_or_rowwise or kv_cache_quant_algo == "INT8"
+    )
+    return sm >= oldest and not lacks_kernels
+
+
+def scheme_name(quant_algo: str | None, kv_cache_quant_algo: str | None) -> str:
+    cache = kv_cache_quant_algo and f"{kv_cache_quant_algo} cache"
+    return " + ".join(filter(None, (quant_algo, cache)))

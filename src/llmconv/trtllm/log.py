@@ -1,12 +1,17 @@
 """TensorRT-LLM's known failures, read from its log and put as cause and fix."""
 
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from llmconv.errors import RunError
+from llmconv.errors import MachineError, RunError
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN
-from llmconv.trtllm.process import last_lines
+from llmconv.trtllm.machine import GET_DRIVER, GET_GPU, GET_MPI, INSTALL_STEPS
+from llmconv.trtllm.process import last_lines, run_logged
 
 BUILD_AGAIN = "build it again on this machine with `llmconv build --force`"
+UNFUSED = "Fall back to unfused MHA"  # only a warning
+_START_SECONDS = 600  # anything that starts imports all of TensorRT-LLM first
 # The most specific come first: "Engine building failed" follows most of the others.
 _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
     (
@@ -31,8 +36,8 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
     ),
     (
         ("do not support bfloat16",),
-        "this GPU is older than Ampere, and has no bfloat16",
-        "convert again with --dtype float16",
+        "this GPU is older than Ampere",
+        GET_GPU,
     ),
     (
         ("OutOfMemory", "Device memory is insufficient", "CUDA out of memory"),
@@ -46,9 +51,27 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
         "install the driver, or start the container with --gpus all",
     ),
     (
+        ("CUDA driver version is insufficient", "NVIDIA driver on your system is too old"),
+        "the driver is too old for CUDA 13",
+        GET_DRIVER,
+    ),
+    (("libmpi.so.40", "cannot load MPI library"), "Open MPI is not installed", GET_MPI),
+    (
+        ("libcublasLt.so.13", "libcudart.so.13"),
+        "CUDA 13's libraries are missing: on its own, pip installs a torch for CUDA 12",
+        INSTALL_STEPS,
+    ),
+    (
+        ("libnvinfer.so.10",),
+        "TensorRT's libraries are not on the loader's path; "
+        "NVIDIA's image adds them only in bash's start-up file",
+        "there, run under bash or add /usr/local/tensorrt/lib to LD_LIBRARY_PATH; "
+        "elsewhere, install tensorrt-llm again",
+    ),
+    (
         ("OMPI was not built with SLURM",),
-        "Open MPI cannot start directly under srun",
-        "put `mpirun -n 1` before the command",
+        "Open MPI took itself for a task of srun, though llmconv hides srun's variables",
+        "unset any OMPI_MCA_ variable that names Slurm, or run llmconv from the batch script",
     ),
     (("generated on an incompatible device",), "the engine is for another GPU", BUILD_AGAIN),
     (("!= real length",), "the engine is from another TensorRT-LLM version", BUILD_AGAIN),
@@ -64,6 +87,23 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
         "read the first [E] line in the log",
     ),
 ]
+
+
+def output_of(tool: str, arguments: Sequence[str], by_hand: str) -> str:
+    """Run a part of TensorRT-LLM that needs no input, so that a failure is the machine's."""
+    with tempfile.TemporaryDirectory(prefix="llmconv-") as scratch:
+        log = Path(scratch) / "start.log"
+        # Python may import from its working directory, which must not be the user's.
+        status = run_logged(arguments, log, _START_SECONDS, folder=Path(scratch))
+        if status == 0:
+            return log.read_text(errors="replace")
+        failure = explain(tool, status, log)
+    raise MachineError(
+        f"{tool} is installed, but does not start",
+        found=failure.found,
+        cause=failure.cause,
+        fix=failure.fix if failure.cause else f"run `{by_hand}` to see all it says",
+    )
 
 
 def explain(tool: str, status: int | None, log: Path) -> RunError:

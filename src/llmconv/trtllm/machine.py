@@ -5,19 +5,27 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 from llmconv.errors import MachineError
 from llmconv.events import warn
+from llmconv.trtllm.gpus import OLDEST_SM
 
 TARGET_VERSION = "1.2.1"
+INSTALL_STEPS = (
+    "1. install the CUDA toolkit 13.1, and set CUDA_HOME\n"
+    "2. apt install openmpi-bin libopenmpi-dev\n"
+    "3. install torch 2.9.1 for CUDA 13 (cu130), as PyTorch's site shows; pip would pick CUDA 12\n"
+    f"4. pip install 'tensorrt-llm=={TARGET_VERSION}'"
+)
 GET_TRTLLM = (
-    "on Linux with an Ampere or newer GPU, and Python 3.10 or 3.12, run\n"
-    f"pip install 'tensorrt-llm=={TARGET_VERSION}'\n"
+    f"on Linux with an Ampere or newer GPU, and Python 3.10 or 3.12:\n{INSTALL_STEPS}\n"
     f"or use NVIDIA's image nvcr.io/nvidia/tensorrt-llm/release:{TARGET_VERSION}"
 )
+GET_DRIVER = "install NVIDIA's driver 580 or later, which CUDA 13 needs"
+GET_GPU = "use an Ampere or newer GPU; no dtype makes an older one work"
 GET_MPI = "install Open MPI: apt install openmpi-bin libopenmpi-dev"
 _GPU_FIELDS = "index,uuid,name,compute_cap,memory.total,memory.free,driver_version"
 
@@ -33,8 +41,14 @@ class GPU:
     driver: str
 
     @property
-    def has_bfloat16(self) -> bool:
-        return release(self.compute_capability) >= (8, 0)
+    def sm(self) -> int:
+        """The compute capability without its dot; 0 where the driver does not say."""
+        major, minor = (*release(self.compute_capability), 0, 0)[:2]
+        return 10 * major + minor
+
+    @property
+    def is_supported(self) -> bool:
+        return self.sm >= OLDEST_SM
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -50,7 +64,8 @@ def package_version(name: str) -> str | None:
 
 def find_program(name: str) -> str | None:
     """Look beside this Python first, since its environment may not be on PATH."""
-    return shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    found = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+    return found and os.path.abspath(found)
 
 
 def cache_dir() -> Path:
@@ -58,27 +73,19 @@ def cache_dir() -> Path:
 
 
 def visible_gpus() -> list[GPU]:
-    program = shutil.which("nvidia-smi")
-    if program is None:
-        return []
-    query = [program, f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits"]
-    try:
-        output = subprocess.run(
-            query, capture_output=True, text=True, timeout=60, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = ([field.strip() for field in line.split(",")] for line in output.splitlines())
-    gpus = [
-        GPU(row[0], row[1], row[2], row[3], _mebibytes(row[4]), _mebibytes(row[5]), row[6])
-        for row in rows
-        if len(row) == 7
-    ]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or chosen.startswith("MIG-"):
+    """The GPUs that a child process will see, in its order."""
+    gpus, chosen = _installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
         return gpus
-    names = [name.strip() for name in chosen.split(",") if name.strip()]
-    return [gpu for name in names for gpu in gpus if name == gpu.index or gpu.uuid.startswith(name)]
+    visible: list[GPU] = []
+    for name in map(str.strip, chosen.split(",")):
+        if name.startswith("MIG-"):  # a process can use only one slice
+            return visible or list(filter(None, [_mig_slice(name, gpus)]))
+        named = [gpu for gpu in gpus if name == gpu.index or (name and gpu.uuid.startswith(name))]
+        if len(named) != 1:  # CUDA stops at the first name that is not one GPU's
+            break
+        visible += named
+    return visible
 
 
 def require_gpus(count: int, purpose: str) -> list[GPU]:
@@ -90,7 +97,24 @@ def require_gpus(count: int, purpose: str) -> list[GPU]:
             fix="use a machine that has enough; check the driver, CUDA_VISIBLE_DEVICES, "
             "and in Docker --gpus all",
         )
+    if old := next((gpu for gpu in gpus[:count] if not gpu.is_supported), None):
+        newer = ",".join(gpu.index for gpu in gpus if gpu.is_supported)
+        raise MachineError(
+            f"TensorRT-LLM does not support the {old.name}",
+            found=f"compute capability {old.compute_capability}; it needs 8.0",
+            fix=f"set CUDA_VISIBLE_DEVICES={newer}" if newer else GET_GPU,
+        )
     return gpus
+
+
+def warn_of_gpu_order() -> None:
+    """llmconv's children count GPUs as nvidia-smi does, but a server that the user starts won't."""
+    by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if not by_bus and len({gpu.name for gpu in _installed_gpus()}) > 1:
+        warn(
+            "this machine has GPUs of several kinds, and llmconv numbers them as nvidia-smi does; "
+            "set CUDA_DEVICE_ORDER=PCI_BUS_ID for the server too, or it may pick another"
+        )
 
 
 def require_trtllm(purpose: str) -> str:
@@ -119,9 +143,48 @@ def require_engine_backend(purpose: str) -> tuple[str, str]:
         raise MachineError(
             f"TensorRT-LLM {version} is here, but trtllm-build is not", fix=GET_TRTLLM
         )
-    if release(version) != release(TARGET_VERSION):
+    if release(version) < release(TARGET_VERSION):
+        warn(
+            f"only TensorRT-LLM 1.2 installs beside llmconv: {version} pins an older transformers "
+            f"than llmconv needs, so either may fail; use {TARGET_VERSION}"
+        )
+    elif release(version) != release(TARGET_VERSION):
         warn(f"llmconv is written for TensorRT-LLM {TARGET_VERSION}; {version} is best effort")
     return version, program
+
+
+def _nvidia_smi(*arguments: str) -> list[str]:
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return []
+    try:
+        return subprocess.run(
+            [program, *arguments], capture_output=True, text=True, timeout=60, check=True
+        ).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def _installed_gpus() -> list[GPU]:
+    lines = _nvidia_smi(f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits")
+    rows = ([field.strip() for field in line.split(",")] for line in lines)
+    return [
+        GPU(row[0], row[1], row[2], row[3], _mebibytes(row[4]), _mebibytes(row[5]), row[6])
+        for row in rows
+        if len(row) == 7
+    ]
+
+
+def _mig_slice(name: str, gpus: list[GPU]) -> GPU | None:
+    """A slice has its GPU's compute capability, and the memory in its profile's name: 1g.10gb."""
+    parent = None
+    for line in _nvidia_smi("-L"):
+        if line.startswith("GPU"):
+            parent = next((gpu for gpu in gpus if f"{gpu.uuid})" in line), None)
+        elif parent and f"UUID: {name}" in line and (profile := re.search(r"\S+\.(\d+)gb", line)):
+            label, size = f"{parent.name} MIG {profile[0]}", int(profile[1]) << 30
+            return replace(parent, uuid=name, name=label, total_bytes=size, free_bytes=None)
+    return None
 
 
 def _mebibytes(field: str) -> int | None:

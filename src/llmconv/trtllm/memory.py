@@ -1,19 +1,67 @@
 """Estimates of GPU memory for one rank. TensorRT's activations have no formula."""
 
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from math import ceil
 
-from llmconv.weights.source import FLOAT_CODES, ITEM_SIZES
+from llmconv.trtllm.classes import graph_of
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES, ITEM_SIZES, TensorInfo
 
 _LOGIT_BYTES = 4
 _GENERATION_LOGIT_STEPS = 8  # the runtime keeps this many for each request
+_USABLE_SHARE = 0.9  # of a GPU; the rest is an allowance for activations and CUDA itself
+_CACHE_SHARE = 0.9  # of what is then free: the runtime's default
+_BITS_ONCE_BUILT = {"W8A16": 8, "W4A16": 4}
+_MATRIX = re.compile(r"(transformer\.layers\..*\.(?:qkv|dense|fc|gate|proj))\.weight")
+
+
+def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) -> int:
+    """What a rank's stored tensors take on its GPU."""
+    quantization, float_bytes = config.quantization, _float_bytes(config)
+    bits = _BITS_ONCE_BUILT.get(quantization.quant_algo or "")
+
+    def size(name: str, info: TensorInfo) -> int:
+        if bits and info.dtype in FLOAT_NAMES and (matrix := _MATRIX.fullmatch(name)):
+            excluded = quantization.exclude_modules or ()
+            if not any(fnmatchcase(matrix[1], pattern) for pattern in excluded):
+                return info.elements * bits // 8 + info.rows * float_bytes  # the loader rounds it
+        if quantization.quant_algo == "W4A16_AWQ" and name.endswith(".weights_scaling_factor"):
+            return info.elements * float_bytes
+        return info.nbytes
+
+    return sum(size(name, info) for name, info in tensors.items())
 
 
 def kv_bytes_per_token(
-    layers: int, kv_heads: int, head_size: int, dtype: str, tp_size: int = 1, pp_size: int = 1
+    layers: int, kv_heads: int, head_size: int, value_bytes: int, tp_size: int, pp_size: int
 ) -> int:
-    values = 2 * ceil(layers / pp_size) * ceil(kv_heads / tp_size) * head_size
-    return values * ITEM_SIZES[FLOAT_CODES[dtype]]
+    return 2 * ceil(layers / pp_size) * ceil(kv_heads / tp_size) * head_size * value_bytes
+
+
+def kv_bytes_of(config: CheckpointConfig) -> int:
+    """For each token."""
+    graph, mapping = graph_of(config), config.mapping
+    value_bytes = 1 if config.quantization.kv_cache_quant_algo else _float_bytes(config)
+    sizes = config.num_hidden_layers, graph.kv_heads, graph.head_size, value_bytes
+    return kv_bytes_per_token(*sizes, mapping.tp_size, mapping.pp_size)
+
+
+def cache_tokens(memory: int, taken: int, bytes_per_token: int) -> int:
+    """How many tokens the KV cache holds on a GPU of which the engine has `taken` so much."""
+    return max(0, int(_CACHE_SHARE * (_USABLE_SHARE * memory - taken) / bytes_per_token))
 
 
 def logit_bytes(vocab_size: int, batch_size: int, context_tokens: int) -> int:
     return (_GENERATION_LOGIT_STEPS * batch_size + context_tokens) * vocab_size * _LOGIT_BYTES
+
+
+def unfused_attention_bytes(config: CheckpointConfig, batch_size: int, prompt_tokens: int) -> int:
+    """It reserves every score of a full batch of prompts twice: in its dtype, and in float32."""
+    heads = ceil(graph_of(config).heads / config.mapping.tp_size)
+    return batch_size * heads * prompt_tokens**2 * (_float_bytes(config) + 4)
+
+
+def _float_bytes(config: CheckpointConfig) -> int:
+    return ITEM_SIZES[FLOAT_CODES[config.dtype]]

@@ -4,15 +4,18 @@ import ctypes
 import os
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from llmconv.errors import RunError
 from llmconv.text import command
+from llmconv.trtllm.environment import child_environment
 
 _GRACE_SECONDS = 5
+_POLL_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 
 
@@ -21,46 +24,65 @@ def run_logged(
     log: Path,
     timeout: float | None,
     on_line: Callable[[str], None] = lambda line: None,
-    environment: Mapping[str, str] | None = None,
+    log_level: str = "info",
     folder: Path | None = None,
 ) -> int | None:
     """Run a program, passing each line of its output to `on_line`. Gives None after a timeout."""
     log.write_text(f"$ {command(*arguments)}\n", errors="replace")
     deadline = None if timeout is None else time.monotonic() + timeout
     # A file, not a pipe: a worker that outlives its parent would hold a pipe open.
-    with log.open("ab") as sink, log.open(errors="replace") as reader:
-        try:
-            child = subprocess.Popen(
-                arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
-                cwd=folder,
-                start_new_session=True,
-                preexec_fn=_ending_with_us(),
-            )
-        except OSError as error:
-            raise RunError(
-                f"{arguments[0]} cannot be started", found=str(error), fix="reinstall it"
-            ) from error
-        try:
-            unfinished = ""
-            while True:
-                status = child.poll()
-                *lines, unfinished = (unfinished + reader.read()).split("\n")
-                for line in lines:
-                    on_line(line)
-                if status is not None or (deadline and time.monotonic() > deadline):
-                    return status
-                time.sleep(0.1)
-        finally:
-            _end(child)
+    with log.open("ab") as sink, log.open(errors="replace") as reader, ExitStack() as running:
+        # An interrupt inside Popen would lose a child that has started, and so its workers.
+        with _signals_held():
+            try:
+                child = subprocess.Popen(
+                    arguments,
+                    stdin=subprocess.DEVNULL,
+                    stdout=sink,
+                    stderr=subprocess.STDOUT,
+                    env=child_environment(log_level),
+                    cwd=folder,
+                    start_new_session=True,
+                    preexec_fn=_ending_with_us(),
+                )
+            except OSError as error:
+                raise RunError(
+                    f"{arguments[0]} cannot be started", found=str(error), fix="reinstall it"
+                ) from error
+            running.callback(_end, child)
+        unfinished = ""
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+            status = child.poll()
+            *lines, unfinished = (unfinished + reader.read()).split("\n")
+            for line in lines:
+                on_line(line)
+            if status is not None or (deadline and time.monotonic() > deadline):
+                return status
 
 
 def last_lines(log: Path, count: int = 6) -> str:
     lines = [line for line in log.read_text(errors="replace").splitlines()[1:] if line.strip()]
     return "\n".join(line[:300] for line in lines[-count:])
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Delay the handlers that end llmconv. A mask would not: any thread may take the signal."""
+    arrived: list[int] = []
+    try:
+        with ExitStack() as handlers:
+            # Handlers run in the main thread, so they cannot interrupt another.
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                    if callable(handler := signal.getsignal(number)):
+                        handlers.callback(signal.signal, number, handler)
+                        signal.signal(number, lambda number, _: arrived.append(number))
+            yield
+    finally:
+        for delayed in arrived:
+            signal.raise_signal(delayed)
 
 
 def _ending_with_us() -> Callable[[], object] | None:

@@ -4,12 +4,13 @@ from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
 from llmconv.files.folders import Folder
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.engine import WAITS_FOR_LOGITS, open_engine
 from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.machine import (
     package_version,
     require_engine_backend,
     require_gpus,
+    warn_of_gpu_order,
 )
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import Golden
@@ -40,6 +41,19 @@ class EngineSubject(Subject):
                 f"{folder.label} was built without {lacking}, which the C++ runtime needs",
                 fix="build it again with llmconv's defaults",
             )
+        if engine.config.mapping.pp_size > 1 and engine.build.gather_context_logits:
+            raise InputError(
+                f"{folder.label} has pipeline stages and gathers context logits, so it would hang",
+                cause=WAITS_FOR_LOGITS,
+                fix="build it again without --gather-context-logits",
+            )
+        window = min(engine.windows or [engine.build.max_input_len])
+        if plugins.get("context_fmha") is False and window < engine.build.max_input_len:
+            raise InputError(
+                f"{folder.label} was built without fused attention, so its prompts ignore windows",
+                found=f"a window of {window}, and prompts of up to {engine.build.max_input_len}",
+                fix="build it again with `llmconv build`",
+            )
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
@@ -58,6 +72,7 @@ class EngineSubject(Subject):
         version, _ = require_engine_backend("validating an engine")
         ranks = self.config.mapping.world_size
         gpus = require_gpus(ranks, "this engine")[:ranks]
+        warn_of_gpu_order()
         built_with = self.manifest.versions.get("tensorrt") if self.manifest else None
         versions = [
             ("TensorRT-LLM", self._engine.version, version),
@@ -86,7 +101,7 @@ class EngineSubject(Subject):
 
     def run(self, golden: Golden, precision: str) -> SubjectOutput:
         build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
-        if pipelined and (build.gather_context_logits or build.gather_generation_logits):
+        if pipelined and build.gather_generation_logits:
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
         windows = self._engine.windows
         windows = windows and [min(size, build.max_seq_len) for size in windows]
@@ -102,5 +117,5 @@ class EngineSubject(Subject):
                 "The engine was built without --gather-context-logits, "
                 "so of each prompt only the last position was compared."
             )
-        job["needs_context"] = build.gather_context_logits and not pipelined
+        job["needs_context"] = build.gather_context_logits
         return run_in_child(self, golden, job, self._launch, notes)

@@ -12,7 +12,7 @@ import numpy as np
 from llmconv.errors import InputError, MachineError, RunError
 from llmconv.events import note
 from llmconv.files.documents import Json, json_bytes
-from llmconv.trtllm.log import explain
+from llmconv.trtllm.log import UNFUSED, explain
 from llmconv.trtllm.machine import (
     GET_MPI,
     GPU,
@@ -58,6 +58,7 @@ def run_in_child(
     arguments = [*launch.launcher, sys.executable, "-m", _CHILD, str(job_file)]
     # `python -m` imports from its working directory, which must not be the user's.
     status = run_logged(arguments, log, launch.timeout, folder=scratch)
+    _refuse_lost_windows(subject, golden, log)
 
     recorder, tokens = recorder_for(golden), {}
     for request in requests:
@@ -100,6 +101,22 @@ def _requests(subject: Subject, golden: Golden) -> list[Json]:
             fix="record it with shorter --prompts, or validate with --model-dir",
         )
     return requests
+
+
+def _refuse_lost_windows(subject: Subject, golden: Golden, log: Path) -> None:
+    """Unfused attention ignores windows, which prompts that are shorter would not show."""
+    longest = subject.limits(golden.facts).max_total - 1
+    if not any(size and size < longest for size in golden.facts.windows):
+        return
+    lines = log.read_text(errors="replace").splitlines()
+    if line := next((line for line in lines if UNFUSED in line), None):
+        raise RunError(
+            f"TensorRT-LLM has no fused attention for this model here; the full log is {log}",
+            found=line[:300],
+            cause="long prompts then ignore the model's attention windows",
+            fix="use another GPU, or an engine with --max-input-len at the smallest window, "
+            "built with -- --context_fmha disable",
+        )
 
 
 def _fault(answer: Json, request: Json, job: Json) -> str | None:

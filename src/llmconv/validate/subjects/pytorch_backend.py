@@ -6,6 +6,7 @@ from llmconv.trtllm.machine import (
     release,
     require_gpus,
     require_trtllm,
+    warn_of_gpu_order,
 )
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.subjects.base import SubjectOutput
@@ -21,12 +22,21 @@ class PyTorchBackendSubject(MergedSubject):
     def __init__(self, folder: Folder, timeout: float, tp_size: int) -> None:
         super().__init__(folder)
         self._timeout, self._tp_size = timeout, tp_size
-        self.dtype = "bfloat16" if self.dtype == "bfloat16" else "float16"
         if self._model.facts.model_type in _NOT_IN_PYTORCH_BACKEND:
             raise InputError(
                 f"TensorRT-LLM's PyTorch backend has no {self._model.facts.model_type} model",
                 fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
             )
+        # The backend builds the model in the dtype that the folder's config names.
+        config = folder.json("config.json")
+        stated = config.get("dtype") or config.get("torch_dtype") or self.dtype
+        if "float32" in (stated, self.dtype):
+            raise InputError(
+                f"{folder.label} is in float32, which TensorRT-LLM's PyTorch backend cannot run",
+                cause="it keeps the folder's own dtype, and its kernels take only 16 bits",
+                fix="merge with --dtype bfloat16 or float16, or save the model in one of those",
+            )
+        self.dtype = "bfloat16" if stated == "bfloat16" else "float16"
 
     def check_machine(self) -> None:
         version = require_trtllm("--runtime trtllm")
@@ -36,6 +46,7 @@ class PyTorchBackendSubject(MergedSubject):
                 fix="upgrade it, or build an engine and validate that",
             )
         gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
+        warn_of_gpu_order()
         self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
 
     def run(self, golden: Golden, precision: str) -> SubjectOutput:

@@ -1,0 +1,199 @@
+"""How much GPU memory a model takes in each layout and scheme, and how much KV cache is left."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from llmconv.convert.layouts import as_the_class_splits, most_stages, stage_layers, valid_tp_sizes
+from llmconv.convert.rules import Rule, ShardContext
+from llmconv.convert.schemes import Scheme, fitted, quantized_linears
+from llmconv.convert.spec import ModelSpec
+from llmconv.errors import InputError
+from llmconv.events import warn
+from llmconv.files.documents import Json
+from llmconv.options import InspectOptions, Layout
+from llmconv.trtllm.config import CheckpointConfig, Quantization
+from llmconv.trtllm.engine import pads_alike
+from llmconv.trtllm.gpus import GPU_KINDS, can_run, scheme_name
+from llmconv.trtllm.memory import cache_tokens, kv_bytes_of, kv_bytes_per_token
+
+_DEFAULT_TOKENS = 4096
+_USUAL_GPU_COUNTS = (1, 2, 4, 8)
+_SCHEMES = (Scheme(), Scheme("int8"), Scheme("fp8"), Scheme("fp8", kv_cache="fp8"), Scheme("int4"))
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The GPU in question, and the sequences that its cache must hold."""
+
+    gpu: str | None
+    sm: int | None  # None where only its memory was given
+    memory: int
+    max_seq_len: int
+    concurrency: int
+
+    @property
+    def tokens(self) -> int:
+        return self.max_seq_len * self.concurrency
+
+    def lacks_kernels(self, quantization: Quantization) -> str | None:
+        weights, cache = quantization.quant_algo, quantization.kv_cache_quant_algo
+        if self.sm is None or can_run(self.sm, weights, cache):
+            return None
+        return f"the {self.gpu} cannot run {scheme_name(weights, cache)}"
+
+    def row(self, scheme: str, tp_size: int, pp_size: int, weights: int, per_token: int) -> Json:
+        tokens = cache_tokens(self.memory, weights, per_token)
+        return {
+            "scheme": scheme,
+            "tp_size": tp_size,
+            "pp_size": pp_size,
+            "weight_bytes": weights,
+            "kv_cache_bytes_per_token": per_token,
+            "kv_cache_tokens": tokens,
+            "sequences": tokens // self.max_seq_len,
+            "fits": tokens >= self.tokens,
+        }
+
+    def table(self, rows: list[Json], unavailable: Mapping[str, str]) -> Json:
+        return {
+            "gpu": self.gpu,
+            "gpu_bytes": self.memory,
+            "max_seq_len": self.max_seq_len,
+            "concurrency": self.concurrency,
+            "layouts": rows,
+            "unavailable": [{"scheme": name, "reason": why} for name, why in unavailable.items()],
+        }
+
+
+def check_capacity_options(options: InspectOptions) -> None:
+    if (options.max_seq_len or options.concurrency) and not (options.gpu or options.gpu_memory):
+        raise InputError(
+            "--max-seq-len and --concurrency need a GPU to fit on",
+            fix="add --gpu NAME, or --gpu-memory GB",
+        )
+
+
+def demand_of(
+    options: InspectOptions, longest: int, usual: tuple[int, int] = (_DEFAULT_TOKENS, 1)
+) -> Demand | None:
+    """None if no GPU is named. `usual` is the length and the concurrency where none is given."""
+    kind = next((kind for kind in GPU_KINDS if kind.name == options.gpu), None)
+    if not (gibibytes := options.gpu_memory or (kind and kind.gibibytes)):
+        return None
+    length = options.max_seq_len or min(longest, usual[0])
+    if length > longest:
+        warn(f"--max-seq-len {length} is more than the {longest} positions that it has")
+    memory = int(gibibytes * 2**30)
+    return Demand(
+        options.gpu, kind.sm if kind else None, memory, length, options.concurrency or usual[1]
+    )
+
+
+def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
+    """What the largest rank holds on its GPU. An int4 `scheme` must have been `fitted`."""
+    context = ShardContext(spec.sizes, layout=as_the_class_splits(spec, layout))
+
+    def size(rules: Mapping[str, Rule], quantized: Mapping[str, Rule]) -> int:
+        return sum(
+            scheme.gpu_bytes(*shard.shape)
+            if name in quantized and kind == "weight"
+            else math.prod(shard.shape) * (4 if shard.in_float32 else 2)
+            for name, rule in rules.items()
+            for kind, shard in rule.shards(context)
+        )
+
+    first, last = size(spec.first, {}), size(spec.last, {})
+    layer = size(spec.layer, quantized_linears(spec) if scheme.weights else {})
+    stages = layout.pp_size
+    return max(
+        layer * len(stage_layers(spec.sizes.layers, stages, stage))
+        + first * (stage == 0)
+        + last * (stage == stages - 1)
+        for stage in (0, stages - 1)
+    )
+
+
+def kv_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
+    """Of one token's keys and values, on the rank with the most layers."""
+    heads, value_bytes = spec.sizes.heads, 1 if scheme.kv_cache else 2
+    return kv_bytes_per_token(
+        spec.sizes.layers,
+        heads.kv_heads,
+        heads.head_size,
+        value_bytes,
+        layout.tp_size,
+        layout.pp_size,
+    )
+
+
+def smallest_layout(spec: ModelSpec, demand: Demand) -> Json | None:
+    """In 16 bits: the layout that fits with the fewest GPUs, then the fewest stages."""
+    row = next((row for row in _rows(spec, demand, Scheme(), _layouts(spec)) if row["fits"]), None)
+    return row and {
+        "tp_size": row["tp_size"],
+        "pp_size": row["pp_size"],
+        "bytes_per_gpu": row["weight_bytes"] + demand.tokens * row["kv_cache_bytes_per_token"],
+        "kv_cache_tokens": demand.tokens,
+    }
+
+
+def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
+    """Each scheme on the usual numbers of GPUs, and on every layout that is one's smallest."""
+    layouts, schemes, unavailable = _layouts(spec), [], {}
+    for scheme in _SCHEMES:
+        try:
+            fitted(scheme, spec, Layout())
+            reason = demand.lacks_kernels(Quantization.model_validate(scheme.config))
+        except InputError as error:
+            reason = error.found or error.message
+        if reason:
+            unavailable[_name(scheme)] = reason
+        else:
+            schemes.append(scheme)
+    shown = set()
+    for scheme in schemes:
+        groups = [[it for it in layouts if it.world_size == count] for count in _USUAL_GPU_COUNTS]
+        firsts = [next(_rows(spec, demand, scheme, group), None) for group in groups]
+        firsts.append(next((r for r in _rows(spec, demand, scheme, layouts) if r["fits"]), None))
+        shown |= {(row["tp_size"], row["pp_size"]) for row in firsts if row}
+    layouts = [layout for layout in layouts if (layout.tp_size, layout.pp_size) in shown]
+    rows = [row for scheme in schemes for row in _rows(spec, demand, scheme, layouts)]
+    return demand.table(rows, unavailable)
+
+
+def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -> Json:
+    """A checkpoint or engine has one layout and one scheme."""
+    quantization, mapping = config.quantization, config.mapping
+    name = scheme_name(quantization.quant_algo, quantization.kv_cache_quant_algo) or config.dtype
+    if reason := demand.lacks_kernels(quantization):
+        return demand.table([], {name: reason})
+    row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, kv_bytes_of(config))
+    return demand.table([row], {})
+
+
+def _name(scheme: Scheme) -> str:
+    return (scheme.weights or "16 bits") + f" + {scheme.kv_cache} cache" * bool(scheme.kv_cache)
+
+
+def _layouts(spec: ModelSpec) -> list[Layout]:
+    """Those that `build` takes, the fewest GPUs first, and then the fewest stages."""
+    layouts = [
+        Layout(tp_size=ranks, pp_size=stages)
+        for ranks in valid_tp_sizes(spec)
+        for stages in range(1, most_stages(spec) + 1)
+        if pads_alike(spec.sizes.vocabulary, ranks, stages)
+    ]
+    return sorted(layouts, key=lambda layout: (layout.world_size, layout.pp_size))
+
+
+def _rows(spec: ModelSpec, demand: Demand, wanted: Scheme, layouts: list[Layout]) -> Iterator[Json]:
+    """One for each of the layouts in which the scheme's kernels take the model's shapes."""
+    for layout in layouts:
+        try:
+            scheme = fitted(wanted, spec, layout)
+        except InputError:
+            continue
+        sizes = weight_bytes(spec, layout, scheme), kv_bytes(spec, layout, scheme)
+        row = demand.row(_name(wanted), layout.tp_size, layout.pp_size, *sizes)
+        yield row | {"group_size": scheme.group_size}

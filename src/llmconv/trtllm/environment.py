@@ -1,0 +1,29 @@
+"""The environment in which TensorRT-LLM's programs are started."""
+
+import os
+import re
+
+# One launcher slot allows one MPI_Init, and importing TensorRT-LLM is one. A child that inherits
+# these takes itself for that slot: the second dies, and an mpirun of our own is refused.
+_FROM_A_LAUNCHER = re.compile(r"(OMPI|PMIX|PMI|PRTE|SLURM)_")
+_USERS_TUNING = re.compile(r"(OMPI|PMIX|PRTE)_MCA_|OMPI_ALLOW_RUN_AS_ROOT")
+# mpirun also describes its job through parameters that look like tuning.
+_JOB_PARAMETERS = re.compile(r"OMPI_MCA_(ess|orte_|pmix$|initial_wdir|num_procs)")
+# TLLM_LOG_LEVEL overrides --log_level. It never goes below the warnings that llmconv acts on.
+_LOG_LEVELS = {"info": "INFO", "verbose": "DEBUG", "debug": "DEBUG", "trace": "TRACE"}
+
+
+def child_environment(log_level: str = "info") -> dict[str, str]:
+    under_mpirun = "OMPI_COMM_WORLD_SIZE" in os.environ
+
+    def is_kept(name: str) -> bool:
+        if under_mpirun and _JOB_PARAMETERS.match(name):
+            return False
+        return bool(_USERS_TUNING.match(name)) or not _FROM_A_LAUNCHER.match(name)
+
+    return {name: value for name, value in os.environ.items() if is_kept(name)} | {
+        "PYTHONUNBUFFERED": "1",
+        "TLLM_LOG_LEVEL": _LOG_LEVELS.get(log_level, "WARNING"),
+        # CUDA would number the fastest GPU first, and so use another than the one that we checked.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
