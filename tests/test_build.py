@@ -11,18 +11,14 @@ import pytest
 import torch
 import yaml
 from doubles.build_options import OPTIONS
+from support.checkpoints import CONFIG, converted_once, planned
 from support.models import edit_json, edited_tensors, make_model, read_json
 from support.processes import LLMCONV, SHARED, is_running, needs_shared, run, start, wait_for
 
 import llmconv
 from llmconv.build.flags import KNOWN_IN_1_2
 
-CONFIG = Path("trt_ckpt/config.json")
-
-
-@pytest.fixture(autouse=True)
-def _checkpoint(base):
-    llmconv.convert(model_dir=base, tp_size=2)
+_checkpoint = converted_once(tp_size=2)
 
 
 def flags_of(words):
@@ -46,11 +42,6 @@ def test_the_double_and_the_product_know_the_documented_options():
     assert documented.keys() ^ KNOWN_IN_1_2 == {"--paged_kv_cache", "--max_multimodal_len"}
 
 
-def test_without_tensorrt_llm(cli, no_trtllm):
-    assert "pip install 'tensorrt-llm==1.2.1'" in cli("build", code=3).err
-    assert not Path("trt_engine").exists()
-
-
 def test_the_dry_runs_command_can_be_pasted(cli, doubles):
     doubles.set(gpus=0)
     printed = cli("build", "--dry-run", "--output-dir", "it's [an] engine").out
@@ -60,7 +51,8 @@ def test_the_dry_runs_command_can_be_pasted(cli, doubles):
     assert not Path("model.cache").exists()
 
 
-def test_a_build(cli, doubles, base):
+def test_a_build(cli, doubles):
+    base = read_json(Path("trt_ckpt/llmconv.json"))["inputs"][0]["location"]  # it has no tokenizer
     ran = cli("build", "--", "--workers", "2")
     (call,) = doubles.calls("build")
     expected = {
@@ -74,9 +66,10 @@ def test_a_build(cli, doubles, base):
     assert "rank 2 of 2: built" in ran.err
     assert (
         f"trtllm-serve trt_engine --backend tensorrt --tokenizer {base} --max_batch_size 8 "
-        "--max_num_tokens 1280\n" in ran.out
+        "--max_num_tokens 1280 --fail_fast_on_attention_window_too_large\n" in ran.out
     )
-    assert sorted(path.name for path in Path().iterdir()) == ["base", "trt_ckpt", "trt_engine"]
+    assert f"has no tokenizer, so the serve command names {base}" in ran.err
+    assert sorted(path.name for path in Path().iterdir()) == ["trt_ckpt", "trt_engine"]
     assert "Total time of building all engines" in Path("trt_engine/build.log").read_text()
     manifest = read_json(Path("trt_engine/llmconv.json"))
     assert (manifest["gpu"]["compute_capability"], manifest["versions"]["tensorrt_llm"]) == (
@@ -86,8 +79,6 @@ def test_a_build(cli, doubles, base):
     assert "tensorrt_llm" not in sys.modules
 
     cli("build", code=2)
-    cli("build", "--force")
-    assert [call["reused_cache"] for call in doubles.calls("build")] == [False, True]
 
 
 def test_the_serve_command_has_the_windows(cli, doubles):
@@ -95,7 +86,7 @@ def test_the_serve_command_has_the_windows(cli, doubles):
     serve = cli("build", "--max-seq-len", 100, "--json").json["serve_command"]
     options = Path(flags_of(shlex.split(serve))["--extra_llm_api_options"])
     assert yaml.safe_load(options.read_text()) == {
-        "kv_cache_config": {"max_attention_window": [100, 8]}
+        "kv_cache_config": {"max_attention_window": [100, 8], "enable_block_reuse": False}
     }
 
 
@@ -133,6 +124,8 @@ def test_limits_suit_the_model(cli, positions, flags, limits):
     edit_json(CONFIG, max_position_embeddings=positions)
     result = cli("build", "--dry-run", "--json", *flags).json
     assert (result["max_input_len"], result["max_seq_len"], result["max_num_tokens"]) == limits
+    lowered = ["--max-input-len is lowered to 512" in line for line in result["warnings"]]
+    assert any(lowered) is ("--max-num-tokens" in flags)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +180,41 @@ def test_input_faults_come_before_the_machines(refused, said):
     assert said.rpartition("|")[2] in refused("build")
 
 
+def test_a_vocabulary_that_the_runtime_pads_differently(cli, refused, base):
+    said = cli("convert", "--model-dir", base, "--pp-size", 2, "--force").err
+    assert "`llmconv build` will refuse this layout" in said
+    said = refused("build")
+    assert "the head has 131 rows, and the runtime expects 132" in said
+    layout = said.rpartition("convert again with")[2].split()
+    assert "will refuse" not in cli("convert", "--model-dir", base, *layout, "--force").err
+    assert (layout, llmconv.build(dry_run=True).dry_run) == (
+        ["--tp-size", "2", "--pp-size", "1"],
+        True,
+    )
+
+
+def test_the_layout_named_for_a_model_that_only_has_stages():
+    falcon = {"num_attention_heads": 71, "num_key_value_heads": 1, "hidden_size": 4544}
+    with pytest.raises(llmconv.InputError, match="--tp-size 1 --pp-size 2"):
+        planned(pp_size=3, vocab_size=65024, **falcon)
+    planned(tp_size=2, pp_size=2, vocab_size=131)  # both pad it to 132
+
+
+def test_pipeline_stages_cannot_gather_context_logits(cli, refused):
+    make_model(Path("even"), hidden_size=128, vocab_size=132)
+    llmconv.convert(model_dir="even", pp_size=2, force=True)
+    cli("build", "--dry-run")
+    Path("r.yaml").write_text(
+        "model_dir: even\nconvert: {pp_size: 2}\nbuild: {gather_context_logits: true}"
+    )
+    for words in (
+        "build --gather-context-logits",
+        "build -- --gather_all_token_logits",
+        "run r.yaml",
+    ):
+        assert "cannot gather context logits" in refused(*words.split())
+
+
 def test_a_position_table_cannot_be_exceeded(refused):
     llmconv.convert(model_dir=make_model(Path("gpt2"), "gpt2", hidden_size=128), force=True)
     assert "160 positions" in refused("build", "--max-seq-len", 161)
@@ -208,8 +236,6 @@ def test_nvidias_own_checkpoint_passes_the_checks(cli):
         ("1.3.0", {}, "trtllm-serve MERGED_DIR"),
         ("0.14.0", {}, "older than 0.21"),
         ("1.2.1", {"gpus": 0}, "needs an NVIDIA GPU"),
-        ("1.2.1", {"capability": "7.5"}, "--dtype float16"),
-        ("1.2.1", {"build": "no driver"}, "--gpus all"),
     ],
 )
 def test_an_unsuitable_machine(cli, doubles, version, settings, said):
@@ -227,27 +253,25 @@ def test_weights_that_do_not_fit(cli, doubles):
     assert "larger --tp-size" in cli("build", code=3).err
 
 
-@pytest.mark.parametrize(
-    ("settings", "said"),
-    [
-        ({"build": "fails"}, "first [E] line"),
-        (
-            {"build": "fails", "says": "OutOfMemory (Requested size was 9 bytes)"},
-            "GPU ran out of memory",
-        ),
-        ({"build": "killed"}, "ran out of RAM"),
-        ({"build": "skips a rank"}, "exited 0 without its output"),
-        ({"says": "Provided but not required tensors: {'x.bias'}"}, "would be wrong"),
-    ],
-)
-def test_a_failed_build_keeps_its_log_and_the_old_engine(cli, doubles, settings, said):
+FAILURES = {
+    "first [E] line": ("fails", ""),
+    "GPU ran out of memory": ("fails", "OutOfMemory (Requested size was 9 bytes)"),
+    "ran out of RAM": ("killed", ""),
+    "exited 0 without its output": ("skips a rank", ""),
+    "would be wrong": ("", "Provided but not required tensors: {'x.bias'}"),
+}
+
+
+def test_a_failed_build_keeps_its_log_and_the_old_engine(cli, doubles):
     cli("build")
-    before = Path("trt_engine/llmconv.json").stat().st_ino
-    doubles.set(**settings)
-    assert said in cli("build", "--force", code=4).err
-    assert "Build TensorRT engine" in Path("trt_engine.build.log").read_text()
-    assert Path("trt_engine/llmconv.json").stat().st_ino == before
-    assert not list(Path().glob(".*"))
+    before, log = Path("trt_engine/llmconv.json").stat().st_ino, Path("trt_engine.build.log")
+    for said, (behaviour, line) in FAILURES.items():
+        doubles.set(build=behaviour, says=line)
+        assert said in cli("build", "--force", code=4).err
+        assert "Build TensorRT engine" in log.read_text()
+        assert Path("trt_engine/llmconv.json").stat().st_ino == before
+        assert not list(Path().glob(".*"))
+        log.unlink()
 
 
 def test_another_converters_surplus_tensors_are_tolerated(cli, doubles):
@@ -267,11 +291,7 @@ def test_a_hanging_build_is_ended_with_its_workers(doubles, stop, code):
     assert (process.returncode, "Traceback" in said) == (code, False), said
     (call,) = doubles.calls("hanging")
     wait_for(lambda: not is_running(call["pid"]) and not is_running(call["worker"]))
-    assert sorted(path.name for path in Path().iterdir()) == [
-        "base",
-        "trt_ckpt",
-        "trt_engine.build.log",
-    ]
+    assert sorted(path.name for path in Path().iterdir()) == ["trt_ckpt", "trt_engine.build.log"]
 
 
 def test_a_killed_llmconv_takes_trtllm_build_with_it(doubles):

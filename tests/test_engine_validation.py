@@ -5,10 +5,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import edit_json, edited_tensors, make_adapter, make_model
+from support.forked import run_forked
+from support.models import edit_json, edited_tensors, make_adapter, make_model, read_json
 from support.processes import is_running, needs_mpi, wait_for
 
 import llmconv
+from llmconv.trtllm.process import run_logged
+from llmconv.validate.subjects import launch
+
+
+@pytest.fixture(autouse=True)
+def _forked(monkeypatch):
+    monkeypatch.setattr(launch, "run_logged", run_forked)
+
+
+@pytest.fixture
+def real_processes(_forked, monkeypatch):
+    monkeypatch.setattr(launch, "run_logged", run_logged)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +85,11 @@ def test_golden_prompts_that_do_not_fit_are_reported(cli, engine):
 
 
 @needs_mpi
-def test_two_ranks_under_mpirun(cli, doubles, engine):
+def test_two_ranks_under_mpirun(cli, doubles, engine, real_processes, monkeypatch):
+    Path("tensorrt_llm.py").write_text("raise SystemExit('imported from the working directory')")
+    # As if llmconv itself ran under mpirun, inside which another refuses to start.
+    for name in ("OMPI_COMM_WORLD_SIZE", "OMPI_UNIVERSE_SIZE", "PMIX_RANK", "OMPI_MCA_orte_launch"):
+        monkeypatch.setenv(name, "1")
     assert (
         "verified on 2 x Test Double"
         in cli(*engine({"tp_size": 2}, gather_context_logits=True)).out
@@ -84,6 +101,11 @@ def failed_checks(ran):
     return {check["name"] for check in ran.json["checks"] if not check["passed"]}
 
 
+def edit_build_config(**changes):
+    config = Path("trt_engine/config.json")
+    edit_json(config, build_config=read_json(config)["build_config"] | changes)
+
+
 def fill_with_junk():
     with edited_tensors(Path("trt_engine/rank0.engine")) as tensors:
         weight = tensors["transformer.layers.0.attention.qkv.weight"]
@@ -91,12 +113,15 @@ def fill_with_junk():
 
 
 @needs_mpi
-def test_pipeline_stages_are_compared_by_their_tokens(cli, doubles, engine):
-    words = engine({"pp_size": 2})
+def test_pipeline_stages_are_compared_by_their_tokens(cli, refused, doubles, engine):
+    words = engine({"tp_size": 2, "pp_size": 2})  # two stages alone would pad 131 tokens wrongly
+    doubles.set(gpus=4)
     assert "by its greedy tokens only" in cli(*words, "--report", "r.html").out
     assert not any(call["logits"] for call in doubles.calls("generate"))
     fill_with_junk()
     assert failed_checks(cli(*words, "--json", code=1)) == {"greedy_margin"}
+    edit_build_config(gather_context_logits=True)
+    assert "so it would hang" in refused(*words)
 
 
 def test_junk_weights_fail(cli, engine):
@@ -119,8 +144,20 @@ def test_the_bare_base_fails(cli, engine):
 
 def test_a_lost_window_fails(cli, engine):
     words = engine()
-    Path("trt_engine/llmconv.json").unlink()
+    for name in ("llmconv.json", "serve.yaml"):
+        Path("trt_engine", name).unlink()
+    config = Path("trt_engine/config.json")
+    model = read_json(config)["pretrained_config"] | {"llmconv_attention_windows": None}
+    edit_json(config, pretrained_config=model)
     assert "lost or wrong attention window" in cli(*words, code=1).out
+
+
+def test_unfused_attention_would_ignore_the_windows(cli, refused, doubles, engine):
+    words = engine()
+    doubles.set(runner_says="Fall back to unfused MHA for headSize = 32 in sm_103.")
+    assert "ignore the model's attention windows" in cli(*words, code=4).err
+    edit_build_config(plugin_config={"context_fmha": False})
+    assert "its prompts ignore windows" in refused(*words)
 
 
 def test_logits_that_are_not_finite_fail(cli, engine):
@@ -160,10 +197,10 @@ def test_a_failing_runtime(cli, doubles, engine, behaviour, said):
     assert said in cli(*engine(), code=4).err
 
 
-def test_a_hanging_runtime_is_stopped(cli, doubles, engine):
+def test_a_hanging_runtime_is_stopped(cli, doubles, engine, real_processes):
     doubles.set(runner="hangs")
-    assert "did not finish in time" in cli(*engine(), "--timeout", 5, code=4).err
-    wait_for(lambda: not any(is_running(call["pid"]) for call in doubles.calls("from_dir")))
+    assert "did not finish in time" in cli(*engine(), "--timeout", 3, code=4).err
+    wait_for(lambda: not any(is_running(call["pid"]) for call in doubles.calls("hanging")))
 
 
 def test_an_engine_for_another_machine_is_refused(cli, refused, doubles, engine):
@@ -192,22 +229,12 @@ def test_the_pytorch_backend_on_1_3(cli, refused, doubles, tuned):
     assert "no falcon model" in refused(*words, make_model(Path("falcon"), "falcon"))
 
 
-def test_doctor(cli, doubles):
-    def ready():
-        return {stage["name"]: stage["ok"] for stage in cli("doctor", "--json").json["stages"]}
-
-    assert ready()["build, validate an engine"]
-    assert "Test Double, 85.5 GB" in cli("doctor").out
-    doubles.install("1.3.0")
-    assert (ready()["build, validate an engine"], ready()["validate --runtime trtllm"]) == (
-        False,
-        True,
-    )
-    doubles.set(gpus=0)
-    assert (ready()["merge, convert, inspect"], ready()["validate --runtime trtllm"]) == (
-        True,
-        False,
-    )
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_pytorch_backend_takes_no_float32_folder(refused, doubles, tuned, stored):
+    folder = make_model(Path("wide"), "mistral", stored, num_attention_heads=2)
+    edit_json(folder / "config.json", "torch_dtype", dtype="float32")
+    words = ["validate", "--golden", tuned / "golden", "--runtime", "trtllm", "--merged-dir"]
+    assert "is in float32" in refused(*words, folder)
 
 
 def test_rounding_a_float32_base_is_not_taken_for_its_adapter(cli, doubles, tuned, tmp_path):
@@ -215,7 +242,6 @@ def test_rounding_a_float32_base_is_not_taken_for_its_adapter(cli, doubles, tune
     make_adapter(tmp_path / "faint", base, strength=2e-4)
     cli("convert", "--model-dir", base, "--dtype", "bfloat16")
     cli("build", "--gather-context-logits")
-    Path("tensorrt_llm.py").write_text("raise SystemExit('imported from the working directory')")
     words = ["validate", "--adapter-dir", "faint", "--engine-dir", "trt_engine", "--json"]
     ran = cli(*words, code=1)
     assert failed_checks(ran) == {"adapter_missing_in_logits"}

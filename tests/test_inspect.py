@@ -1,10 +1,15 @@
 from pathlib import Path
 
 import pytest
-from support.models import edit_json, lora, make_adapter
+from support.models import edit_json, lora, make_adapter, make_model, read_json
 from support.sparse import REAL_MODELS, sparse_model
 
 import llmconv
+from llmconv.commands.inspect_capacity import kv_bytes, weight_bytes
+from llmconv.convert.families import describe
+from llmconv.convert.schemes import Scheme
+from llmconv.options import GPU_NAMES, Layout
+from llmconv.trtllm.gpus import GPU_KINDS
 
 
 def test_falcon_7b(cli):
@@ -33,6 +38,88 @@ def test_the_smallest_layout_for_llama_70b(memory, layout):
     assert (
         found == "none fits" if layout is None else (found["tp_size"], found["pp_size"]) == layout
     )
+
+
+def capacity_of(path, **options):
+    capacity = llmconv.inspect(path, **options).facts["capacity"]
+    rows = {(row["scheme"], row["tp_size"], row["pp_size"]): row for row in capacity["layouts"]}
+    return rows, {item["scheme"]: item["reason"] for item in capacity["unavailable"]}
+
+
+def test_the_cache_that_fits_beside_llama_70b(cli):
+    shapes = sparse_model(Path("model"), *REAL_MODELS["llama-3-70b"])
+    load = {"gpu": "h100", "max_seq_len": 8192, "concurrency": 32}
+    rows, unavailable = capacity_of("model", **load)
+    assert not unavailable
+    assert rows["16 bits", 1, 1]["kv_cache_tokens"] == 0
+    two = rows["16 bits", 2, 1]
+    assert two["kv_cache_bytes_per_token"] == 2 * 80 * 4 * 128 * 2
+    left = 0.9 * 79.6 * 2**30 - two["weight_bytes"]
+    assert two["kv_cache_tokens"] == pytest.approx(0.9 * left / (160 << 10), abs=1)
+    assert (two["sequences"], two["fits"], rows["16 bits", 4, 1]["fits"]) == (3, False, True)
+    assert (
+        rows["fp8 + fp8 cache", 2, 1]["kv_cache_tokens"] // 2
+        == rows["fp8", 2, 1]["kv_cache_tokens"]
+    )
+
+    matrices = [shape for name, shape in shapes.items() if name.endswith("_proj.weight")]
+    count, whole = sum(s.numel() for s in matrices), 2 * sum(s.numel() for s in shapes.values())
+    assert {scheme: rows[scheme, 1, 1]["weight_bytes"] for scheme in ("int8", "fp8", "int4")} == {
+        "int8": whole - count + 2 * sum(shape[0] for shape in matrices),
+        "fp8": whole - count,
+        "int4": whole - count * 3 // 2 + 2 * count // 128,
+    }
+    said = cli("inspect", "model", "--gpu", "H100", "--max-seq-len", 8192, "--concurrency", 32).out
+    assert said.endswith("--model-dir model --tp-size 4\n")
+    table = [line.split()[:4] for line in said.splitlines()]
+    assert ["2", "2", "1", f"{two['kv_cache_tokens']:,}"] in table
+    assert "* holds 32 sequences of 8,192" in said
+
+
+def test_capacity_offers_only_what_can_be_built():
+    sparse_model(Path("model"), *REAL_MODELS["falcon-7b"])
+    assert capacity_of("model", gpu="A10G")[1].keys() == {"fp8", "fp8 + fp8 cache"}
+    assert capacity_of("model", gpu="B200")[1].keys() == {"int8", "int4"}
+    rows, _ = capacity_of("model", gpu="L4", gpu_memory=6.5)
+    assert rows["int4", 1, 1]["group_size"] == 64
+    # Three stages would have room, but 65,024 tokens cannot be shared among three.
+    assert {stages for _, _, stages in rows} == {1, 2, 4, 8}
+    assert llmconv.inspect("model", gpu_memory=6.5).facts["smallest_layout"]["pp_size"] == 4
+    assert tuple(kind.name for kind in GPU_KINDS) == GPU_NAMES
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", {"tp_size": 4}),
+        ("gemma2", {"tp_size": 2}),
+        ("falcon", {"pp_size": 2}),
+        ("qwen2_moe", {}),
+    ],
+)
+def test_the_sizes_are_those_of_the_checkpoint(family, layout):
+    model = make_model(Path("model"), family, num_hidden_layers=3)
+    llmconv.convert(model_dir=model, **layout)
+    given = describe(read_json(model / "config.json"), "its config"), Layout(**layout), Scheme()
+    assert llmconv.inspect("trt_ckpt").facts["gpu_memory"] == {
+        "weight_bytes": weight_bytes(*given),
+        "kv_cache_bytes_per_token": kv_bytes(*given),
+    }
+
+
+def test_the_capacity_of_a_checkpoint_and_an_engine(cli, refused, base, adapter, doubles):
+    llmconv.convert(model_dir=base, tp_size=2)
+    llmconv.build(max_batch_size=3, max_seq_len=100)
+    capacity = llmconv.inspect("trt_engine", gpu="L4").facts["capacity"]
+    assert (capacity["concurrency"], capacity["max_seq_len"]) == (3, 100)
+    assert capacity_of("trt_ckpt", gpu="L4")[0]["bfloat16", 2, 1]["fits"]
+    assert not capacity_of("trt_ckpt", gpu="L4", concurrency=10**6)[0]["bfloat16", 2, 1]["fits"]
+    edit_json(Path("trt_ckpt/config.json"), quantization={"quant_algo": "W8A16"})
+    assert capacity_of("trt_ckpt", gpu="B200") == ({}, {"W8A16": "the B200 cannot run W8A16"})
+    assert "multiples of 64" in capacity_of(base, gpu="L4")[1]["int4"]
+    assert "add --gpu NAME" in refused("inspect", base, "--concurrency", 4)
+    assert "160 positions" in cli("inspect", base, "--gpu", "L4", "--max-seq-len", 999).err
+    assert "inspect its model" in cli("inspect", adapter, "--gpu", "L4").err
 
 
 def test_a_model_that_cannot_be_converted_is_still_described(cli, base):

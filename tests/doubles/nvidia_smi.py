@@ -1,26 +1,22 @@
-"""A double of nvidia-smi's --query-gpu."""
+"""A double of nvidia-smi's --query-gpu and -L."""
 
-import argparse
 import sys
 
 from double_log import setting
+from double_machine import installed_gpus
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--query-gpu", required=True)
-parser.add_argument("--format", required=True, choices=["csv,noheader,nounits"])
-fields = parser.parse_args().query_gpu.split(",")
-count = int(setting("gpus", "2"))
-if not count:
+gpus = installed_gpus()
+if not gpus:
     print("No devices were found")
     sys.exit(6)
-for index in range(count):
-    gpu = {
-        "index": str(index),
-        "uuid": f"GPU-{index}0000000",
-        "name": "Test Double",
-        "compute_cap": setting("capability", "9.0"),
-        "memory.total": setting("mebibytes", "81559"),
-        "memory.free": setting("mebibytes", "81559"),
-        "driver_version": "590.44",
-    }
-    print(", ".join(gpu[field] for field in fields))
+if sys.argv[1:] == ["-L"]:
+    for gpu in gpus:
+        print(f"GPU {gpu['index']}: {gpu['name']} (UUID: {gpu['uuid']})")
+    for index, profile in enumerate(setting("slices").split()):  # of the last GPU
+        print(f"  MIG {profile}     Device  {index}: (UUID: MIG-{index}abc)")
+    sys.exit()
+query, form = sys.argv[1:]
+assert query.startswith("--query-gpu=")
+assert form == "--format=csv,noheader,nounits"
+for gpu in gpus:
+    print(", ".join(gpu[field] for field in query.partition("=")[2].split(",")))

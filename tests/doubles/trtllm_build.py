@@ -9,11 +9,11 @@ import signal
 import subprocess
 import sys
 import time
-from importlib import metadata
 from pathlib import Path
 
 from build_options import ALIASES, OPTIONS, SEVERAL_VALUES
 from double_log import record, setting
+from double_machine import first_cuda_device, log, start
 
 
 def parse():
@@ -27,16 +27,28 @@ def parse():
     return parser.parse_args()
 
 
-def log(text, level="I"):
-    print(f"[01/01/2026-00:00:00] [TRT-LLM] [{level}] {text}", flush=True)
+def version_of(package):
+    from importlib import metadata
+
+    return next((found.version for found in metadata.distributions(name=package)), "")
 
 
-if setting("build") == "no driver":
-    sys.exit("ImportError: libcuda.so.1: cannot open shared object file")
-args, behaviour = parse(), setting("build")
-cached = bool(args.input_timing_cache and Path(args.input_timing_cache).exists())
-record("build", arguments=sys.argv[1:], reused_cache=cached)
+start()
+args, behaviour, gpu = parse(), setting("build"), first_cuda_device()
 checkpoint, output = Path(args.checkpoint_dir), Path(args.output_dir or "engine_outputs")
+timings = f"{gpu['name']}, TensorRT {version_of('tensorrt')}"
+cached = bool(args.input_timing_cache and Path(args.input_timing_cache).exists())
+record(
+    "build",
+    arguments=sys.argv[1:],
+    reused_cache=cached,
+    gpu=gpu["name"],
+    variables={k: v for k, v in os.environ.items() if k.startswith(("OMPI", "PMI", "SLURM"))},
+    in_checkpoint=sorted(os.listdir(checkpoint)),
+    in_output=sorted(os.listdir(output)) if output.exists() else [],
+)
+if cached and Path(args.input_timing_cache).read_text() != timings:
+    sys.exit("Timing cache header mismatch")
 config = json.loads((checkpoint / "config.json").read_text())
 if config.get("runtime_defaults"):  # as users report of the real one
     raise TypeError("cannot pickle 'RuntimeDefaults' object")
@@ -52,20 +64,26 @@ build = {
     "plugin_config": {
         "gpt_attention_plugin": args.gpt_attention_plugin or "auto",
         "gemm_plugin": args.gemm_plugin,
+        "context_fmha": args.context_fmha != "disable",
         "remove_input_padding": args.remove_input_padding != "disable",
     },
 }
 output.mkdir(parents=True, exist_ok=True)
 engine = {
-    "version": metadata.version("tensorrt_llm"),
+    "version": version_of("tensorrt_llm"),
     "pretrained_config": config,
     "build_config": build,
 }
 (output / "config.json").write_text(json.dumps(engine))
+has_fused_kernel = config["dtype"] != "float32" and not (
+    gpu["compute_cap"] == "10.0" and config.get("position_embedding_type") == "alibi"
+)
 
 for rank in range(config["mapping"]["world_size"]):
     if message := setting("says"):
-        log(message, "W")
+        log(message, "WARNING")
+    if args.context_fmha != "disable" and not has_fused_kernel:
+        log("Fall back to unfused MHA", "WARNING")
     log("Total time of constructing network from module object 0.1 seconds")
     log("Build TensorRT engine Unnamed Network 0")
     if behaviour == "fails":
@@ -80,6 +98,6 @@ for rank in range(config["mapping"]["world_size"]):
         continue
     log("Total time of building Unnamed Network 0: 00:00:01")
     if rank == 0:
-        Path(args.output_timing_cache or "model.cache").write_text("timings")
+        Path(args.output_timing_cache or "model.cache").write_text(timings)
     shutil.copyfile(checkpoint / f"rank{rank}.safetensors", output / f"rank{rank}.engine")
 log("Total time of building all engines: 00:00:02")

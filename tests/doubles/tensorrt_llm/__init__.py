@@ -1,13 +1,22 @@
 """A double of the parts of tensorrt_llm that llmconv calls, with their documented quirks."""
 
+import json
 import os
+import time
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
-import torch
 from double_log import record, setting
+from double_machine import log, start
 
 print("[TensorRT-LLM] a banner on stdout, as the real import prints")
+start()
+if message := setting("runner_says"):
+    log(message, "WARNING")
+if setting("runner") == "hangs":
+    record("hanging")
+    time.sleep(120)
 
 
 def mpi_rank():
@@ -50,8 +59,11 @@ class LLM:
 
         assert mpi_world_size() == 1, "LLM starts its own workers"
         assert dtype in ("auto", "float16", "bfloat16")
+        config = json.loads((Path(model) / "config.json").read_text())
+        assert (config.get("dtype") or config["torch_dtype"]) != "float32", "no kernel takes it"
         record("LLM", tensor_parallel_size=tensor_parallel_size)
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self._model.requires_grad_(False)
         self._reuses_blocks = kv_cache_config is None or kv_cache_config.enable_block_reuse
         self._gathers, self._limits = gather_generation_logits, (max_num_tokens, max_seq_len)
 
@@ -61,8 +73,9 @@ class LLM:
     def __exit__(self, *_):
         record("shutdown")
 
-    @torch.no_grad()
     def generate(self, prompts, params):
+        import torch  # not at the top: `doctor` imports this package, and needs no torch
+
         (ids,) = prompts
         assert all(type(token) is int for token in ids)
         assert (params.end_id, params.top_k, params.detokenize) == (-1, 1, False)

@@ -60,6 +60,8 @@ class ModelRunnerCpp:
         assert rank == mpi_rank()
         assert mpi_world_size() == config.mapping.world_size
         assert max_output_len is None
+        rows = -(-config.vocab_size // config.mapping.tp_size) * config.mapping.tp_size
+        assert rows % mpi_world_size() == 0, "the runtime pads the vocabulary to TP x PP"
         if setting("runner") == "crashes":
             raise RuntimeError("The engine plan file is generated on an incompatible device")
         files = [Path(engine_dir) / f"rank{index}.engine" for index in range(mpi_world_size())]
@@ -95,7 +97,7 @@ class ModelRunnerCpp:
         if output_generation_logits and not self.gathers:
             raise RuntimeError("gather_generation_logits must be enabled in ExecutorConfig")
         asks_for_logits = output_generation_logits or build["gather_context_logits"]
-        if setting("runner") == "hangs" or (config.mapping.pp_size > 1 and asks_for_logits):
+        if config.mapping.pp_size > 1 and asks_for_logits:
             time.sleep(120)
         if mpi_rank():
             return []

@@ -1,0 +1,147 @@
+"""What `build` makes of quantized checkpoints. No quantized engine is built here."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.checkpoints import converted_once, edit_config, planned
+from support.models import make_model
+from support.processes import SHARED, needs_shared
+
+import llmconv
+from llmconv.build.toolchain import check_machine
+from llmconv.trtllm.gpus import GPU_KINDS, can_run
+
+_checkpoint = converted_once(
+    lambda folder: make_model(folder, hidden_size=128, intermediate_size=2048)
+)
+ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
+QUANTIZED = SHARED / "conformance/quantized"
+FALCON_7B = {"architecture": "FalconForCausalLM", "hidden_size": 4544, "intermediate_size": 18176}
+FALCON_7B |= {"num_attention_heads": 71, "num_key_value_heads": 1}
+
+
+def scheme(weights, cache=None, **more):
+    return {"quantization": {"quant_algo": weights, "kv_cache_quant_algo": cache, **more}}
+
+
+@pytest.mark.parametrize(
+    ("weights", "cache", "gpus"),
+    [
+        (None, None, "L4 A10G L40S A100 H100 H200 B200"),
+        (None, "FP8", "L4 A10G L40S A100 H100 H200 B200"),
+        (None, "INT8", "L4 A10G L40S A100 H100 H200"),
+        ("W8A16", None, "L4 A10G L40S A100 H100 H200"),
+        ("W4A16_AWQ", None, "L4 A10G L40S A100 H100 H200"),
+        ("FP8", "FP8", "L4 L40S H100 H200 B200"),
+        (ROWWISE, None, "L4 L40S H100 H200"),
+        ("NVFP4", None, "B200"),
+    ],
+)
+def test_the_gpus_of_each_scheme(weights, cache, gpus):
+    assert [kind.name for kind in GPU_KINDS if can_run(kind.sm, weights, cache)] == gpus.split()
+    assert not can_run(75, weights, cache)
+
+
+def test_a_gpu_without_the_schemes_kernels(cli, doubles):
+    edit_config(**scheme("W8A16"))
+    doubles.set(capability="10.0")
+    said = cli("build", code=3).err
+    assert "cannot run W8A16" in said
+    assert "--quantize fp8" in said
+    assert not doubles.calls("build")
+    doubles.set(capability="8.0")
+    with pytest.raises(llmconv.MachineError, match=r"(?s)cannot run FP8.*--quantize int8.*L40S"):
+        check_machine(planned(**scheme("FP8")))
+
+
+def test_int8_is_counted_as_the_gpu_holds_it(cli, doubles):
+    tensors = load_file("trt_ckpt/rank0.safetensors")
+    matrices = [
+        tensor for name, tensor in tensors.items() if ".layers." in name and tensor.ndim == 2
+    ]
+    saved = sum(matrix.numel() - 2 * len(matrix) for matrix in matrices)
+    doubles.set(mebibytes=3)
+    assert "weights do not fit" in cli("build", code=3).err
+    in_floats = llmconv.build(dry_run=True).gpu_bytes_per_rank
+    edit_config(**scheme("W8A16"))
+    assert llmconv.build().gpu_bytes_per_rank == in_floats - saved
+    facts = llmconv.inspect("trt_ckpt").facts
+    assert facts["gpu_memory"]["weight_bytes"] == sum(t.nbytes for t in tensors.values()) - saved
+
+
+@pytest.mark.parametrize("cache", ["FP8", "INT8"])
+def test_a_quantized_cache_has_one_byte_a_value(cache):
+    values = 2 * 32 * 8 * 128 * 8192
+    assert planned().gpu_bytes - planned(**scheme(None, cache)).gpu_bytes == values
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (FALCON_7B | scheme("W4A16_AWQ", group_size=128), "--tp-size 1 --group-size 64"),
+        (scheme("W4A16_AWQ", group_size=32), "groups of 32"),
+        (scheme("W8A16") | {"intermediate_size": 11008, "tp_size": 8}, "--tp-size 4"),
+        (scheme("W8A16") | {"intermediate_size": 96}, "another scheme"),
+        (
+            scheme("FP8") | {"intermediate_size": 48, "tp_size": 2},
+            "48, which is not a multiple of 32",
+        ),
+        (scheme("W8A16") | {"dtype": "float32"}, "only 16-bit"),
+        (scheme(ROWWISE) | {"architecture": "Qwen2ForCausalLM"}, "arguments of this class"),
+        (scheme(ROWWISE) | {"attention_multiplier": 0.5}, "scale of the scores"),
+        (scheme(ROWWISE) | {"options": {"extra_args": ["--lora_plugin", "auto"]}}, "no adapters"),
+        (scheme("W8A16") | {"options": {"extra_args": ["--gemm_plugin", "fp8"]}}, "suit a W8A16"),
+    ],
+)
+def test_what_cannot_be_built(changes, said):
+    with pytest.raises(llmconv.InputError, match=re.escape(said)):
+        planned(**changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "said"),
+    [
+        (FALCON_7B | scheme("W4A16_AWQ", group_size=64), "", None),
+        (FALCON_7B | scheme(ROWWISE), "", "untested since"),
+        (scheme("FP8"), "--gemm_plugin fp8", None),
+        (scheme("FP8"), "--use_paged_context_fmha disable", "attention in FP8"),
+        (scheme("FP8", "FP8"), "", "attention in FP8"),
+        (scheme("FP8", "FP8"), "--use_fp8_context_fmha disable", "attention in FP8"),
+        (
+            scheme("FP8", "FP8"),
+            "--use_fp8_context_fmha disable --use_paged_context_fmha disable",
+            None,
+        ),
+        (scheme("W8A16", "FP8"), "", "no chunked prompts"),
+        (scheme("FP8", "INT8"), "", "no chunked prompts"),
+    ],
+)
+def test_what_builds_but_has_consequences(caplog, changes, flags, said):
+    planned({"extra_args": flags.split()}, **changes)
+    assert [said in message for message in caplog.messages] == [True] * bool(said)
+
+
+@needs_shared
+def test_nvidias_checkpoints_pass_and_stored_layouts_are_warned_of(cli):
+    warned = {
+        folder.parent.name: "layout of the GPU"
+        in cli("build", "--dry-run", "--checkpoint-dir", folder).err
+        for folder in QUANTIZED.glob("*/checkpoint")
+        if (folder / "rank0.safetensors").exists()
+    }
+    assert set(warned.values()) == {True, False}
+    assert warned == {name: "-stored" in name for name in warned}
+
+
+@needs_shared
+def test_int4_scales_take_16_bits_once_loaded():
+    folder = QUANTIZED / "falcon-awq-g64/checkpoint"
+    tensors = load_file(Path(folder, "rank0.safetensors"))
+    scales = [t for name, t in tensors.items() if name.endswith(".weights_scaling_factor")]
+    assert {tensor.dtype for tensor in scales} == {torch.float32}
+    expected = sum(t.nbytes for t in tensors.values()) - sum(t.nbytes for t in scales) // 2
+    facts = llmconv.inspect(folder).facts
+    assert (facts["gpu_memory"]["weight_bytes"], facts["parameters"]) == (expected, None)
