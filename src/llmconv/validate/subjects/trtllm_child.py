@@ -1,4 +1,4 @@
-"""The only code that imports TensorRT-LLM. It runs as a child process: JOB.json in, .npz files out.
+"""The only code that calls TensorRT-LLM. It runs as a child process: JOB.json in, .npz files out.
 
 Importing TensorRT-LLM starts CUDA and MPI, and prints to stdout, so the parent must not.
 """
