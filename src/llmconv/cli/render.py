@@ -147,11 +147,15 @@ def validate(result: results.ValidationResult) -> None:
 
 def inspect(result: results.InspectResult) -> None:
     console.write(f"{result.path}: {result.kind}", colour="green")
-    for label, value in _fact_rows(result.facts, "  "):
+    facts = dict(result.facts)
+    capacity = facts.pop("capacity", None)
+    for label, value in _fact_rows(facts, "  "):
         if label.strip().startswith("cannot"):
             console.write(value, label=label.strip(), colour="yellow")
         else:
             console.field(label.ljust(_LABEL_WIDTH), value)
+    if capacity:
+        _capacity(capacity)
     console.next_command(result.next_command)
 
 
@@ -185,6 +189,28 @@ def run(result: results.RunResult) -> None:
 def _wrote(output: object, nbytes: int, contents: str, dry_run: bool = False) -> None:
     verb = "would write" if dry_run else "wrote"
     console.write(f"{verb} {output}: {byte_size(nbytes)}, {contents}", colour="green")
+
+
+def _capacity(capacity: dict[str, Any]) -> None:
+    """A row for each layout, and a column for each scheme."""
+    gpu = f"{capacity['gpu'] or 'GPU'} of {byte_size(capacity['gpu_bytes'])}"
+    wanted = f"{counted(capacity['concurrency'], 'sequence')} of {capacity['max_seq_len']:,}"
+    console.write(f"tokens of KV cache with each {gpu}, estimated; * holds {wanted}", colour="cyan")
+    cells: dict[tuple[int, int, int], dict[str, str]] = {}
+    for row in capacity["layouts"]:
+        layout = row["tp_size"] * row["pp_size"], row["pp_size"], row["tp_size"]
+        cells.setdefault(layout, {})[row["scheme"]] = (
+            f"{row['kv_cache_tokens']:,}" + "*" * row["fits"]
+        )
+    schemes = list(dict.fromkeys(row["scheme"] for row in capacity["layouts"]))
+    rows = [
+        (gpus, ranks, stages, *(row.get(scheme, "-") for scheme in schemes))
+        for (gpus, stages, ranks), row in sorted(cells.items())
+    ]
+    if rows:
+        console.table([("GPUs", "TP", "PP", *schemes), *rows])
+    for item in capacity["unavailable"]:
+        console.write(item["reason"], label=f"no {item['scheme']}")
 
 
 def _fact_rows(facts: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:

@@ -13,14 +13,14 @@ from llmconv.commands.reference import LiveReference
 from llmconv.convert.families import MODEL_TYPES
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
-from llmconv.events import note, remembering_warnings, warn, warnings_so_far
+from llmconv.events import remembering_warnings, warn, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
 from llmconv.store.manifest import InputSnapshot, Provenance, file_digest, timestamp
 from llmconv.text import command
-from llmconv.trtllm.engine import OWN_TOKENIZER, open_engine
+from llmconv.trtllm.engine import open_engine
 from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import Coverage, Golden, load_golden
@@ -239,8 +239,6 @@ def _next_command(subject: "Subject", golden: Golden) -> str:
     if subject.kind == "checkpoint":
         return BuildOptions.command_line(checkpoint_dir=label)
     if subject.kind == "engine":
-        if golden.has_adapter:
-            note(OWN_TOKENIZER)
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
     if subject.on_gpu or subject.quantization or golden.facts.model_type not in MODEL_TYPES:
         return command("trtllm-serve", label)

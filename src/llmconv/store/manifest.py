@@ -30,9 +30,7 @@ _INPUT_NAME = re.compile(
     r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
 )
 # What a merge only copies. A change means a new merge, but the model's digest stays the same.
-_COPIED_NAME = re.compile(
-    r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*|tokenizer/.*"
-)
+_COPIED_NAME = re.compile(r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*")
 _HASHED_WHOLE = 1 << 22
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
 

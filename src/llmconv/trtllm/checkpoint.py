@@ -29,11 +29,6 @@ class Checkpoint:
     ranks: list[TensorSource]
     manifest: Manifest | None
 
-    @property
-    def rank_bytes(self) -> int:
-        """The size of the largest rank's tensors."""
-        return max(sum(info.nbytes for info in rank.tensors.values()) for rank in self.ranks)
-
     def float_tensors(self, rank: int) -> dict[str, TensorInfo]:
         """What the config would require of this rank without quantization."""
         dtype = FLOAT_CODES[self.config.dtype]

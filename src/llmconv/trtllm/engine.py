@@ -17,7 +17,6 @@ from llmconv.text import command, listing
 from llmconv.trtllm.config import CheckpointConfig, Section
 from llmconv.trtllm.machine import release
 
-OWN_TOKENIZER = "an engine without its own tokenizer needs the tuned model's, not the base's"
 WAITS_FOR_LOGITS = "its first rank would wait for logits that the last stage never sends"
 SERVE_OPTIONS = "serve.yaml"  # the attention windows, as trtllm-serve takes them
 GENERATION_CONFIG = "generation_config.json"

@@ -42,11 +42,11 @@ class _Limits:
     steps: float  # of any one value's error
     clipped: float  # the share of a weight that may be cut off besides
     spread: float  # of the errors, as a multiple of nearest rounding's
-    bias: float  # by which a whole matrix may be scaled
+    bias: float  # by which a whole matrix may shrink
 
 
 _NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
-_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.03)
+_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025)
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class _Rows:
     length_noise: Array
     length_errors: Array  # zeros where the golden file has no lengths
     beyond: dict[_Limits, Array]  # whether any value is outside these limits; empty without values
+    slopes: Array  # by shard: the share by which its values are too large; zeros without values
     evidence: Evidence | None
 
 
@@ -101,22 +102,24 @@ def _is_compensated(measured: Sequence[_Rows]) -> bool:
 
 def _wrong(rows: _Rows, limits: _Limits) -> Array:
     pairing, count = rows.pairing, len(rows.pairing.rows)
-    lengths = pairing.stored.norms[pairing.rows] + 1e-30
     with np.errstate(all="ignore"):
+        lengths = pairing.stored.norms[pairing.rows] - rows.length_errors + 1e-30  # the reference's
         scores = np.abs(pairing.errors("float32")) / (limits.spread * rows.noise)
         stretch, chance = rows.length_errors / lengths, limits.spread * rows.length_noise / lengths
         swelling = np.square(limits.spread * rows.noise / lengths) / 2  # noise lengthens a row
-        longest = _SIGMAS * chance + swelling + _16_BITS + 1.5 * limits.clipped
-        wrong = ~(scores <= _SIGMAS + 4 * limits.clipped) | ~(np.abs(stretch) <= longest)
-        wrong |= rows.beyond.get(limits, False)
+        margin = _SIGMAS * chance + _16_BITS
+        wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= margin + swelling))
+        wrong |= ~(scores <= _SIGMAS + 4 * limits.clipped) | rows.beyond.get(limits, False)
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors that no single row can prove show in all of them together.
         typical, usual_chance = np.median(stretch), np.median(chance)
-        lean = limits.bias + np.median(swelling) + _SIGMAS * usual_chance / count**0.5
+        margin = _SIGMAS * usual_chance / count**0.5 + _NEAREST.bias
+        is_scaled = not -margin - limits.bias <= typical <= margin + np.median(swelling) / 2
+        is_scaled |= not (np.abs(rows.slopes) <= margin + limits.bias).all()
         is_noisy = np.square(scores[~wrong]).mean() > 1 + 8 * (2 / count) ** 0.5
         is_uneven = np.median(np.abs(stretch - typical)) > 1.5 * usual_chance + limits.bias / 3
-    return np.ones(count, bool) if is_noisy or is_uneven or abs(typical) > lean else wrong
+    return np.ones(count, bool) if is_scaled or is_noisy or is_uneven else wrong
 
 
 def _measure(
@@ -125,6 +128,7 @@ def _measure(
     """`plain` is the pairing's reference tensor, without any fold."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
+    leaning = torch.zeros(2, len(stored.coded_in))
     beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
     for part, found in _blocks(pairing):
         variance = _steps(stored, found).square() / 12 + (found * _16_BITS / 2).square()
@@ -135,6 +139,8 @@ def _measure(
             expected = reference.merged(plain.entry, theirs) * pairing.factor
             errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
+            products = torch.stack([errors * expected, expected.square()]).sum(1)
+            leaning += products.view(2, len(stored.coded_in), -1).sum(2)
             for limits, mask in beyond.items():
                 allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
                 mask[part] = ~(excess <= allowed).all(1).numpy()
@@ -153,7 +159,8 @@ def _measure(
     if plain and plain.entry.sampled:
         totals = sums.tolist() if reference else _sums_over_samples(pairing, plain, noise)
         evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
-    return _Rows(pairing, noise, length_noise / (lengths + 1e-30), length_errors, beyond, evidence)
+    length_noise, slopes = length_noise / (lengths + 1e-30), leaning[0] / (leaning[1] + 1e-30)
+    return _Rows(pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), evidence)
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:

@@ -28,7 +28,7 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
     if golden.is_format_1:
         findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
         return
-    _check_stop_ids(golden, stops, findings)
+    _check_stop_ids(golden, stops, digest is not None, findings)
     if digest is None:
         findings.skip(*names, because="the subject has no tokenizer")
     elif digest == described.tokenizer_files:
@@ -71,12 +71,18 @@ def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
     return found
 
 
-def _check_stop_ids(golden: Golden, folder: Folder, findings: Findings) -> None:
+def _check_stop_ids(
+    golden: Golden, folder: Folder, has_tokenizer: bool, findings: Findings
+) -> None:
     theirs = golden.description.stop_ids
     ours = stated_stop_ids(folder, strict=bool(theirs and theirs.in_generation_config))
     if theirs is None:
         findings.skip(_STOPS, because="the reference names no end-of-sequence id")
-    elif ours is None and "model_type" not in folder.optional_json("config.json"):
+    elif (
+        ours is None
+        and not has_tokenizer
+        and "model_type" not in folder.optional_json("config.json")
+    ):
         findings.skip(_STOPS, because="the subject has no generation config")
     else:
         found = []
