@@ -14,7 +14,7 @@ from llmconv.option_types import REQUIRED
 
 @pytest.mark.parametrize("options", [command.options for command in COMMANDS])
 def test_a_function_has_its_commands_options_with_their_defaults_and_help(options):
-    function = getattr(llmconv, options.command_name)
+    function = getattr(llmconv, options.command_name.replace("-", "_"))
     arguments = inspect.signature(function).parameters.values()
     defaults = {a.name: REQUIRED if a.default is a.empty else a.default for a in arguments}
     declared = {option.name: option.default for option in options.declared()}

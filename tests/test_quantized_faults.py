@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.forked import run_forked
 from support.models import edit_json, edited_tensors, load, lora, make_adapter, read_json
 from support.processes import SHARED, needs_shared
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
 from llmconv.validate.golden.file import load_golden
+from llmconv.validate.subjects import launch
 
 PROJ, OTHER = "transformer.layers.1.mlp.proj", "transformer.layers.0.mlp.proj"
 SCALES, INPUT_SCALE = "weights_scaling_factor", "activation_scaling_factor"
@@ -186,3 +188,32 @@ def test_plain_int8_codes_under_the_plugin_are_garbage(made, validate):
     assert validate("live").verdict == "mismatch"
     edit_json(copy / "config.json", disable_weight_only_quant_plugin=True)
     assert validate("live").verified
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_an_engine_is_held_to_its_simulations_distance(made, cli, doubles, monkeypatch, scheme):
+    """The double of the runner rounds to 16 bits besides, and so strays from the simulation."""
+    monkeypatch.setattr(launch, "run_logged", run_forked)
+    llmconv.convert(model_dir=made / "base", quantize=scheme, calibration=made / "samples")
+    llmconv.build(gather_context_logits=True)
+    write_samples(Path("prompts"), [list(range(5, 45)), list(range(90, 60, -1))])
+    words = [
+        "validate",
+        "--model-dir",
+        made / "base",
+        "--prompts",
+        "prompts",
+        "--engine-dir",
+        "trt_engine",
+    ]
+    result = cli(*words, "--json").json
+    checks = {check["name"]: check for check in result["checks"]}
+    assert checks["kl"]["bound"] / 3 < checks["kl"]["value"] < checks["kl"]["bound"]
+    doubles.set(runner="loses a layer")
+    assert "does not compute the reference" in cli(*words, "--max-kl", 100, code=1).out
+    if scheme == "int4":
+        doubles.set(runner="")
+        shutil.rmtree("trt_ckpt")
+        assert "put the checkpoint beside the engine" in cli(*words, code=2).err
+        assert "without its checkpoint" in cli(*words, "--max-kl", 0.4).out
+        cli(*words, "--max-kl", 1e-4, code=1)

@@ -7,13 +7,25 @@ from importlib import import_module as _import_module
 
 TYPE_CHECKING = False  # importing typing would take longer than all of this file
 if TYPE_CHECKING:
-    from llmconv.api import build, compare, convert, doctor, golden, inspect, merge, run, validate
+    from llmconv.api import (
+        build,
+        compare,
+        convert,
+        doctor,
+        export_lora,
+        golden,
+        inspect,
+        merge,
+        run,
+        validate,
+    )
     from llmconv.errors import InputError, LlmconvError, MachineError, RunError
     from llmconv.results import (
         BuildResult,
         CompareResult,
         ConvertResult,
         DoctorResult,
+        ExportLoraResult,
         GoldenResult,
         InspectResult,
         MergeResult,
@@ -47,6 +59,7 @@ __all__ = [
     "CompareResult",
     "ConvertResult",
     "DoctorResult",
+    "ExportLoraResult",
     "GoldenResult",
     "InputError",
     "InspectResult",
@@ -61,6 +74,7 @@ __all__ = [
     "compare",
     "convert",
     "doctor",
+    "export_lora",
     "golden",
     "inspect",
     "merge",

@@ -105,6 +105,25 @@ def compare(
     return CompareJob(given).run()
 
 
+@_documented(options.ExportLoraOptions)
+def export_lora(
+    *,
+    checkpoint_dir: Location = "trt_ckpt",
+    adapter_dir: Location | Sequence[Location] | None = None,
+    output_dir: Location = "trt_lora",
+    triton: bool = False,
+    model_dir: Location | None = None,
+    revision: str | None = None,
+    adapter_revision: str | Sequence[str] | None = None,
+    force: bool = False,
+) -> results.ExportLoraResult:
+    """Write each adapter in the form that TensorRT-LLM applies rightly to this checkpoint."""
+    given = options.ExportLoraOptions(**locals())
+    from llmconv.commands.export_lora import export_adapters
+
+    return export_adapters(given)
+
+
 @_documented(options.BuildOptions)
 def build(
     *,
@@ -115,6 +134,7 @@ def build(
     max_seq_len: int | None = None,
     max_num_tokens: int | None = None,
     gather_context_logits: bool = False,
+    lora_dir: Location | Sequence[Location] | None = None,
     extra_args: Sequence[str] = (),
     timeout: float | None = None,
     dry_run: bool = False,
@@ -157,6 +177,7 @@ def validate(
     merged_dir: Location | None = None,
     checkpoint_dir: Location | None = None,
     engine_dir: Location | None = None,
+    lora_dir: Location | None = None,
     url: str | None = None,
     served_model: str | None = None,
     prompts: Location | None = None,

@@ -58,6 +58,15 @@ def _threads() -> Any:
     return option(None, COUNT, "Threads that write; by default 4, or 2 on one core.", COMMAND)
 
 
+def _revision() -> Any:
+    return option(None, TEXT, "The model's Hub branch, tag or commit.", COMMAND)
+
+
+def _adapter_revision() -> Any:
+    text = "The adapters' Hub revision: one for all, or one for each."
+    return option(None, repeated(TEXT), text, COMMAND)
+
+
 def _group_size() -> Any:
     text = "For int4, the inputs that share a scale; by default 128, or 64 if only that fits."
     return option(None, one_of(64, 128), text)
@@ -81,10 +90,8 @@ class FineTuneOptions(Options):
     adapter_dir: tuple[str | Path, ...] = option(
         None, repeated(FOLDER_OR_ID), "A PEFT adapter. Several apply in order.", COMMAND
     )
-    revision: str | None = option(None, TEXT, "The model's Hub branch, tag or commit.", COMMAND)
-    adapter_revision: tuple[str, ...] = option(
-        None, repeated(TEXT), "The adapters' Hub revision: one for all, or one for each.", COMMAND
-    )
+    revision: str | None = _revision()
+    adapter_revision: tuple[str, ...] = _adapter_revision()
     trained_on: str | None = option(
         None,
         one_of("nf4", "nf4-double", aliases={"nf4_double": "nf4-double"}),
@@ -209,6 +216,24 @@ class ConvertOptions(QuantizationOptions, Layout, FineTuneOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportLoraOptions(Options):
+    command_name = "export-lora"
+
+    checkpoint_dir: Path = option("trt_ckpt", FOLDER, "The base's checkpoint.", COMMAND)
+    adapter_dir: tuple[str | Path, ...] = option(
+        None, repeated(FOLDER_OR_ID), "A PEFT adapter. Each gets a folder of its own.", COMMAND
+    )
+    output_dir: Path = option("trt_lora", FOLDER, "Where those folders go.", COMMAND)
+    triton: bool = option(False, SWITCH, "Also write the two .npy files that Triton takes.")
+    model_dir: str | Path | None = option(
+        None, FOLDER_OR_ID, "The adapters' base, if it is not the one that they name.", COMMAND
+    )
+    revision: str | None = _revision()
+    adapter_revision: tuple[str, ...] = _adapter_revision()
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
 class BuildOptions(Options):
     command_name = "build"
 
@@ -224,6 +249,12 @@ class BuildOptions(Options):
     )
     gather_context_logits: bool = option(
         False, SWITCH, "Let validate compare every prompt position. It costs KV reuse in serving."
+    )
+    lora_dir: tuple[Path, ...] = option(
+        None,
+        repeated(FOLDER),
+        "Exported adapters that the engine must be able to apply, or the folder that holds them.",
+        COMMAND,
     )
     extra_args: tuple[str, ...] = option(
         (), repeated(TEXT), "More arguments for trtllm-build, one word each.", spelling="--"
@@ -270,6 +301,9 @@ class ValidateOptions(ReferenceOptions):
     merged_dir: str | Path | None = option(None, FOLDER_OR_ID, "Check a merged model.", COMMAND)
     checkpoint_dir: Path | None = option(None, FOLDER, "Check a checkpoint, on the CPU.", COMMAND)
     engine_dir: Path | None = option(None, FOLDER, "Check an engine, on its GPUs.", COMMAND)
+    lora_dir: Path | None = option(
+        None, FOLDER, "An adapter that the checkpoint or engine applies at run time.", COMMAND
+    )
     url: str | None = option(
         None, URL, "Check a running OpenAI-compatible server: http://HOST:PORT.", COMMAND
     )
@@ -302,6 +336,11 @@ class ValidateOptions(ReferenceOptions):
             raise InputError(
                 "validate takes exactly one subject",
                 fix="pass one of --merged-dir, --checkpoint-dir, --engine-dir and --url",
+            )
+        if self.lora_dir and not (self.checkpoint_dir or self.engine_dir):
+            raise InputError(
+                "--lora-dir applies only to --checkpoint-dir and --engine-dir",
+                fix="leave it out; for a server, name the adapter with --served-model",
             )
         if self.served_model is not None and self.url is None:
             raise InputError("--served-model applies only to --url", fix="leave it out")

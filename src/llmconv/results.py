@@ -73,6 +73,23 @@ class ConvertResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportedAdapter:
+    name: str
+    adapter: str  # what it was exported from
+    output_dir: Path
+    rank: int
+    total_bytes: int
+    lora_request: dict[str, Any]  # what a request to trtllm-serve must carry to get it
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportLoraResult:
+    output_dir: Path
+    adapters: tuple[ExportedAdapter, ...]
+    next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class BuildResult:
     output_dir: Path
     dry_run: bool
@@ -85,6 +102,8 @@ class BuildResult:
     attention_windows: tuple[int, ...] | None
     log: Path | None = None
     serve_command: str | None = None
+    max_lora_rank: int | None = None
+    lora_requests: tuple[dict[str, Any], ...] = ()  # as in ExportedAdapter
     next_command: str
 
 
@@ -285,11 +304,23 @@ class StageResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServedAdapter:
+    """One of a recipe's adapters for run time."""
+
+    name: str
+    rank: int
+    stages: tuple[StageResult, ...]  # export-lora, validate and validate-engine
+    lora_request: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunResult:
     stages: tuple[StageResult, ...]
     summary: str
     next_command: str | None
+    adapters: tuple[ServedAdapter, ...] = ()
 
     @property
     def failed(self) -> bool:
-        return any(stage.verdict in ("mismatch", "inconclusive") for stage in self.stages)
+        stages = (*self.stages, *(stage for each in self.adapters for stage in each.stages))
+        return any(stage.verdict in ("mismatch", "inconclusive") for stage in stages)

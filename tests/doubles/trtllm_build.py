@@ -66,8 +66,15 @@ build = {
         "gemm_plugin": args.gemm_plugin,
         "context_fmha": args.context_fmha != "disable",
         "remove_input_padding": args.remove_input_padding != "disable",
+        "lora_plugin": args.lora_plugin,
+    },
+    "lora_config": {
+        "max_lora_rank": args.max_lora_rank or 64,
+        "lora_target_modules": args.lora_target_modules or [],
     },
 }
+if args.lora_plugin and not (args.lora_target_modules or args.lora_dir):
+    raise ValueError("lora_target_modules is empty")
 output.mkdir(parents=True, exist_ok=True)
 engine = {
     "version": version_of("tensorrt_llm"),

@@ -38,6 +38,10 @@ _REFUSED_OPTIONS = {
         "it gives the model more layers than the base has",
         "save a base with the layers already copied, and train the adapter on that",
     ),
+    "llmconv_rearranged": (
+        "export-lora has moved or scaled its rows for one checkpoint",
+        "use the adapter that it was exported from",
+    ),
     "megatron_config": (
         "its tensors have Megatron's layout",
         "export the adapter in the Hugging Face layout",

@@ -14,6 +14,7 @@ from llmconv.build.flags import (
 )
 from llmconv.build.layout import check_stages
 from llmconv.build.limits import Limits, choose_limits, shrunk_for_unfused
+from llmconv.build.lora import LoraDemand, with_lora
 from llmconv.build.quantized import check_scheme, warn_of_prompt_attention, warn_of_stored_layout
 from llmconv.errors import InputError, LlmconvError, MachineError
 from llmconv.events import warn
@@ -33,6 +34,7 @@ class BuildPlan:
     settings: Flags  # all but the limits and the paths
     weight_bytes: int  # of the largest rank, on its GPU
     is_unfused: bool = False
+    lora: LoraDemand | None = None
 
     @property
     def flags(self) -> Flags:
@@ -63,10 +65,11 @@ class BuildPlan:
 
     @property
     def fixed_bytes(self) -> int:
-        """All that is counted beside the KV cache: weights, logits and unfused attention."""
+        """All that is counted beside the KV cache: weights, adapters, logits, unfused attention."""
         context = self.limits.max_input_len if gathers_context_logits(self.settings) else 0
         logits = logit_bytes(self.config.vocab_size, self.limits.max_batch_size, context)
-        return self.weight_bytes + logits + self.attention_bytes * self.is_unfused
+        adapters = self.lora.gpu_bytes if self.lora else 0
+        return self.weight_bytes + adapters + logits + self.attention_bytes * self.is_unfused
 
     @property
     def gpu_bytes(self) -> int:
@@ -101,19 +104,24 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
         warn(f"{message}: {listing(ignored, 3)}")
 
 
-def plan_build(config: CheckpointConfig, options: BuildOptions, weight_bytes: int) -> BuildPlan:
+def plan_build(
+    config: CheckpointConfig,
+    options: BuildOptions,
+    weight_bytes: int,
+    lora: LoraDemand | None = None,
+) -> BuildPlan:
     extra = modernise(parse_flags(options.extra_args))
     limits = choose_limits(config, options, extra)
     flags: Flags = {plugin: ["auto"] for plugin in PLUGINS}
     if options.gather_context_logits:
         flags["--gather_context_logits"] = []
-    flags |= extra
+    flags |= with_lora(extra, lora) if lora else extra
     check_plugins(flags, config.dtype, config.quantization.quant_algo)
     check_stages(config, flags)
     _check_class_limits(config, flags)
     check_head_size(config)
     check_scheme(config, flags)
-    plan = BuildPlan(config, limits, flags, weight_bytes)
+    plan = BuildPlan(config, limits, flags, weight_bytes, lora=lora)
     if reason := why_unfused(config, flags):
         plan = _unfused(plan, reason, InputError)
     warn_of_prompt_attention(config, plan.settings)

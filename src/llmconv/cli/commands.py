@@ -48,6 +48,7 @@ class _BuildParser(TyperCommand):
     allow_extra_args = ignore_unknown_options = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = _one_flag_for_each_lora_dir(args)
         split = args.index("--") if "--" in args else len(args)
         ours = [word for parameter in self.params for word in parameter.opts]
         if super().parse_args(ctx, args[:split]) and not ctx.resilient_parsing:
@@ -56,6 +57,16 @@ class _BuildParser(TyperCommand):
             refuse_unrecognised(ctx.args, ours)
         ctx.args += args[split + 1 :]
         return list(ctx.args)
+
+
+def _one_flag_for_each_lora_dir(arguments: list[str]) -> list[str]:
+    """`--lora-dir a b`, as a shell's `trt_lora/*` gives it, is `--lora-dir a --lora-dir b`."""
+    words: list[str] = []
+    for word in arguments:
+        follows_one = len(words) > 1 and words[-2].replace("_", "-") == "--lora-dir"
+        is_another = follows_one and not word.startswith("-") and "--" not in words
+        words += ["--lora-dir", word] if is_another else [word]
+    return words
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,12 @@ COMMANDS = (
         "Measure what each quantization scheme would cost a model.\n\n"
         "It simulates them on the CPU, and writes no checkpoint.",
         "--adapter-dir lora --calibration samples.jsonl",
+    ),
+    Command(
+        options.ExportLoraOptions,
+        render.export_lora,
+        "Export adapters that one engine is to apply at run time.",
+        "--checkpoint-dir trt_ckpt --adapter-dir alice --adapter-dir bob",
     ),
     Command(
         options.BuildOptions,
@@ -141,7 +158,9 @@ def register(app: typer.Typer, command: Command) -> None:
 
     def callback(context: typer.Context, json: bool, debug: bool, **given: Any) -> None:
         values = {o.name: context.args if o.flag == "--" else given[o.name] for o in declared}
-        _execute(lambda: getattr(api, name)(**values), command.render, json, debug)
+        _execute(
+            lambda: getattr(api, name.replace("-", "_"))(**values), command.render, json, debug
+        )
 
     parameters = [
         _parameter("context", typer.Context, REQUIRED),

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -13,7 +13,7 @@ from llmconv.cli import console
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
 from llmconv.options import GPU_NAMES
-from llmconv.text import byte_size, command, counted, figure, listing
+from llmconv.text import byte_size, command, counted, figure, listing, printable
 
 _VERDICT_COLOURS = {"verified": "green", "inconclusive": "yellow", "mismatch": "red"}
 _LABEL_WIDTH = 26
@@ -93,6 +93,21 @@ def compare(result: results.CompareResult) -> None:
     console.next_command(result.next_command)
 
 
+def export_lora(result: results.ExportLoraResult) -> None:
+    size = sum(adapter.total_bytes for adapter in result.adapters)
+    _wrote(result.output_dir, size, counted(len(result.adapters), "adapter"))
+    rows = [(a.output_dir, a.rank, byte_size(a.total_bytes)) for a in result.adapters]
+    console.table([("folder", "rank", "size"), *rows])
+    console.next_command(result.next_command)
+
+
+def _how_to_ask(requests: Sequence[dict[str, Any]]) -> None:
+    if requests:
+        console.write("A request gets the bare base, whatever its `model`, unless it has one of:")
+    for request in requests:
+        print(printable(f'  "lora_request": {json.dumps(request)}'), flush=True)
+
+
 def build(result: results.BuildResult) -> None:
     if result.dry_run:
         print(command(*result.command), flush=True)
@@ -101,6 +116,7 @@ def build(result: results.BuildResult) -> None:
         return
     console.write(f"built {result.output_dir}; it is not validated yet", colour="green")
     console.write(result.serve_command or "", label="serve", colour="cyan")
+    _how_to_ask(result.lora_requests)
     console.next_command(result.next_command)
 
 
@@ -174,6 +190,10 @@ def doctor(result: results.DoctorResult) -> None:
 
 def run(result: results.RunResult) -> None:
     rows = [("stage", "time", "size", "verdict")]
+    for stage in (stage for adapter in result.adapters for stage in adapter.stages):
+        if stage.validation and not stage.validation.verified:
+            validate(stage.validation)
+            console.write("")
     for stage in result.stages:
         if stage.validation:
             validate(replace(stage.validation, next_command=None))
@@ -182,8 +202,19 @@ def run(result: results.RunResult) -> None:
         verdict = f"{stage.verdict} (skipped: up to date)" if stage.reused else stage.verdict
         rows.append((stage.stage, time, byte_size(stage.bytes) if stage.bytes else "-", verdict))
     console.table(rows)
+    if result.adapters:
+        _served_adapters(result.adapters)
     console.write(result.summary)
     console.next_command(result.next_command)
+
+
+def _served_adapters(adapters: Sequence[results.ServedAdapter]) -> None:
+    rows = [
+        (each.name, each.rank, *(s.verdict + " (up to date)" * s.reused for s in each.stages))
+        for each in adapters
+    ]
+    console.table([("adapter", "rank", "export", "checkpoint", "engine"), *rows])
+    _how_to_ask([each.lora_request for each in adapters if each.lora_request])
 
 
 def _wrote(output: object, nbytes: int, contents: str, dry_run: bool = False) -> None:

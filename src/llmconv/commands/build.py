@@ -1,34 +1,40 @@
 """llmconv build."""
 
+import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from llmconv.build.flags import warn_of_unknown_flags
+from llmconv.build.lora import LoraDemand, demand_of, lora_folders
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
 from llmconv.build.toolchain import Toolchain, check_machine
 from llmconv.commands.build_tokenizer import files_for_engine
 from llmconv.commands.fine_tune import traced_back
-from llmconv.commands.job import FolderJob
+from llmconv.commands.job import PlannedJob
 from llmconv.convert.plan import Plan
-from llmconv.events import note, warn
+from llmconv.events import Silent, listening, note, warn
 from llmconv.files.folders import local_folder
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
-from llmconv.store.manifest import InputSnapshot, Manifest, Provenance
+from llmconv.store.manifest import InputSnapshot, Manifest, Provenance, read_manifest
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.lora import lora_request, require_lora
 from llmconv.trtllm.memory import loaded_bytes
 
 
-class BuildJob(FolderJob[BuildResult]):
+class BuildJob(PlannedJob[BuildResult]):
     options: BuildOptions
 
-    def __init__(self, options: BuildOptions, after: Plan | None = None) -> None:
-        """`after` plans the checkpoint that is yet to be written to `options.checkpoint_dir`."""
+    def __init__(
+        self, options: BuildOptions, after: Plan | None = None, lora: LoraDemand | None = None
+    ) -> None:
+        """`after` plans the checkpoint that is yet to be written, and `lora` its adapters."""
         self.options = options
         if after:
             config = CheckpointConfig.model_validate(after.config)
@@ -36,12 +42,22 @@ class BuildJob(FolderJob[BuildResult]):
         else:
             config = self._checkpoint.config
             ranks = [dict(rank.tensors) for rank in self._checkpoint.ranks]
-        self.plan = plan_build(config, options, max(loaded_bytes(config, rank) for rank in ranks))
+        if options.lora_dir and not lora:
+            require_lora(config, options.checkpoint_dir)
+            lora = demand_of(lora_folders(options.lora_dir), config, options.checkpoint_dir)
+        weight_bytes = max(loaded_bytes(config, rank) for rank in ranks)
+        self.plan = plan_build(config, options, weight_bytes, lora)
 
     @cached_property
     def provenance(self) -> Provenance:
         snapshot = InputSnapshot.of("checkpoint", local_folder(self.options.checkpoint_dir))
-        return Provenance("engine", (snapshot,), self.options.values(Scope.MANIFEST))
+        # Of its adapters, an engine knows only the largest rank.
+        rank = {"max_lora_rank": self._max_lora_rank} if self.plan.lora else {}
+        return Provenance("engine", (snapshot,), self.options.values(Scope.MANIFEST) | rank)
+
+    @property
+    def _max_lora_rank(self) -> int | None:
+        return int(self.plan.settings["--max_lora_rank"][0]) if self.plan.lora else None
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -60,10 +76,13 @@ class BuildJob(FolderJob[BuildResult]):
     def would_write(self, manifest: Manifest) -> bool:
         tools, versions = self._toolchain, manifest.versions
         built_with = versions.get("tensorrt_llm"), versions.get("tensorrt", "")
+        wanted, built_for = self.provenance, manifest.options.get("max_lora_rank")
+        if isinstance(built_for, int) and built_for >= (self._max_lora_rank or math.inf):
+            wanted = replace(wanted, options=wanted.options | {"max_lora_rank": built_for})
         return (
             built_with == (tools.version, tools.tensorrt_version)
             and (manifest.gpu or {}).get("compute_capability") == tools.gpu.compute_capability
-            and super().would_write(manifest)
+            and manifest.key == wanted.key
         )
 
     def dry_run(self) -> BuildResult:
@@ -112,6 +131,13 @@ class BuildJob(FolderJob[BuildResult]):
 
     def _result(self, arguments: list[str], serve_command: str | None) -> BuildResult:
         output, plan = self.options.output_dir, self.plan
+        adapters, checking = lora_folders(self.options.lora_dir), traced_back(self._reference())
+        if adapters:
+            with listening(Silent()):
+                manifest = read_manifest(adapters[0])
+            origin = manifest.inputs[-1].location if manifest else adapters[0].label
+            checking["adapter_dir"] = [*checking.get("adapter_dir", ()), origin]
+            checking["lora_dir"] = adapters[0].label
         return BuildResult(
             output_dir=output,
             dry_run=self.options.dry_run,
@@ -121,7 +147,7 @@ class BuildJob(FolderJob[BuildResult]):
             attention_windows=tuple(plan.windows) if plan.windows else None,
             log=None if self.options.dry_run else output / LOG,
             serve_command=serve_command,
-            next_command=ValidateOptions.command_line(
-                **traced_back(self._reference()), engine_dir=output
-            ),
+            max_lora_rank=self._max_lora_rank,
+            lora_requests=tuple(map(lora_request, adapters)),
+            next_command=ValidateOptions.command_line(**checking, engine_dir=output),
         )

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from llmconv.commands.calibration import Calibration, with_progress
 from llmconv.commands.fine_tune import FineTune, warn_of_own_class
-from llmconv.commands.job import FolderJob
+from llmconv.commands.job import PlannedJob
 from llmconv.convert.announce import announce
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import plan_checkpoint
@@ -27,7 +27,7 @@ def convert_in_group(options: ConvertOptions) -> ConvertResult:
         return group.run_in_all(lambda: ConvertJob(options, group=group)).execute()
 
 
-class ConvertJob(FolderJob[ConvertResult]):
+class ConvertJob(PlannedJob[ConvertResult]):
     options: ConvertOptions
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from llmconv.adapters import overlay
@@ -35,7 +36,7 @@ class FineTune:
     def __init__(self, options: FineTuneOptions) -> None:
         self._options, self._fetched = options, False
         self.trained_on = options.trained_on
-        self.adapter_folders = _adapter_folders(options)
+        self.adapter_folders = adapter_folders(options.adapter_dir, options.adapter_revision)
         if options.model_dir is not None:
             self.base_folder = open_folder(options.model_dir, options.revision)
         elif self.adapter_folders:
@@ -152,8 +153,8 @@ def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
         seen[digest] = f"the same adapter was given before, as {adapter.folder.label}"
 
 
-def _adapter_folders(options: FineTuneOptions) -> list[Folder]:
-    locations, revisions = options.adapter_dir, options.adapter_revision or ("",)
+def adapter_folders(locations: Sequence[str | Path], given: tuple[str, ...]) -> list[Folder]:
+    revisions = given or ("",)
     if len(revisions) == 1 or len(locations) <= 1:
         revisions = revisions[-1:] * len(locations)
     if len(revisions) != len(locations):

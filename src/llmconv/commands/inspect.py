@@ -169,7 +169,8 @@ def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
     facts |= {
         "attention_windows": engine.windows,
         "tensorrt_llm": engine.version,
-        "build": build.model_dump(exclude={"plugin_config"}),
+        "build": build.model_dump(exclude={"plugin_config", "lora_config"}),
+        "max_lora_rank": build.lora_config.max_lora_rank if build.takes_lora else None,
         "has_tokenizer": engine.tokenizer is not None,
         "serve_command": engine.serve_command("HF_MODEL"),
     }

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from llmconv.events import Silent, listening
 from llmconv.files.folders import local_folder
-from llmconv.options import BuildOptions, ConvertOptions, MergeOptions
+from llmconv.options import BuildOptions, ConvertOptions, ExportLoraOptions, MergeOptions
 from llmconv.store.manifest import Manifest, Provenance, read_manifest
 from llmconv.store.output import Destination, clear_leftovers
 
@@ -29,19 +29,12 @@ class Job(ABC, Generic[R]):
 class FolderJob(Job[R]):
     """A job that writes a folder with a manifest."""
 
-    options: MergeOptions | ConvertOptions | BuildOptions
+    options: MergeOptions | ConvertOptions | BuildOptions | ExportLoraOptions
     nbytes: int | None = None  # of the output, where the plan can tell
 
     @property
     @abstractmethod
     def provenance(self) -> Provenance: ...
-
-    @abstractmethod
-    def dry_run(self) -> R:
-        """The result as far as the plan can tell it."""
-
-    def execute(self) -> R:
-        return self.dry_run() if self.options.dry_run else self.run()
 
     @property
     def destination(self) -> Destination:
@@ -57,3 +50,16 @@ class FolderJob(Job[R]):
 
     def would_write(self, manifest: Manifest) -> bool:
         return manifest.key == self.provenance.key
+
+
+class PlannedJob(FolderJob[R]):
+    """A job with --dry-run."""
+
+    options: MergeOptions | ConvertOptions | BuildOptions
+
+    @abstractmethod
+    def dry_run(self) -> R:
+        """The result as far as the plan can tell it."""
+
+    def execute(self) -> R:
+        return self.dry_run() if self.options.dry_run else self.run()

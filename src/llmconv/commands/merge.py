@@ -6,7 +6,7 @@ from functools import cached_property
 from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
 from llmconv.commands.calibration import Calibration, with_progress
 from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.job import FolderJob
+from llmconv.commands.job import PlannedJob
 from llmconv.convert.families import describe
 from llmconv.convert.plan import plan_checkpoint
 from llmconv.convert.schemes import Scheme, fitted, quantized_linears
@@ -26,7 +26,7 @@ from llmconv.store.output import staged
 from llmconv.weights.source import FLOAT_CODES, Cast, TensorSource
 
 
-class MergeJob(FolderJob[MergeResult]):
+class MergeJob(PlannedJob[MergeResult]):
     options: MergeOptions
 
     def __init__(self, options: MergeOptions, fine_tune: FineTune | None = None) -> None:

@@ -79,6 +79,10 @@ class ValidateJob(Job[ValidationResult]):
         location = options.merged_dir or options.checkpoint_dir or options.engine_dir or ""
         return local_folder(location) if options.runtime == "trtllm" else open_folder(location)
 
+    @cached_property
+    def _lora(self) -> Folder | None:
+        return local_folder(self.options.lora_dir) if self.options.lora_dir else None
+
     @property
     def provenance(self) -> Provenance:
         """All that decides the verdict."""
@@ -94,9 +98,8 @@ class ValidateJob(Job[ValidationResult]):
             settings["toolchain"] = [package_version("tensorrt_llm"), *gpus[:1]]
         reference = self._reference
         live = reference.fine_tune.snapshots if isinstance(reference, LiveReference) else ()
-        return Provenance(
-            "validation", (*live, InputSnapshot.of("subject", self._folder)), settings
-        )
+        subjects = (InputSnapshot.of("subject", f) for f in (self._folder, self._lora) if f)
+        return Provenance("validation", (*live, *subjects), settings)
 
     def check_machine(self) -> None:
         if isinstance(self._after, BuildPlan):
@@ -104,11 +107,14 @@ class ValidateJob(Job[ValidationResult]):
 
     def run(self) -> ValidationResult:
         from llmconv.validate.judge.comparison import compare
+        from llmconv.validate.judge.lora import precision_unmerged
 
         mark_unfinished(self.options.report)
         subject = self._open_subject()
         golden, precision = self._golden_for(subject)
         _warn_of_other_origin(subject, golden)
+        if subject.lora:
+            precision = precision_unmerged(golden, precision)
         live = isinstance(self._reference, LiveReference)
         reference = str(self._reference) if live else f"the golden file {self.options.golden}"
         weights = self._weights_for(subject, golden)
@@ -129,11 +135,11 @@ class ValidateJob(Job[ValidationResult]):
         if options.checkpoint_dir:
             from llmconv.validate.subjects.checkpoint import CheckpointSubject
 
-            return CheckpointSubject(folder)
+            return CheckpointSubject(folder, self._lora)
         if options.engine_dir:
             from llmconv.validate.subjects.engine import EngineSubject
 
-            return _with_simulation(EngineSubject(folder, options.timeout), options)
+            return _with_simulation(EngineSubject(folder, options.timeout, self._lora), options)
         from llmconv.validate.subjects.merged import MergedSubject
         from llmconv.validate.subjects.pytorch_backend import PyTorchBackendSubject
 
@@ -145,16 +151,27 @@ class ValidateJob(Job[ValidationResult]):
         return MergedSubject(folder, options.device)
 
     def _weights_for(self, subject: "Subject", golden: Golden) -> "ReferenceRows | None":
-        """Codes are compared with the reference's own values, if it is at hand."""
-        ranks = (subject.simulated_by or subject).decoded
-        if not any(rank.holds_codes(name) for rank in ranks for name in rank.matrices):
-            return None
-        if golden.is_format_1:
+        """Codes and adapters' terms are compared with the reference's own values, if at hand."""
+        on_cpu = subject.simulated_by or subject
+        has_codes = any(rank.holds_codes(name) for rank in on_cpu.decoded for name in rank.matrices)
+        if subject.lora and not golden.has_adapter:
             raise InputError(
-                "a golden file of format 1 cannot judge quantized weights",
+                "--lora-dir needs a reference with the adapter that it stands for",
+                fix="pass that as --adapter-dir",
+            )
+        if golden.is_format_1 and (has_codes or subject.lora):
+            raise InputError(
+                "a golden file of format 1 cannot judge quantized weights or unmerged adapters",
                 fix="record it again with `llmconv golden`",
             )
         if isinstance(self._reference, Golden):
+            if has_codes and subject.lora:
+                raise InputError(
+                    "a golden file cannot tell an unmerged adapter from quantization's noise",
+                    fix="pass --adapter-dir in its place",
+                )
+            return None
+        if not has_codes and not (subject.lora and not on_cpu.on_gpu):
             return None
         from llmconv.validate.reference.rows import ReferenceRows
 
@@ -196,12 +213,15 @@ def _with_simulation(engine: "Subject", options: ValidateOptions) -> "Subject":
     if engine.config is None or not engine.config.quantization.is_on:
         return engine
     engine.quantization = engine.config.quantization
+    lora = engine.lora.folder if engine.lora else None
     for origin in engine.manifest.inputs if engine.manifest else ():
         beside = Path(engine.folder.label).absolute().parent / Path(origin.location).name
         for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
             if InputSnapshot.of("checkpoint", folder).record().digest == origin.digest:
                 with suppress(InputError):  # a scheme that the executor lacks
-                    engine.simulated_by = CheckpointSubject(folder)
+                    engine.simulated_by = CheckpointSubject(
+                        folder, engine.lora and engine.lora.folder
+                    )
                     return engine
     if options.max_kl is None:
         raise InputError(
@@ -237,7 +257,8 @@ def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
 def _next_command(subject: "Subject", golden: Golden) -> str:
     label = subject.folder.label
     if subject.kind == "checkpoint":
-        return BuildOptions.command_line(checkpoint_dir=label)
+        lora = subject.lora and subject.lora.folder.label
+        return BuildOptions.command_line(checkpoint_dir=label, lora_dir=lora)
     if subject.kind == "engine":
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
     if subject.on_gpu or subject.quantization or golden.facts.model_type not in MODEL_TYPES:

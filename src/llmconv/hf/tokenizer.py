@@ -61,6 +61,15 @@ class TokenizerFiles:
     def size(self) -> int:
         return max(self.ids.values(), default=-1) + 1
 
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self.owners:
+            text: object = read_text(self.owners["chat_template.jinja"].path("chat_template.jinja"))
+        else:
+            stated = (self.json(name).get("chat_template") for name in (_CONFIG, _TEMPLATES[1]))
+            text = next(filter(None, stated), self.inherited_template)
+        return str(text).replace("\r\n", "\n").removesuffix("\n") if text else None
+
     def special_token(self, role: str) -> str | None:
         token = self.json(_CONFIG).get(role) or self.json("special_tokens_map.json").get(role)
         token = token.get("content") if isinstance(token, dict) else token

@@ -21,6 +21,7 @@ from llmconv.option_types import (
     Scope,
     number,
     option,
+    repeated,
 )
 from llmconv.text import nearest
 
@@ -31,6 +32,9 @@ Lines = dict[tuple[str, ...], int]  # the line on which each key is set
 class _TopLevel(options.FineTuneOptions):
     format: int = option(1, number("N", lambda value: value == 1, "upgrade llmconv"), "")
     output_dir: Path | None = option(None, FOLDER, "By default out/NAME, for NAME.yaml.")
+    serve_adapters: tuple[str | Path, ...] = option(
+        None, repeated(FOLDER_OR_ID), "Adapters that the one engine applies at run time."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,7 @@ def _keys(declarations: type[Options]) -> dict[str, Option]:
 _SECTIONS = {
     "merge": _keys(options.MergeOptions),
     "convert": _keys(options.ConvertOptions),
+    "export_lora": _keys(options.ExportLoraOptions),
     "validate": _keys(options.ValidateOptions),
     "build": _keys(_Build),
     "validate_engine": _keys(options.ValidateOptions),
@@ -60,6 +65,7 @@ class Recipe:
     output_dir: Path
     sections: dict[str, Json]
     build_is_optional: bool
+    serve_adapters: tuple[str | Path, ...]
 
 
 def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
@@ -88,7 +94,8 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
         raise InputError(f"{path} names no model", fix="add model_dir, adapter_dir, or both")
     top.pop("format", None)
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
-    return Recipe(top, output, sections, sections["build"].pop("optional", False))
+    served = top.pop("serve_adapters", ())
+    return Recipe(top, output, sections, sections["build"].pop("optional", False), served)
 
 
 def reports_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Runs a recipe: prepares a job for every stage, checks this machine, then runs them in order."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
@@ -14,15 +13,16 @@ from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
-from llmconv.errors import InputError, MachineError
-from llmconv.events import note, remembering_warnings
-from llmconv.files.documents import json_bytes, read_json
+from llmconv.errors import MachineError
+from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
 from llmconv.options import STAGES, RunOptions
+from llmconv.recipe.adapters import ServedAdapters
 from llmconv.recipe.loading import Recipe, load_recipe, reports_named_in
+from llmconv.recipe.stages import run_stage
 from llmconv.results import RunResult, StageResult
-from llmconv.store.manifest import file_digest
-from llmconv.store.output import Destination, write_whole_file
+from llmconv.store.output import Destination
+from llmconv.text import counted
 from llmconv.trtllm.engine import open_engine
 from llmconv.validate.reports import mark_unfinished, red_on_failure
 
@@ -47,7 +47,9 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
     stages = STAGES if fine_tune.adapters else STAGES[1:]
     wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
-    jobs = _prepare(recipe, fine_tune, wanted)
+    jobs, served = _prepare(recipe, fine_tune, wanted)
+    if served and not given.dry_run:
+        pending["adapters"] = served.reports
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
     skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
 
@@ -64,16 +66,27 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
             size = getattr(jobs[stage], "nbytes", None)
             result = StageResult(stage=stage, verdict="planned", bytes=size)
         else:
-            result = _run_stage(stage, jobs[stage], recipe.output_dir, given.force)
+            result = run_stage(stage, jobs[stage], recipe.output_dir, given.force)
             if stage in pending:
                 pending[stage] = ()
             if result.verdict in ("mismatch", "inconclusive"):
                 skipped = dict.fromkeys(stages, f"{stage} did not pass")
                 mark_unfinished(chain.from_iterable(pending.values()))
+            elif served:
+                served.after(stage, given.force)
         results[stage] = result
 
     summary = "The recipe fits its model. Nothing was run." if given.dry_run else _summary(results)
-    outcome = RunResult(stages=tuple(results.values()), summary=summary, next_command=None)
+    adapters = served.rows(given.dry_run) if served else ()
+    if adapters and not given.dry_run:
+        counts = [sum(each.stages[n].verdict == "verified" for each in adapters) for n in (1, 2)]
+        summary += (
+            f"\nOf {counted(len(adapters), 'adapter')}, {counts[0]} verified on the checkpoint, "
+            f"and {counts[1]} on the engine."
+        )
+    outcome = RunResult(
+        stages=tuple(results.values()), summary=summary, next_command=None, adapters=adapters
+    )
     if outcome.failed:
         return outcome
     if results["validate-engine"].verdict == "verified":
@@ -88,7 +101,9 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
     return replace(outcome, next_command=next_command)
 
 
-def _prepare(recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...]) -> Jobs:
+def _prepare(
+    recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...]
+) -> tuple[Jobs, ServedAdapters | None]:
     """Each job is planned from the plan of the one before, so every input fault shows now."""
     merged, checkpoint, engine = (recipe.output_dir / n for n in (_MERGED, _CHECKPOINT, _ENGINE))
     jobs: Jobs = {}
@@ -106,24 +121,27 @@ def _prepare(recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...]) -> Jo
         merging = options.MergeOptions(**recipe.fine_tune, **writing("merge", merged))
         jobs["merge"] = merge = MergeJob(merging, fine_tune)
     if "convert" not in wanted:
-        return jobs
+        return jobs, None
     if fine_tune.adapters:
         converting = options.ConvertOptions(model_dir=merged, **writing("convert", checkpoint))
         convert = ConvertJob(converting, after=merge.planned_model)
     else:
         converting = options.ConvertOptions(**recipe.fine_tune, **writing("convert", checkpoint))
         convert = ConvertJob(converting, fine_tune)
-    jobs["convert"] = convert
+    jobs["convert"], served = convert, None
+    if recipe.serve_adapters:
+        served = ServedAdapters(recipe, checkpoint, convert.plan, fine_tune.merged)
     if "validate" in wanted:
         checking = validating("validate", checkpoint_dir=checkpoint)
         jobs["validate"] = ValidateJob(checking, fine_tune, after=convert.plan)
     if "build" in wanted:
         building = options.BuildOptions(checkpoint_dir=checkpoint, **writing("build", engine))
-        jobs["build"] = build = BuildJob(building, after=convert.plan)
+        building = replace(building, lora_dir=tuple(served.folders if served else ()))
+        jobs["build"] = build = BuildJob(building, convert.plan, served.demand if served else None)
     if "validate-engine" in wanted:
         checking = validating("validate_engine", engine_dir=engine)
         jobs["validate-engine"] = ValidateJob(checking, fine_tune, after=build.plan)
-    return jobs
+    return jobs, served
 
 
 def _beyond_this_machine(jobs: Jobs, build_is_optional: bool) -> dict[str, str]:
@@ -137,48 +155,6 @@ def _beyond_this_machine(jobs: Jobs, build_is_optional: bool) -> dict[str, str]:
             error.fix += "\nor stop with --until validate, or set build.optional in the recipe"
             raise
     return {}
-
-
-def _run_stage(
-    stage: str, job: FolderJob[Any] | ValidateJob, output: Path, force: bool
-) -> StageResult:
-    note(f"stage {stage}")
-    start = time.monotonic()
-    if isinstance(job, ValidateJob):
-        result = _validate(stage, job, output / f"llmconv-{stage}.json", force)
-    else:
-        if not (reused := not force and job.is_up_to_date()):
-            job.run()
-        folder = job.options.output_dir
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        result = StageResult(
-            stage=stage, verdict="done", reused=reused, bytes=size, detail=str(folder)
-        )
-    return replace(result, seconds=round(time.monotonic() - start, 2))
-
-
-def _validate(stage: str, job: ValidateJob, record: Path, force: bool) -> StageResult:
-    """A validation writes no folder, so a small `record` remembers that it passed."""
-    key, reports = job.provenance.key, job.options.report
-
-    def state() -> dict[str, object]:
-        """A report that has since been removed or replaced must be written again."""
-        return {"key": key, "reports": [path.exists() and file_digest(path)[0] for path in reports]}
-
-    try:
-        earlier = read_json(record)
-    except InputError:
-        earlier = {}
-    if not force and all(earlier.get(name) == value for name, value in state().items()):
-        summary = str(earlier.get("summary"))
-        return StageResult(stage=stage, verdict="verified", reused=True, detail=summary)
-    record.unlink(missing_ok=True)
-    result = job.run()
-    if result.verified:
-        write_whole_file(record, json_bytes({"format": 1, **state(), "summary": result.summary}))
-    return StageResult(
-        stage=stage, verdict=result.verdict, detail=result.summary, validation=result
-    )
 
 
 def _summary(results: Mapping[str, StageResult]) -> str:

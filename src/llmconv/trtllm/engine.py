@@ -23,6 +23,11 @@ GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.+\.(model|tiktoken|tokenizer)")
 
 
+class LoraConfig(Document):
+    max_lora_rank: int = 64
+    lora_target_modules: list[str] = Field(default_factory=list)
+
+
 class BuildConfig(Document):
     max_batch_size: PositiveInt
     max_input_len: PositiveInt
@@ -32,6 +37,11 @@ class BuildConfig(Document):
     gather_generation_logits: bool = False
     kv_cache_type: str | None = None
     plugin_config: Json = Field(default_factory=dict)
+    lora_config: LoraConfig = Field(default_factory=LoraConfig)
+
+    @property
+    def takes_lora(self) -> bool:
+        return bool(self.plugin_config.get("lora_plugin"))
 
     @property
     def longest_prompt(self) -> int:

@@ -98,6 +98,7 @@ class ModelClass:
     graph: Callable[[CheckpointConfig, Any], Graph]  # given the config, and its `keys`
     keys: type[Section] = Section  # the config keys that only this class reads
     mandatory_keys: tuple[str, ...] = ()
+    takes_lora: bool = False  # it is known to apply adapters at run time, under Llama's names
     pipelined: bool = False  # it passes hidden states between stages
 
 

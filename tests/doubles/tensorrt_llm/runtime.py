@@ -2,14 +2,18 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from double_log import record, setting
+from double_lora import Adapted
 
+from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.executor import attention, linear, model, norm, positions
+from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.trace import Prompt
 from llmconv.weights.safetensors_file import SafetensorsFile
 from tensorrt_llm import mpi_rank, mpi_world_size
@@ -52,6 +56,8 @@ class ModelRunnerCpp:
         enable_chunked_context=False,
         gather_generation_logits=False,
         fail_fast_on_attention_window_too_large=False,
+        lora_dir=None,
+        lora_ckpt_source="hf",
     ):
         self, stored = cls(), json.loads((Path(engine_dir) / "config.json").read_text())
         config = CheckpointConfig.model_validate(stored["pretrained_config"])
@@ -66,7 +72,20 @@ class ModelRunnerCpp:
             raise RuntimeError("The engine plan file is generated on an incompatible device")
         files = [Path(engine_dir) / f"rank{index}.engine" for index in range(mpi_world_size())]
         ranks = [SafetensorsFile(file) for file in files]
+        if config.quantization.is_on:
+            checkpoint = Checkpoint(None, config, graph_of(config), ranks, None)
+            ranks = [decoded_rank(checkpoint, index) for index in range(len(ranks))]
+        if setting("runner") == "loses a layer":
+            config.num_hidden_layers -= 1
         self.model = model.Executor(config, graph_of(config), ranks, max_attention_window_size)
+        if bool(lora_dir) != bool(self.build["plugin_config"].get("lora_plugin")):
+            raise RuntimeError("an engine takes lora_dir if, and only if, it has the LoRA plugin")
+        self.by_id = {None: self.model, "-1": self.model}
+        for number, folder in enumerate(lora_dir or ()):
+            built = self.build["lora_config"]
+            adapted = [Adapted(each, folder, built, n, config) for n, each in enumerate(ranks)]
+            ignores = setting("runner") == "ignores the adapter"
+            self.by_id[str(number)] = replace(self.model, ranks=ranks if ignores else adapted)
         compute_in(getattr(torch, config.dtype))
         if setting("runner") == "wrong decode position":
             positions.of = one_too_far_when_decoding
@@ -84,6 +103,7 @@ class ModelRunnerCpp:
         return_dict=False,
         output_sequence_lengths=False,
         output_generation_logits=False,
+        lora_uids=(None,),
         **others,  # of which the real one silently drops all but the sampling settings
     ):
         build, config = self.build, self.model.config
@@ -91,7 +111,13 @@ class ModelRunnerCpp:
         assert (end_id, others.get("top_k"), others.get("num_beams")) == (-1, 1, 1)
         assert pad_id is not None
         ids = tuple(batch_input_ids[0].tolist())
-        record("generate", rank=mpi_rank(), length=len(ids), logits=output_generation_logits)
+        record(
+            "generate",
+            rank=mpi_rank(),
+            length=len(ids),
+            logits=output_generation_logits,
+            lora=lora_uids[0],
+        )
         if len(ids) > build["max_input_len"] or len(ids) + max_new_tokens > build["max_seq_len"]:
             raise RuntimeError("Maximum input length exceeds the engine or specified limit")
         if output_generation_logits and not self.gathers:
@@ -104,7 +130,7 @@ class ModelRunnerCpp:
 
         tokens, rows = [], []
         for _ in range(max_new_tokens):  # so the first row repeats the prompt's last
-            (logits,) = self.model.run([_Whole(ids, (*tokens, 0))])
+            (logits,) = self.by_id[lora_uids[0]].run([_Whole(ids, (*tokens, 0))])
             rows.append(logits[-1])
             tokens.append(int(rows[-1][: config.vocab_size].argmax()))
         padded = [*ids, *tokens] + [end_id] * (build["max_seq_len"] - len(ids) - len(tokens))

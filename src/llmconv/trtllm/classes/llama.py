@@ -39,6 +39,7 @@ CLASS = ModelClass(
     ),
     computes=("llama", "mistral", "ministral", "mixtral", "granite", "granitemoe"),
     pipelined=True,
+    takes_lora=True,
     graph=_graph,
     keys=Keys,
 )

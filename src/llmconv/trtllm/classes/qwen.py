@@ -33,6 +33,7 @@ CLASS = ModelClass(
     computes=("qwen2", "qwen3", "qwen2_moe", "qwen3_moe"),
     mandatory_keys=("qwen_type", "seq_length"),
     pipelined=True,
+    takes_lora=True,
     graph=_graph,
     keys=Keys,
 )

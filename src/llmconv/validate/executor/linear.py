@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmconv.trtllm.graph import Graph
 from llmconv.validate.executor.decoded import Decoded
+from llmconv.validate.executor.lora import WithTerms
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
 
@@ -25,6 +26,7 @@ class Module:
     def rounded(self, rank: int, x: Tensor) -> Tensor:
         """Its input, or for attention its keys or values, after any quantization."""
         source = self.ranks[rank]
+        source = source.inner if isinstance(source, WithTerms) else source
         return source.rounded(self.path, x) if isinstance(source, Decoded) else x
 
     def copies(self, kind: str) -> Tensor:

@@ -51,7 +51,7 @@ class AdapterShare:
         return not self.missing <= self.tolerance
 
 
-def sketched_samples(pairings: Sequence[Pairing], precision: str) -> list[Sample]:
+def sketched_samples(pairings: Sequence[Pairing], precision: str, merged: bool) -> list[Sample]:
     """For each rank's part of each tensor, the rows that the adapters change most."""
     samples = []
     for pairing in pairings:
@@ -61,6 +61,9 @@ def sketched_samples(pairings: Sequence[Pairing], precision: str) -> list[Sample
         _, ours, kept = np.intersect1d(theirs, reference.sampled_rows, return_indices=True)
         before = pairing.factor * reference.base_samples[precision][kept].astype(np.float64)
         change = pairing.expected(precision)[ours] - before
+        if not merged:  # only the base was rounded
+            exact = pairing.factor * reference.base_samples["float32"][kept].astype(np.float64)
+            change = pairing.expected("float32")[ours] - exact
         seen = pairing.stored.sketch.rows[pairing.rows[ours]] - before
         changed = np.abs(change) > 4e-5 * pairing.stored.norms[pairing.rows[ours]]
         samples.append((reference.entry.name, change[changed], seen[changed]))

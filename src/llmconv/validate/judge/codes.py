@@ -136,7 +136,8 @@ def _measure(
         length_noise[part] = (variance * found.square()).sum(1).sqrt().numpy()
         if reference and plain and pairing.reference_rows is not None:
             theirs = pairing.reference_rows[part]
-            expected = reference.merged(plain.entry, theirs) * pairing.factor
+            read = reference.bare if stored.terms else reference.merged
+            expected = read(plain.entry, theirs) * pairing.factor
             errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
             products = torch.stack([errors * expected, expected.square()]).sum(1)
@@ -144,7 +145,7 @@ def _measure(
             for limits, mask in beyond.items():
                 allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
                 mask[part] = ~(excess <= allowed).all(1).numpy()
-            if plain.entry.sampled:
+            if plain.entry.sampled and not stored.terms:
                 change = expected - reference.bare(plain.entry, theirs) * pairing.factor
                 terms = (change, errors, errors.square() * change, expected)
                 sums += torch.stack([(term * change).sum() for term in terms])

@@ -17,6 +17,7 @@ from llmconv.validate.judge import checks, contents, diagnosis, quantization
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
 from llmconv.validate.judge.cost import cost_of
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.lora import precision_unmerged
 from llmconv.validate.judge.tokenizer import check_tokenizer
 from llmconv.validate.subjects.base import Subject, SubjectOutput
 
@@ -67,6 +68,8 @@ def _compare(
     else:
         if source := subject.simulated_by:
             own_precision = source.precision(golden.facts, golden.has_adapter)
+            if source.lora:
+                own_precision = precision_unmerged(golden, own_precision)
             on_cpu, trace = _compare(golden, source, own_precision, options, reference, weights)
             quantization.adopt(on_cpu, findings)
             bounds = quantization.engine_bounds(bounds, trace)
@@ -204,6 +207,7 @@ def _summary(
 ) -> str:
     name = "merged folder" if subject.kind == "merged" else subject.kind
     name = f"quantized {name}" if subject.quantization else name
+    name += f" with the adapter in {subject.lora.folder.label}" if subject.lora else ""
     if verdict == "mismatch" and faithful:
         return f"mismatch: on {output.ran_on}, the {name} is faithful, but costs too much"
     if verdict == "verified":

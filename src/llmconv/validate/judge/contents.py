@@ -11,7 +11,7 @@ from llmconv.results import WeightFault
 from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.validate.golden.file import BASE, EXACT_GELU, Golden
 from llmconv.validate.golden.measures import finite
-from llmconv.validate.judge import adapter, diagnosis
+from llmconv.validate.judge import adapter, diagnosis, lora
 from llmconv.validate.judge.adapter import AdapterShare
 from llmconv.validate.judge.bounds import Bounds, known_difference_bound
 from llmconv.validate.judge.checks import tokens_show_adapter
@@ -58,6 +58,14 @@ def check_contents(
     stored = _check_weights(golden, subject, precision, findings)
     if any(pairing.stored.coded_in for pairing in stored.pairings):
         stored = _check_codes(golden, stored, reference, findings)
+    if subject.lora:
+        lora.check_loader(subject.lora, not stored.pairings, findings)
+    if subject.lora and reference and stored.pairings:
+        faults = lora.wrong_terms(golden, stored.pairings, reference)
+        findings.at_most("wrong_adapter_rows", sum(fault.count for fault in faults), 0)
+        named = {(fault.tensor, fault.ranks) for fault in faults}
+        others = [fault for fault in stored.faults if (fault.tensor, fault.ranks) not in named]
+        stored = replace(stored, faults=faults + others)
     _check_settings(golden, subject, findings)
     if golden.facts.adopts_tanh_gelu and subject.config is not None:
         kl = finite(golden.kl_from_exact(golden.traces[EXACT_GELU]))
@@ -96,7 +104,8 @@ def _check_weights(
         return StoredFindings()
     rounded_once = _is_llmconvs_own_merge(golden, subject, precision)
     compared = compare_weights(golden, pairings, subject.dtype, precision, rounded_once)
-    if golden.has_adapter and not rounded_once and compared.slack >= 1 and not compared.faults:
+    is_foreign_merge = golden.has_adapter and not rounded_once and not subject.lora
+    if is_foreign_merge and compared.slack >= 1 and not compared.faults:
         findings.notes.append(
             "Its weights were rounded more than once, as in a 16-bit merge, so the bounds are "
             "wider, and a change as small as that rounding would pass."
@@ -110,7 +119,9 @@ def _check_weights(
         compared.faults,
         compared.values,
         max(compared.slack, float(unfolded)),
-        adapter.shares_in_weights(adapter.sketched_samples(floats, precision)),
+        adapter.shares_in_weights(
+            adapter.sketched_samples(floats, precision, merged=not subject.lora)
+        ),
         pairings,
         is_unfolded=unfolded,
     )
@@ -197,7 +208,8 @@ def check_adapter(
     elif stored.hides_adapter:
         findings.skip(names[0], because="its change is within quantization's noise")
     else:
-        findings.skip(names[0], because=_UNREADABLE if bounds.on_gpu else "none of it was recorded")
+        unread = "its term was compared instead" if output is None else "none of it was recorded"
+        findings.skip(names[0], because=_UNREADABLE if bounds.on_gpu else unread)
     is_proven = bool(stored.shares or stored.values) and not stored.hides_adapter
     if output is None:
         findings.skip(names[1], because="under quantization, the weights show it more clearly")
@@ -230,10 +242,15 @@ def explain(
 ) -> None:
     """Add the causes of a mismatch, the most telling first. `symptoms` come from the outputs."""
     fix = _MAKE_AGAIN[subject.kind]
+    if subject.lora:
+        lora.explain_hazards(subject.lora, findings)
     # A tensor that is scaled as a whole moves the adapter's share, though that is not the cause.
     scaled = {fault.reference for fault in stored.faults if " times " in fault.problem}
     lost = {share.tensor for share in shares if share.is_lost and share.is_of_tensor}
     in_adapter, adapter_fix = adapter.explain_loss([] if scaled and lost <= scaled else shares)
+    if subject.lora:
+        adapter_fix = lora.EXPORT
+        fix = fix if any(f.problem != lora.WRONG_TERM for f in stored.faults) else lora.EXPORT
     findings.explain(in_adapter, adapter_fix)
     findings.explain(diagnosis.causes_in_config(golden.facts, subject), fix)
     findings.explain(diagnosis.causes_in_weights(stored.faults), adapter_fix if in_adapter else fix)

@@ -13,6 +13,8 @@ DESCRIPTIONS = {
     "quantization_kl": "what quantization costs: mean KL divergence from the float model",
     "quantization_top1": "the share of positions at which quantization keeps the likeliest token",
     "checkpoint_faults": "checks that fail on the checkpoint, whose simulation is the yardstick",
+    "loader_faults": "parts of the adapter that TensorRT-LLM would stop at, or misread",
+    "wrong_adapter_rows": "rows to which the loaded adapter adds something else than PEFT does",
     "wrong_settings": "rotary tables, norm epsilons, caps and lengths that are not the model's",
     "layers_with_wrong_window": "layers whose attention window is not the model's",
     "nonfinite_positions": "positions with a NaN or infinite logit",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from llmconv.files.folders import Folder
 from llmconv.store.manifest import Manifest
 from llmconv.trtllm.config import CheckpointConfig, Quantization
+from llmconv.trtllm.lora import LoadedAdapter
 from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.golden.file import Golden
@@ -52,6 +53,7 @@ class Subject(ABC):
     ignored_tensors: tuple[str, ...] = ()
     quantization: Quantization | None = None
     decoded: Sequence[Decoded] = ()  # by rank, if it is quantized and its weights can be read
+    lora: LoadedAdapter | None = None  # the adapter that is applied at run time
     simulated_by: "Subject | None" = None  # for a quantized subject on a GPU: itself, on the CPU
 
     @abstractmethod

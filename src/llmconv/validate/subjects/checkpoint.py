@@ -14,8 +14,10 @@ from llmconv.trtllm.checkpoint import Checkpoint, check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
 from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.lora import load_adapter, require_lora
 from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS
 from llmconv.validate.executor import kernel_layouts
+from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import beyond_the_executor
@@ -27,6 +29,7 @@ from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, rec
 from llmconv.validate.subjects.checkpoint_rows import pair_checkpoint
 from llmconv.validate.subjects.config_settings import quantization_contradictions, settings_of
 from llmconv.validate.subjects.probes import find_probed_rows
+from llmconv.validate.subjects.stand_ins import Restored
 from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import Array, TensorSource
@@ -38,7 +41,7 @@ class CheckpointSubject(Subject):
     kind = "checkpoint"
     config: CheckpointConfig
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, lora: Folder | None = None) -> None:
         self._checkpoint = checkpoint = open_checkpoint(folder)
         config, graph = checkpoint.config, checkpoint.graph
         self.folder, self.manifest, self.config = folder, checkpoint.manifest, config
@@ -59,6 +62,9 @@ class CheckpointSubject(Subject):
             self._floats = [rank.floats for rank in self.decoded]
             if any(map(self.decoded[0].holds_codes, self.decoded[0].matrices)):
                 self._compared = list(self.decoded)
+        if lora:
+            require_lora(config, folder.label)
+            self.lora = load_adapter(lora, config)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
@@ -82,7 +88,7 @@ class CheckpointSubject(Subject):
         return settings and replace(settings, contradictions=settings.contradictions + found)
 
     def paired_rows(self, golden: Golden) -> list[Pairing]:
-        ranks = self._compared
+        ranks = self._with_lora(self._compared)
         total = sum(info.nbytes for rank in ranks for info in rank.tensors.values())
         with task("checkpoint: reading every weight", total) as advance:
             return pair_checkpoint(replace(self._checkpoint, ranks=ranks), golden, advance)
@@ -97,13 +103,22 @@ class CheckpointSubject(Subject):
         self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
     ) -> SubjectOutput:
         config, graph, prompts = self.config, self._checkpoint.graph, golden.rows.prompts
-        executor = Executor(config, graph, ranks, config.windows)
+        is_merged = isinstance(ranks[0], Restored)  # the reference's weights have the adapter
+        executor = Executor(
+            config, graph, ranks if is_merged else self._with_lora(ranks), config.windows
+        )
         groups = list(batches([len(prompt.fed) for prompt in prompts]))
         trace = _execute(executor, golden, groups, f"checkpoint: {label}")
         if graph.global_layer_period > 1 and config.rotary_scaling:
             warn(MAY_SCALE_LOCAL_LAYERS)
         notes = tuple(self._layout_note())
         return SubjectOutput(trace, "the CPU", [len(p.ids) for p in prompts], notes=notes)
+
+    def _with_lora(self, ranks: Sequence[TensorSource]) -> list[TensorSource]:
+        if self.lora is None:
+            return list(ranks)
+        terms = (RankTerms(self.lora, self._checkpoint, rank) for rank in range(len(ranks)))
+        return list(map(WithTerms, ranks, terms))
 
     def _layout_note(self) -> Iterator[str]:
         bits = WEIGHT_ONLY_BITS.get(self.config.quantization.quant_algo or "")

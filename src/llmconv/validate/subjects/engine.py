@@ -1,11 +1,16 @@
 """An engine as the subject, run by TensorRT-LLM's C++ runtime."""
 
+from dataclasses import replace
+
 from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
 from llmconv.files.folders import Folder
+from llmconv.text import command
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import WAITS_FOR_LOGITS, open_engine
+from llmconv.trtllm.engine import WAITS_FOR_LOGITS, Engine, open_engine
 from llmconv.trtllm.log import BUILD_AGAIN
+from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter, require_lora
 from llmconv.trtllm.machine import (
     package_version,
     require_engine_backend,
@@ -25,7 +30,7 @@ class EngineSubject(Subject):
     on_gpu = True
     config: CheckpointConfig
 
-    def __init__(self, folder: Folder, timeout: float) -> None:
+    def __init__(self, folder: Folder, timeout: float, lora: Folder | None = None) -> None:
         self._engine = engine = open_engine(folder)
         self._timeout = timeout
         self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
@@ -54,6 +59,8 @@ class EngineSubject(Subject):
                 found=f"a window of {window}, and prompts of up to {engine.build.max_input_len}",
                 fix="build it again with `llmconv build`",
             )
+        if lora:
+            self.lora = _as_this_engine_loads(lora, engine)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
@@ -118,4 +125,25 @@ class EngineSubject(Subject):
                 "so of each prompt only the last position was compared."
             )
         job["needs_context"] = build.gather_context_logits
+        if build.takes_lora:  # the runner must have an adapter, even if only the base is asked
+            job["lora"] = self.lora and str(self.lora.folder.path("").resolve())
+            job["hidden_size"] = self.config.hidden_size
+            job["query_rows"] = (graph := graph_of(self.config)).heads * graph.head_size
         return run_in_child(self, golden, job, self._launch, notes)
+
+
+def _as_this_engine_loads(folder: Folder, engine: Engine) -> LoadedAdapter:
+    label, built = engine.folder.label, engine.build.lora_config
+    again = f"build it again with {command('--lora-dir', folder.label)}"
+    require_lora(engine.config, label)
+    if not engine.build.takes_lora:
+        raise InputError(f"{label} was built without the LoRA plugin", fix=again)
+    adapter = load_adapter(folder, engine.config)
+    if adapter.rank > built.max_lora_rank:
+        raise InputError(
+            f"{folder.label} has rank {adapter.rank}, and {label} only {built.max_lora_rank}",
+            fix=again,
+        )
+    used = {MODULES[module][0] for _, module in adapter.factors}
+    dropped = [f"this engine drops {name}" for name in sorted(used - {*built.lora_target_modules})]
+    return replace(adapter, hazards=adapter.hazards + dropped)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from llmconv.validate.executor.decoded import Decoded
+from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.golden.sketch import Sketcher
 from llmconv.validate.golden.weights import ReferenceTensor, Sketch
 from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
@@ -23,6 +24,7 @@ class StoredMatrix:
     norms: Array  # [rows]: each row's length
     peaks: Array  # [rows]: each row's largest magnitude
     coded_in: tuple[Decoded, ...] = ()  # its shards, if they hold it as codes and scales
+    terms: tuple[RankTerms, ...] = ()  # by shard: what an adapter adds at run time, included here
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,9 @@ def sketch_stored(
         norms.append(torch.linalg.vector_norm(block, dim=1))
         peaks.append(torch.maximum(block.amax(dim=1), -block.amin(dim=1)))
     sizes = torch.cat(norms).numpy(), torch.cat(peaks).numpy()
-    dtype = FLOAT_NAMES.get(info.dtype, "float32")
-    coded = tuple(s for s in shards if isinstance(s, Decoded) and s.holds_codes(name))
-    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketcher.sketch(), *sizes, coded)
+    terms = tuple(s.terms for s in shards if isinstance(s, WithTerms) and name in s.terms.shapes)
+    bare = [shard.inner if isinstance(shard, WithTerms) else shard for shard in shards]
+    dtype = FLOAT_NAMES.get(bare[0].tensors[name].dtype, "float32")
+    coded = tuple(shard for shard in bare if isinstance(shard, Decoded) and shard.holds_codes(name))
+    sketch = sketcher.sketch()
+    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketch, *sizes, coded, terms)

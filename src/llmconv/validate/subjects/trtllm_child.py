@@ -23,6 +23,7 @@ def run_engine(job: Job, folder: Path) -> None:
 
     rank, logits = tensorrt_llm.mpi_rank(), job["logits"]
     newer = {"gather_generation_logits": logits, "fail_fast_on_attention_window_too_large": True}
+    loading, asking = _lora_arguments(job, folder / f"zeros-{rank}")
     accepted = inspect.signature(ModelRunnerCpp.from_dir).parameters
     runner = ModelRunnerCpp.from_dir(
         job["path"],
@@ -33,6 +34,7 @@ def run_engine(job: Job, folder: Path) -> None:
         kv_cache_enable_block_reuse=False,  # reused tokens yield no context logits
         enable_chunked_context=False,
         **{name: value for name, value in newer.items() if name in accepted},
+        **loading,
     )
     # One prompt a call: in a batch of unequal lengths, context logits come back shifted.
     for request in job["requests"]:
@@ -46,6 +48,7 @@ def run_engine(job: Job, folder: Path) -> None:
             return_dict=True,
             output_sequence_lengths=True,
             output_generation_logits=logits,
+            **asking,
         )
         if rank == 0:
             end = int(output["sequence_lengths"][0][0])
@@ -57,6 +60,23 @@ def run_engine(job: Job, folder: Path) -> None:
                 None if context is None else context[0],
                 None if generation is None else generation[0][0],
             )
+
+
+def _lora_arguments(job: Job, scratch: Path) -> tuple[Job, Job]:
+    """For loading and for generating. The first adapter gets the id "0", and "-1" is the base."""
+    if "lora" not in job:
+        return {}, {}
+    if not job["lora"]:  # such an engine does not load without one, so it is given zeros
+        from safetensors.numpy import save_file
+
+        scratch.mkdir()
+        (scratch / "adapter_config.json").write_text(json.dumps({"r": 1, "lora_alpha": 1}))
+        shapes = {"A": (1, job["hidden_size"]), "B": (job["query_rows"], 1)}
+        key = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+        zeros = {key.format(name): np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        save_file(zeros, scratch / "adapter_model.safetensors")
+    loading = {"lora_dir": [job["lora"] or str(scratch)], "lora_ckpt_source": "hf"}
+    return loading, {"lora_uids": ["0" if job["lora"] else "-1"]}
 
 
 def run_pytorch_backend(job: Job, folder: Path) -> None:

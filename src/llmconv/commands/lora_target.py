@@ -1,0 +1,219 @@
+"""The checkpoint that adapters are exported for, and whether it is the model that they know."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+
+from llmconv.commands.trained_config import check_trained_config
+from llmconv.convert.families import describe, model_type_of, naming_of
+from llmconv.convert.lora.terms import SHARED_ENDS, AdapterTerms, model_of_shapes, unservable
+from llmconv.convert.plan import Plan, plan_checkpoint
+from llmconv.errors import InputError, LlmconvError
+from llmconv.events import Silent, listening, warn
+from llmconv.files.folders import Folder, local_folder, open_folder
+from llmconv.files.kinds import TOKENIZER_FOLDER
+from llmconv.hf.adapter import Adapter, base_folder
+from llmconv.hf.model import Model, named_model
+from llmconv.hf.names import layer_of
+from llmconv.hf.side_files import check_beside_adapter
+from llmconv.hf.stored import BNB_REPOSITORY, StoredModel, open_stored_model
+from llmconv.hf.tokenizer import tokenizer_files
+from llmconv.merge.tokens import configs_with_tokens
+from llmconv.options import ConvertOptions, ExportLoraOptions
+from llmconv.store.manifest import InputSnapshot
+from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.weights.layout import read_spans
+from llmconv.weights.source import FLOAT_NAMES
+
+_SAMPLED_ROWS = 4
+
+
+class Target:
+    """Needs only the checkpoint, if llmconv wrote it: that has the base's config and tokenizer."""
+
+    def __init__(self, options: ExportLoraOptions, after: tuple[Plan, Model] | None = None) -> None:
+        """`after` plans the checkpoint that is yet to be written, and gives its model."""
+        self.options, self._planned = options, after and after[1]
+        self.config = (
+            CheckpointConfig.model_validate(after[0].config) if after else self.checkpoint.config
+        )
+        self._bases: dict[str, StoredModel | None] = {}
+        self._checked: set[str] = set()
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return open_checkpoint(local_folder(self.options.checkpoint_dir))
+
+    @cached_property
+    def layout(self) -> ConvertOptions:
+        config = self.config
+        return ConvertOptions(
+            dtype=config.dtype,
+            tp_size=config.mapping.tp_size,
+            pp_size=config.mapping.pp_size,
+            use_parallel_embedding=config.use_parallel_embedding,
+            embedding_sharding_dim=config.embedding_sharding_dim,
+        )
+
+    @property
+    def origin(self) -> str | None:
+        manifest = None if self._planned else self.checkpoint.manifest
+        return manifest.inputs[0].location if manifest and manifest.inputs else None
+
+    def model_for(self, adapter: Adapter) -> Model:
+        """The checkpoint's Hugging Face model, as names and shapes."""
+        own, base = self._own_files, self._base_of(adapter)
+        if base:
+            check_trained_config(base, adapter.folder)
+        check_beside_adapter(adapter, base.files if base else None)
+        if self._planned:
+            folder, config = self._planned.folder, self._planned.config
+        elif own:
+            folder, config = own, own.json("config.json")
+        else:
+            assert base is not None
+            folder, config = base.folder, base.config
+        return model_of_shapes(folder, config, describe(config, folder.describe("config.json")))
+
+    def check_base(self, adapter: Adapter) -> None:
+        """Another base of the same shapes shows only in its weights."""
+        base, manifest = self._base_of(adapter), self.checkpoint.manifest
+        if base is None or base.folder.label in self._checked:
+            return
+        made_from = (
+            [item.digest for item in manifest.inputs] if manifest and self._own_files else []
+        )
+        if made_from != [InputSnapshot.of("model", base.folder).record().digest]:
+            base.files.fetch()
+            model = named_model(base, naming_of(base.config))
+            if name := self._first_difference(model):
+                raise self._other_base(adapter, f"{name} is not that of {base.folder.label}")
+        self._checked.add(base.folder.label)
+
+    def check_saved(self, adapter: Adapter, terms: AdapterTerms) -> None:
+        """PEFT may save a whole tensor that training never changed. Any other is refused."""
+        for name in terms.saved:
+            if terms.model.config["vocab_size"] != self.config.vocab_size:
+                raise unservable(adapter, f"it adds tokens, and {SHARED_ENDS}")
+            if self._first_difference(terms.model, name):
+                shared = (
+                    SHARED_ENDS if layer_of(name) is None else "only low-rank terms can be added"
+                )
+                raise unservable(adapter, f"it has its own {name}, and {shared}")
+
+    def check_tokenizer(self, adapter: Adapter, model: Model) -> None:
+        folders = [model.folder, adapter.folder]
+        before, after = tokenizer_files(folders[:1]), tokenizer_files(folders)
+        with listening(Silent()):
+            stops = (
+                [
+                    (generation or config).get("eos_token_id")
+                    for config, generation in (
+                        configs_with_tokens(model.config, folders[:1], before),
+                        configs_with_tokens(model.config, folders, after),
+                    )
+                ]
+                if after != before or "generation_config.json" in adapter.folder.names
+                else [0, 0]
+            )
+        differences = {
+            "vocabulary": after != before and before.vocabulary_owner and after.ids != before.ids,
+            "chat template": after.chat_template != before.chat_template,
+            "end-of-sequence token": stops[0] != stops[1],
+        }
+        if part := next((part for part, differs in differences.items() if differs), None):
+            raise unservable(
+                adapter,
+                f"it brings its own {part}, and a server has one for all adapters; "
+                "if they all share it, put it in the base's folder and convert again",
+            )
+
+    @cached_property
+    def _own_files(self) -> Folder | None:
+        inner = Path(self.options.checkpoint_dir) / TOKENIZER_FOLDER
+        return (
+            local_folder(inner) if not self._planned and (inner / "config.json").is_file() else None
+        )
+
+    def _base_of(self, adapter: Adapter) -> StoredModel | None:
+        """The model that the adapter was trained on. None if only its name can be compared."""
+        named = str(self.options.model_dir or adapter.config.get("base_model_name_or_path") or "")
+        key = f"{adapter.folder.label}/{named}" if named.startswith(".") else named
+        if key not in self._bases:
+            self._bases[key] = self._open_base(adapter, named)
+        return self._bases[key]
+
+    def _open_base(self, adapter: Adapter, named: str) -> StoredModel | None:
+        if self.options.model_dir:
+            folder = open_folder(self.options.model_dir, self.options.revision)
+            return open_stored_model(folder, [adapter.folder.label], model_type_of)
+        try:
+            with listening(Silent()):
+                folder = base_folder(adapter.folder, None)
+                return open_stored_model(folder, [adapter.folder.label], model_type_of)
+        except LlmconvError as error:
+            origin = self._planned.folder.label if self._planned else self.origin
+            if not (self._own_files or self._planned) or not origin:
+                raise InputError(
+                    f"the base of {adapter.folder.label} is needed, and cannot be opened",
+                    found=error.message,
+                    fix="name it with --model-dir",
+                ) from error
+            if named and _short_name(named) != _short_name(origin):
+                found = f"its config names {named}, and the checkpoint is of {origin}"
+                raise self._other_base(adapter, found) from error
+        warn(
+            f"the base of {adapter.folder.label} cannot be opened, so its weights were not compared"
+        )
+        return None
+
+    def _other_base(self, adapter: Adapter, found: str) -> InputError:
+        return InputError(
+            f"{adapter.folder.label} is for another base than {self.options.checkpoint_dir}",
+            found=found,
+            fix="convert the model that it was trained on; "
+            "or, if that is this checkpoint's under another name, pass it as --model-dir",
+        )
+
+    def _first_difference(self, model: Model, only: str = "") -> str | None:
+        """Compare all rows of one of the model's tensors, or a few of each one in its layers."""
+        import numpy as np
+
+        from llmconv.weights.floats import widen
+
+        try:
+            with listening(Silent()):
+                plan = plan_checkpoint(model, model, self.layout)
+        except InputError:
+            return "the layout"
+        source, found_one = plan.source(model.weights), False
+        for file, rank in zip(plan.files, self.checkpoint.ranks, strict=True):
+            for name, tensor in file.tensors.items():
+                stored = rank.tensors.get(name)
+                is_wanted = (
+                    any(only in span.tensor for span in tensor.spans)
+                    if only
+                    else ".layers." in name
+                )
+                if not is_wanted or (stored and stored.dtype not in FLOAT_NAMES and not only):
+                    continue
+                if (
+                    stored is None
+                    or stored.dtype not in FLOAT_NAMES
+                    or stored.shape != tensor.info.shape
+                ):
+                    return name
+                found_one, step = True, max(1, stored.rows // _SAMPLED_ROWS)
+                is_whole = only or len(stored.shape) == 1
+                samples = (range(row, row + 1) for row in range(step - 1, stored.rows, step))
+                for rows in stored.blocks() if is_whole else samples:
+                    theirs = widen(read_spans(tensor, source, rows), tensor.info.dtype)
+                    if not np.allclose(rank.read_float32(name, rows), theirs, rtol=2**-20, atol=0):
+                        return name
+        return None if found_one else only
+
+
+def _short_name(model: str) -> str:
+    name = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    return (match[1] if (match := BNB_REPOSITORY.fullmatch(name)) else name).lower()

@@ -1,0 +1,1 @@
+"""Adapters in the form that TensorRT-LLM applies at run time."""

@@ -1,0 +1,27 @@
+"""An adapter as the two arrays that Triton's TensorRT-LLM backend takes in a request."""
+
+from pathlib import Path
+
+import numpy as np
+
+from llmconv.convert.lora.plan import LoraPlan
+from llmconv.weights.floats import narrow, widen
+
+_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj", "up_proj")
+_IDS = {name: number for number, name in enumerate(_MODULES, 1)}
+
+
+def write_triton_files(folder: Path, plan: LoraPlan, dtype: str) -> None:
+    """A row for each module: A and then B, flat and uncut. numpy has no bfloat16, so such values
+    are stored as float32, which is how Triton's client takes them."""
+    stored = "<f2" if dtype == "F16" else "<f4"
+    widest = plan.rank * max(module.inputs + module.outputs for module in plan.modules)
+    header = {"descr": stored, "fortran_order": False, "shape": (1, len(plan.modules), widest)}
+    with (folder / "model.lora_weights.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for module in plan.modules:
+            flat = np.concatenate([module.down(plan.rank).ravel(), module.up(plan.rank).ravel()])
+            rounded = widen(narrow(flat, dtype, module.key("B")), dtype).astype(stored)
+            file.write(np.pad(rounded, (0, widest - len(flat))).tobytes())
+    rows = [(_IDS[m.name.rpartition(".")[2]], m.layer, plan.rank) for m in plan.modules]
+    np.save(folder / "model.lora_config.npy", np.array([rows], np.int32))

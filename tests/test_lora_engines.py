@@ -1,0 +1,100 @@
+"""Building for adapters, and recipes that serve them, against the doubles. No engine is run."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.forked import run_forked
+from support.models import edit_json, lora, make_adapter
+from support.quantized import make_quantizable, write_samples
+
+import llmconv
+from llmconv.validate.subjects import launch
+
+RECIPE = """
+model_dir: base
+serve_adapters: [alice, bob]
+output_dir: out
+validate: {prompts: prompts, report: out/report.md}
+validate_engine: {prompts: prompts}
+build: {gather_context_logits: true}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _two_adapters(monkeypatch):
+    monkeypatch.setattr(launch, "run_logged", run_forked)
+    base = make_quantizable(Path("base").absolute())
+    make_adapter(Path("alice"), base, lora(target_modules=["q_proj", "v_proj"]))
+    make_adapter(Path("bob"), base, lora(r=8), strength=0.05)
+    write_samples(Path("prompts"), [list(range(5, 35))])
+
+
+def exported():
+    llmconv.convert(model_dir="base")
+    llmconv.export_lora(adapter_dir=["alice", "bob"])
+
+
+def test_the_build_targets_every_module_at_the_largest_rank(cli, refused):
+    exported()
+    bare = cli("build", "--dry-run", "--json").json
+    plan = cli("build", "--lora-dir", "trt_lora/alice", "trt_lora/bob", "--dry-run", "--json").json
+    assert plan == cli("build", "--lora_dir", "trt_lora", "--dry-run", "--json").json
+    targets = "attn_q attn_k attn_v attn_dense mlp_h_to_4h mlp_gate mlp_4h_to_h"
+    flags = f"--lora_plugin auto --lora_target_modules {targets} --max_lora_rank 8"
+    assert flags in " ".join(plan["command"])
+    stored = sum(path.stat().st_size for path in Path("trt_lora").glob("*/*.safetensors"))
+    added = plan["gpu_bytes_per_rank"] - bare["gpu_bytes_per_rank"]
+    assert added == pytest.approx(stored / 2, rel=0.05)
+
+    words = ["build", "--dry-run", "--lora-dir"]
+    assert (
+        cli(*words, "trt_lora", "--json", "--", "--max_lora_rank", 64).json["max_lora_rank"] == 64
+    )
+    assert "less than an adapter's rank" in refused(*words, "trt_lora", "--", "--max_lora_rank", 4)
+    edit_json(Path("bob/adapter_config.json"), alpha_pattern={"q_proj": 1})
+    assert "llmconv export-lora" in refused(*words, "bob")
+    llmconv.convert(model_dir=make_quantizable(Path("gpt"), "gpt2"), force=True)
+    assert "cannot take adapters at run time" in refused(*words, "trt_lora")
+
+
+def test_an_engine_must_answer_as_the_adapter_that_is_asked_for(cli, doubles):
+    exported()
+    built = cli("build", "--lora-dir", "trt_lora/alice", "--gather-context-logits").out
+    request = json.loads(built.partition('"lora_request": ')[2].splitlines()[0])
+    assert request["lora_path"] == str(Path("trt_lora/alice").resolve())
+    words = ["validate", "--prompts", "prompts", "--engine-dir", "trt_engine"]
+    alice = [*words, "--adapter-dir", "alice", "--lora-dir", "trt_lora/alice"]
+    cli(*alice)
+    cli(*words, "--model-dir", "base")
+    assert [call["lora"] for call in doubles.calls("generate")] == ["0", "-1"]
+    assert "rank 8" in cli(*words, "--adapter-dir", "bob", "--lora-dir", "trt_lora/bob", code=2).err
+    doubles.set(runner="ignores the adapter")
+    assert "this is the bare base" in cli(*alice, code=1).out
+
+
+def test_a_recipe_builds_once_while_its_adapters_fit(cli, doubles):
+    Path("r.yaml").write_text(RECIPE)
+
+    def reused():
+        result = llmconv.run("r.yaml")
+        assert not result.failed
+        return {each.name: {stage.reused for stage in each.stages} for each in result.adapters}
+
+    assert "alice    4     planned" in cli("run", "r.yaml", "--dry-run").out
+    out = cli("run", "r.yaml").out
+    assert "bob      8     done    verified    verified" in out
+    assert out.count('"lora_request"') == 2
+    assert "trt_lora/bob verified" in Path("out/report-bob.md").read_text().replace("&#95;", "_")
+    make_adapter(Path("bob"), Path("base").absolute(), lora(r=2), seed=3)
+    assert reused() == {"alice": {True}, "bob": {False}}
+    assert len(doubles.calls("build")) == 1
+    make_adapter(Path("bob"), Path("base").absolute(), lora(r=16), strength=0.05)
+    reused()
+    assert len(doubles.calls("build")) == 2
+
+
+def test_a_recipe_refuses_an_adapter_before_it_converts(refused):
+    Path("r.yaml").write_text(RECIPE)
+    make_adapter(Path("bob"), Path("base").absolute(), lora(use_dora=True))
+    assert "bob cannot be served unmerged" in refused("run", "r.yaml", "--until", "validate")
