@@ -29,5 +29,5 @@ with torch.no_grad():
     seconds = time.process_time()
     torch.save(model(scoring).logits, folder / "logits.pt")  # exporting changes the model
     seconds -= time.process_time()
-    export_tensorrt_llm_checkpoint(model, "llama", torch.bfloat16, folder / "modelopt")
+    export_tensorrt_llm_checkpoint(model, "llama", torch.bfloat16, folder / "modelopt", 1)
 (folder / "seconds").write_text(str(seconds + time.process_time()))

@@ -50,18 +50,21 @@ class BuildJob(PlannedJob[BuildResult]):
 
     @cached_property
     def provenance(self) -> Provenance:
-        snapshot = InputSnapshot.of("checkpoint", local_folder(self.options.checkpoint_dir))
         # Of its adapters, an engine knows only the largest rank.
         rank = {"max_lora_rank": self._max_lora_rank} if self.plan.lora else {}
-        return Provenance("engine", (snapshot,), self.options.values(Scope.MANIFEST) | rank)
+        return Provenance("engine", (self._snapshot,), self.options.values(Scope.MANIFEST) | rank)
 
     @property
     def _max_lora_rank(self) -> int | None:
         return int(self.plan.settings["--max_lora_rank"][0]) if self.plan.lora else None
 
     @cached_property
+    def _snapshot(self) -> InputSnapshot:
+        return InputSnapshot.of("checkpoint", local_folder(self.options.checkpoint_dir))
+
+    @cached_property
     def _checkpoint(self) -> Checkpoint:
-        checkpoint = open_checkpoint(self.provenance.inputs[0].folder)
+        checkpoint = open_checkpoint(self._snapshot.folder)
         check_checkpoint(checkpoint)
         return checkpoint
 

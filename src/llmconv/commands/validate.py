@@ -219,9 +219,7 @@ def _with_simulation(engine: "Subject", options: ValidateOptions) -> "Subject":
         for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
             if InputSnapshot.of("checkpoint", folder).record().digest == origin.digest:
                 with suppress(InputError):  # a scheme that the executor lacks
-                    engine.simulated_by = CheckpointSubject(
-                        folder, engine.lora and engine.lora.folder
-                    )
+                    engine.simulated_by = CheckpointSubject(folder, lora)
                     return engine
     if options.max_kl is None:
         raise InputError(
