@@ -27,7 +27,7 @@ def _two_adapters(monkeypatch):
     base = make_quantizable(Path("base").absolute())
     make_adapter(Path("alice"), base, lora(target_modules=["q_proj", "v_proj"]))
     make_adapter(Path("bob"), base, lora(r=8), strength=0.05)
-    write_samples(Path("prompts"), [list(range(5, 35))])
+    write_samples(Path("prompts"), [list(range(start, start + 20)) for start in (5, 40, 80)])
 
 
 def exported():
@@ -67,7 +67,7 @@ def test_an_engine_must_answer_as_the_adapter_that_is_asked_for(cli, doubles):
     alice = [*words, "--adapter-dir", "alice", "--lora-dir", "trt_lora/alice"]
     cli(*alice)
     cli(*words, "--model-dir", "base")
-    assert [call["lora"] for call in doubles.calls("generate")] == ["0", "-1"]
+    assert [call["lora"] for call in doubles.calls("generate")] == ["0"] * 3 + ["-1"] * 3
     assert "rank 8" in cli(*words, "--adapter-dir", "bob", "--lora-dir", "trt_lora/bob", code=2).err
     doubles.set(runner="ignores the adapter")
     assert "this is the bare base" in cli(*alice, code=1).out

@@ -1,15 +1,14 @@
 """llmconv validate. torch is imported only to run, so a recipe that skips it stays quick."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
+from llmconv.commands.subjects import open_subject
 from llmconv.convert.families import MODEL_TYPES
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
@@ -110,7 +109,7 @@ class ValidateJob(Job[ValidationResult]):
         from llmconv.validate.judge.lora import precision_unmerged
 
         mark_unfinished(self.options.report)
-        subject = self._open_subject()
+        subject = open_subject(self._folder, self._lora, self.options)
         golden, precision = self._golden_for(subject)
         _warn_of_other_origin(subject, golden)
         if subject.lora:
@@ -128,27 +127,6 @@ class ValidateJob(Job[ValidationResult]):
         )
         write_reports(self.options.report, result)
         return result
-
-    def _open_subject(self) -> "Subject":
-        """Only a merged folder needs transformers, which takes seconds to import."""
-        options, folder = self.options, self._folder
-        if options.checkpoint_dir:
-            from llmconv.validate.subjects.checkpoint import CheckpointSubject
-
-            return CheckpointSubject(folder, self._lora)
-        if options.engine_dir:
-            from llmconv.validate.subjects.engine import EngineSubject
-
-            return _with_simulation(EngineSubject(folder, options.timeout, self._lora), options)
-        from llmconv.validate.subjects.merged import MergedSubject
-        from llmconv.validate.subjects.pytorch_backend import PyTorchBackendSubject
-
-        if options.runtime == "trtllm":
-            subject = PyTorchBackendSubject(folder, options.timeout, options.tp_size)
-            if subject.quantization:
-                subject.simulated_by, subject.decoded = MergedSubject(folder, options.device), ()
-            return subject
-        return MergedSubject(folder, options.device)
 
     def _weights_for(self, subject: "Subject", golden: Golden) -> "ReferenceRows | None":
         """Codes and adapters' terms are compared with the reference's own values, if at hand."""
@@ -204,31 +182,6 @@ class ValidateJob(Job[ValidationResult]):
             needs(reference.facts)
             return reference, found["precision"]
         return reference.golden(needs), found["precision"]
-
-
-def _with_simulation(engine: "Subject", options: ValidateOptions) -> "Subject":
-    """Give a quantized engine the checkpoint that it was built from: there, or moved with it."""
-    from llmconv.validate.subjects.checkpoint import CheckpointSubject
-
-    if engine.config is None or not engine.config.quantization.is_on:
-        return engine
-    engine.quantization = engine.config.quantization
-    lora = engine.lora.folder if engine.lora else None
-    for origin in engine.manifest.inputs if engine.manifest else ():
-        beside = Path(engine.folder.label).absolute().parent / Path(origin.location).name
-        for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
-            if InputSnapshot.of("checkpoint", folder).record().digest == origin.digest:
-                with suppress(InputError):  # a scheme that the executor lacks
-                    engine.simulated_by = CheckpointSubject(folder, lora)
-                    return engine
-    if options.max_kl is None:
-        raise InputError(
-            f"{engine.folder.label} is quantized, and its checkpoint cannot be simulated",
-            cause="that simulation says what the engine should cost; the checkpoint has moved or "
-            "changed, has a scheme that llmconv lacks, or was not built by llmconv",
-            fix="put the checkpoint beside the engine, or state the cost to accept with --max-kl",
-        )
-    return engine
 
 
 def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:

@@ -76,7 +76,7 @@ class ModelRunnerCpp:
             checkpoint = Checkpoint(None, config, graph_of(config), ranks, None)
             ranks = [decoded_rank(checkpoint, index) for index in range(len(ranks))]
         if setting("runner") == "loses a layer":
-            config.num_hidden_layers -= 1
+            config = config.model_copy(update={"num_hidden_layers": config.num_hidden_layers - 1})
         self.model = model.Executor(config, graph_of(config), ranks, max_attention_window_size)
         if bool(lora_dir) != bool(self.build["plugin_config"].get("lora_plugin")):
             raise RuntimeError("an engine takes lora_dir if, and only if, it has the LoRA plugin")
