@@ -1,7 +1,7 @@
 """NVIDIA's Model Optimizer, from import to export: `modelopt_quantize.py MODEL SCHEME FOLDER`.
 
-It runs in a venv of its own. FOLDER has the token ids, and gets the fake-quantized model's logits
-and the CPU time that it took before they were computed.
+It runs in a venv of its own. FOLDER has the token ids. It gets the checkpoint, the fake-quantized
+model's logits, and the CPU time without that of computing them.
 """
 
 import copy
@@ -29,5 +29,5 @@ with torch.no_grad():
     seconds = time.process_time()
     torch.save(model(scoring).logits, folder / "logits.pt")  # exporting changes the model
     seconds -= time.process_time()
-    export_tensorrt_llm_checkpoint(model, "llama", torch.bfloat16, folder / "modelopt", 1)
+    export_tensorrt_llm_checkpoint(model, "llama", torch.bfloat16, folder / f"modelopt-{scheme}", 1)
 (folder / "seconds").write_text(str(seconds + time.process_time()))

@@ -54,8 +54,10 @@ def accuracy(modelopt_python: str, scratch: Path) -> None:
     def kl(logits: torch.Tensor) -> float:
         return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
 
-    print("| Scheme | KL | modelopt's | Ratio | CPU time | modelopt's | Ratio |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Scheme | KL | modelopt's | Ratio | Before its export | CPU time | modelopt's | Ratio |"
+    )
+    print("|---" * 8 + "|")
     for scheme in ("fp8", "int4"):
         flags = ["--quantize", scheme, "--calibration", scratch / "calibration.jsonl"]
         seconds = -cpu_seconds_of_children()
@@ -65,13 +67,13 @@ def accuracy(modelopt_python: str, scratch: Path) -> None:
         seconds += cpu_seconds_of_children()
         measure([modelopt_python, HERE / "modelopt_quantize.py", model, scheme, scratch])
         ours, theirs = (
-            kl(simulated_logits(scratch / scheme, ids)),
-            kl(torch.load(scratch / "logits.pt")),
+            kl(simulated_logits(scratch / n, ids)) for n in (scheme, f"modelopt-{scheme}")
         )
+        before_export = kl(torch.load(scratch / "logits.pt"))
         their_seconds = float((scratch / "seconds").read_text())
         print(
-            f"| {scheme} | {ours:.4f} | {theirs:.4f} | {ours / theirs:.2f} | {seconds:.0f} s "
-            f"| {their_seconds:.0f} s | {seconds / their_seconds:.2f} |",
+            f"| {scheme} | {ours:.4f} | {theirs:.4f} | {ours / theirs:.2f} | {before_export:.4f} "
+            f"| {seconds:.0f} s | {their_seconds:.0f} s | {seconds / their_seconds:.2f} |",
             flush=True,
         )
 

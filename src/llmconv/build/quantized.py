@@ -8,9 +8,8 @@ from llmconv.events import warn
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.quantization import ROWWISE, WEIGHT_ONLY_BITS
 
-_ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
-_PER_CHANNEL = ("W8A16", "W4A16")
 _IN_GROUPS = ("W4A16_AWQ", "W4A16_GPTQ", "W4A8_AWQ")
 _GROUP_SIZES = (64, 128)
 
@@ -35,7 +34,7 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
             cause="TensorRT-LLM's kernels take no other sizes, and its loader does not pad them",
             fix=_what_fits(config),
         )
-    if algorithm == _ROWWISE:
+    if algorithm == ROWWISE:
         _check_rowwise(config, flags)
 
 
@@ -44,9 +43,9 @@ def misfit(config: CheckpointConfig, ranks: int, group_size: int | None = None) 
     algorithm, is_fp8 = config.quantization.quant_algo, False
     if algorithm in _IN_GROUPS:
         unit = group_size or config.quantization.group_size
-    elif algorithm in _PER_CHANNEL and not _has_no_plugin(config):
+    elif algorithm in WEIGHT_ONLY_BITS and not _has_no_plugin(config):
         unit = 64
-    elif algorithm in ("FP8", _ROWWISE):
+    elif algorithm in ("FP8", ROWWISE):
         unit, is_fp8 = 16, True
     else:
         return None
@@ -62,7 +61,7 @@ def warn_of_stored_layout(checkpoint: Checkpoint) -> None:
     config = checkpoint.config
     algorithm, tensors = config.quantization.quant_algo, checkpoint.ranks[0].tensors
     has_codes = any(info.dtype == "I8" for info in tensors.values())
-    laid_out = algorithm in _PER_CHANNEL and has_codes and not _has_no_plugin(config)
+    laid_out = algorithm in WEIGHT_ONLY_BITS and has_codes and not _has_no_plugin(config)
     if laid_out or algorithm == "W4A16_GPTQ":
         warn(
             f"{checkpoint.folder.label} stores its {algorithm} weights in the layout of the GPU "

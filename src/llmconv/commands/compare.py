@@ -9,7 +9,7 @@ from llmconv.commands.inspect_capacity import kv_bytes, weight_bytes
 from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
 from llmconv.convert.plan import Plan, plan_checkpoint
-from llmconv.convert.schemes import Scheme
+from llmconv.convert.schemes import USUAL_SCHEMES, Scheme
 from llmconv.errors import InputError
 from llmconv.options import CompareOptions, ConvertOptions
 from llmconv.results import CompareResult, QuantizationCost, SchemeSummary
@@ -37,8 +37,7 @@ class CompareJob(Job[CompareResult]):
         self._in_16_bits = self._plan(Scheme())
 
     def run(self) -> CompareResult:
-        wanted = [Scheme(), Scheme("int8"), Scheme("fp8"), Scheme("fp8", kv_cache="fp8")]
-        wanted.append(Scheme("int4", self.options.group_size))
+        wanted = [*USUAL_SCHEMES[:-1], Scheme("int4", self.options.group_size)]
         plans, refusals = {}, {}
         for scheme in wanted:
             try:

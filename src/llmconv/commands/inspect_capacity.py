@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llmconv.convert.layouts import as_the_class_splits, most_stages, stage_layers, valid_tp_sizes
 from llmconv.convert.rules import Rule, ShardContext
-from llmconv.convert.schemes import Scheme, fitted, quantized_linears
+from llmconv.convert.schemes import USUAL_SCHEMES, Scheme, fitted, quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.events import warn
@@ -19,7 +19,6 @@ from llmconv.trtllm.memory import cache_tokens, kv_bytes_of, kv_bytes_per_token
 
 _DEFAULT_TOKENS = 4096
 _USUAL_GPU_COUNTS = (1, 2, 4, 8)
-_SCHEMES = (Scheme(), Scheme("int8"), Scheme("fp8"), Scheme("fp8", kv_cache="fp8"), Scheme("int4"))
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ def smallest_layout(spec: ModelSpec, demand: Demand) -> Json | None:
 def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
     """Each scheme on the usual numbers of GPUs, and on every layout that is one's smallest."""
     layouts, schemes, unavailable = _layouts(spec), [], {}
-    for scheme in _SCHEMES:
+    for scheme in USUAL_SCHEMES:
         try:
             fitted(scheme, spec, Layout())
             reason = demand.lacks_kernels(Quantization.model_validate(scheme.config))

@@ -70,6 +70,16 @@ class Scheme:
         return listing(filter(None, (weights, cache))) or "16 bits"
 
 
+# Those that `compare` and `inspect` set side by side. int4 is the last.
+USUAL_SCHEMES = (
+    Scheme(),
+    Scheme("int8"),
+    Scheme("fp8"),
+    Scheme("fp8", kv_cache="fp8"),
+    Scheme("int4"),
+)
+
+
 def quantized_linears(spec: ModelSpec) -> dict[str, Linear]:
     """A layer's matrices. Embeddings, norms, biases and the head are never quantized."""
     return {name: rule for name, rule in spec.layer.items() if isinstance(rule, Linear)}

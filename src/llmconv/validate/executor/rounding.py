@@ -35,6 +35,10 @@ class StaticScale:
         return self.read()
 
     @property
+    def part(self) -> str:
+        return "mlp" if ".mlp." in self.name else "attention"
+
+    @property
     def limit(self) -> float:
         return float(self.scale) * LARGEST_CODE[self.kind]
 

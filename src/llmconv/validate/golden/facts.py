@@ -47,6 +47,10 @@ class ModelFacts(Document):
     unmasked_window: int | None = None  # no mask applies it, but the KV cache may
 
     @property
+    def is_format_1(self) -> bool:
+        return not self.architectures
+
+    @property
     def folds(self) -> bool:
         return self.fold is not None or self.norms_add_one
 

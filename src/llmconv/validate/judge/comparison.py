@@ -1,32 +1,30 @@
 """The one comparison: a subject against a Golden, check by check, to a verdict."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmconv.options import ValidateOptions
-from llmconv.results import Answer, Disagreement, LayerError, PositionError, ValidationResult
+from llmconv.results import Answer, LayerError, PositionError, ValidationResult
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.measures import distance, finite
+from llmconv.validate.golden.measures import Distance, distance, finite
 from llmconv.validate.golden.prompts import untested
 from llmconv.validate.golden.trace import Trace, shared_length, site_of
-from llmconv.validate.judge import checks, contents, diagnosis, quantization
+from llmconv.validate.judge import checks, contents, diagnosis, quantization, verdict
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
+from llmconv.validate.judge.contents import StoredFindings
 from llmconv.validate.judge.cost import cost_of
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.lora import precision_unmerged
+from llmconv.validate.judge.quantization import Runs, WrongScale
 from llmconv.validate.judge.tokenizer import check_tokenizer
 from llmconv.validate.subjects.base import Subject, SubjectOutput
+from llmconv.weights.source import Array
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
-
-_MOST_LISTED = 50
-_CONTEXT_TOKENS = 8
-_BOUND_OPTIONS = ("max_kl", "max_logit_error", "min_top1", "max_hidden_error")
 
 
 def compare(
@@ -55,59 +53,33 @@ def _compare(
     findings = Findings(notes=list(golden.description.notes))
     stored = contents.check_contents(golden, subject, precision, weights, findings)
     bounds = bounds_for(golden, subject, precision, stored.slack)
-    wrong_scales, is_restored = [], False
+    if source := subject.simulated_by:
+        own_precision = source.precision(golden.facts, golden.has_adapter)
+        own_precision = precision_unmerged(golden, own_precision) if source.lora else own_precision
+        on_cpu, trace = _compare(golden, source, own_precision, options, reference, weights)
+        quantization.adopt(on_cpu, findings)
+        bounds = quantization.engine_bounds(bounds, trace)
     if subject.decoded:
         runs = quantization.run_on_cpu(bounds, subject, precision, stored.pairings, weights)
-        bounds, output, own, is_restored = (
-            runs.bounds,
-            runs.judged,
-            runs.simulated,
-            runs.is_restored,
-        )
-        wrong_scales = quantization.check_static_scales(subject, findings)
     else:
-        if source := subject.simulated_by:
-            own_precision = source.precision(golden.facts, golden.has_adapter)
-            if source.lora:
-                own_precision = precision_unmerged(golden, own_precision)
-            on_cpu, trace = _compare(golden, source, own_precision, options, reference, weights)
-            quantization.adopt(on_cpu, findings)
-            bounds = quantization.engine_bounds(bounds, trace)
-        output = own = subject.run(golden, precision)
-    # For a simulated subject, these two options set the budget, and not what counts as faithful.
-    is_simulated = bool(subject.decoded or subject.simulated_by)
-    limits = replace(options, max_kl=None, min_top1=None) if is_simulated else options
+        runs = Runs(bounds, output := subject.run(golden, precision), output)
+    wrong_scales = quantization.check_static_scales(subject, findings)
+    bounds, output, own = runs.bounds, runs.judged, runs.simulated
 
     rows, compared = golden.rows, output.trace.present
     findings.notes += [*output.notes, *untested(golden.facts, output.lengths)]
     apart = distance(bounds.expected, output.trace, golden.top)
-    checks.check_logits(bounds, apart, compared, limits, findings)
-    layers = _check_hidden(bounds, subject, output, limits, findings)
     choices, covered = checks.token_choices(golden, output)
-    if subject.on_gpu:
-        checks.check_tokens(bounds, choices, covered, limits, findings)
-    if subject.quantization and not is_simulated:
-        quantization.keep_only_given_bounds(options, findings)
-    proof = None if is_restored else output
+    layers = _check_outputs(runs, subject, apart, choices, covered, options, findings)
+    proof = None if runs.is_restored else output
     shares = contents.check_adapter(bounds, precision, stored, proof, covered, findings)
 
-    computes_otherwise = findings.failed
-    first = None
+    computes_otherwise, first = findings.failed, None
     if computes_otherwise:
-        damaged = {(fault.layer, fault.part) for fault in stored.faults}
-        damaged |= {(layer, part) for layer, part, _ in wrong_scales}
-        damaged |= {
-            diagnosis.site_of_tensor(s.tensor)
-            for s in stored.shares
-            if s.is_lost and s.is_of_tensor
-        }
-        limit, errors = bounds.logit_error(), apart.logit_error
-        first = diagnosis.first_divergence(layers, damaged, errors[compared].max(initial=0), limit)
-        causes = diagnosis.causes_in_positions(rows, compared, compared & ~(errors <= limit))
-        causes += _causes_in_states(bounds, output, first)
+        first, symptoms = _diagnose(runs, stored, wrong_scales, layers, apart)
         if not stored.faults:  # wrong weights make later activations wrong too
             quantization.explain_scales(wrong_scales, findings)
-        contents.explain(golden, subject, stored, shares, causes, findings)
+        contents.explain(golden, subject, stored, shares, symptoms, findings)
     check_tokenizer(golden, subject.folder, findings)
     faithful, cost = not findings.failed, None
     if subject.quantization and own.trace.present.any():
@@ -116,20 +88,13 @@ def _compare(
     if options.max_kl is None and (doubt := too_noisy(golden, subject, precision)):
         findings.doubts.append(doubt)
 
-    verdict = "mismatch" if findings.failed else "inconclusive" if findings.doubts else "verified"
-    for cause, fix in findings.doubts if verdict == "inconclusive" else ():
-        findings.explain([cause], fix)
-    overridden = tuple(
-        f"{option.flag} {value:g}"
-        for option in options.declared()
-        if option.name in _BOUND_OPTIONS and (value := getattr(options, option.name)) is not None
-    )
-    summary = _summary(verdict, subject, output, first, computes_otherwise, faithful)
     differing = np.flatnonzero(compared & (own.trace.best != bounds.expected.best))
-    model, *adapters = (record.location for record in golden.description.inputs)
-    result = ValidationResult(
-        verdict=verdict,
-        summary=summary + (f" (bounds overridden: {' '.join(overridden)})" if overridden else ""),
+    tokens = {int(row): int(own.trace.best[row]) for row in differing} | choices
+    result = verdict.result_of(
+        golden,
+        findings,
+        options,
+        _summary(findings.verdict, subject, output, first, computes_otherwise, faithful),
         subject=subject.kind,
         subject_dir=Path(subject.folder.label),
         ran_on=output.ran_on,
@@ -137,31 +102,46 @@ def _compare(
         precision=subject.dtype if subject.on_gpu else precision,
         prompt_positions=int((covered & ~rows.decoding).sum()),
         decode_positions=int((covered & rows.decoding).sum()),
-        checks=findings.final_checks(),
         first_divergence=first,
-        causes=tuple(dict.fromkeys(findings.causes)),
-        notes=tuple(findings.notes),
-        prompts=tuple(golden.text(*prompt.ids) for prompt in rows.prompts),
         layers=tuple(layers),
         positions=tuple(
-            PositionError(**_whereabouts(golden, int(row)), error=finite(apart.logit_error[row]))
-            for row in np.flatnonzero(compared)
+            PositionError(
+                **verdict.whereabouts(golden, row, rows.decoding),
+                error=finite(apart.logit_error[row]),
+            )
+            for row in np.flatnonzero(compared).tolist()
         ),
-        disagreements=_disagreements(
-            bounds, {int(row): int(own.trace.best[row]) for row in differing} | choices
+        disagreements=verdict.disagreements(
+            bounds, {row: (n, golden.text(n)) for row, n in tokens.items()}, rows.decoding
         ),
-        fixes=tuple(findings.fixes),
-        not_run=tuple(findings.not_run),
-        overridden=overridden,
-        weight_faults=tuple(stored.faults[:_MOST_LISTED]),
+        weight_faults=tuple(stored.faults[: verdict.MOST_LISTED]),
         values_checked=stored.values,
         answers=_answers(golden, own),
-        model=model,
-        adapters=tuple(adapters),
         faithful=faithful if subject.quantization else None,
         quantization=cost,
     )
     return result, own.trace
+
+
+def _check_outputs(
+    runs: Runs,
+    subject: Subject,
+    apart: Distance,
+    choices: dict[int, int],
+    covered: Array,
+    options: ValidateOptions,
+    findings: Findings,
+) -> list[LayerError]:
+    # With a simulation, these two options set the budget, and not what counts as faithful.
+    is_simulated = bool(subject.decoded or subject.simulated_by)
+    limits = replace(options, max_kl=None, min_top1=None) if is_simulated else options
+    checks.check_logits(runs.bounds, apart, runs.judged.trace.present, limits, findings)
+    layers = _check_hidden(runs.bounds, subject, runs.judged, limits, findings)
+    if subject.on_gpu:
+        checks.check_tokens(runs.bounds, choices, covered, limits, findings)
+    if subject.quantization and not is_simulated:
+        quantization.keep_only_given_bounds(options, findings)
+    return layers
 
 
 def _check_hidden(
@@ -187,6 +167,26 @@ def _check_hidden(
     return layers
 
 
+def _diagnose(
+    runs: Runs,
+    stored: StoredFindings,
+    wrong_scales: list[WrongScale],
+    layers: list[LayerError],
+    apart: Distance,
+) -> tuple[LayerError | None, list[str]]:
+    """Where it first goes wrong, and what its outputs suggest."""
+    bounds, compared = runs.bounds, runs.judged.trace.present
+    damaged = {(fault.layer, fault.part) for fault in stored.faults}
+    damaged |= {(scale.layer, scale.part) for scale in wrong_scales}
+    lost = (share.tensor for share in stored.shares if share.is_lost and share.is_of_tensor)
+    damaged |= set(map(diagnosis.site_of_tensor, lost))
+    limit, errors = bounds.logit_error(), apart.logit_error
+    first = diagnosis.first_divergence(layers, damaged, errors[compared].max(initial=0), limit)
+    wrong = compared & ~(errors <= limit)
+    causes = diagnosis.causes_in_positions(bounds.golden.rows, compared, wrong)
+    return first, causes + _causes_in_states(bounds, runs.judged, first)
+
+
 def _causes_in_states(bounds: Bounds, output: SubjectOutput, first: LayerError | None) -> list[str]:
     expected, found = bounds.expected.hidden, output.trace.hidden
     if first is None or first.part == "head" or expected is None or found is None:
@@ -198,7 +198,7 @@ def _causes_in_states(bounds: Bounds, output: SubjectOutput, first: LayerError |
 
 
 def _summary(
-    verdict: str,
+    outcome: str,
     subject: Subject,
     output: SubjectOutput,
     first: LayerError | None,
@@ -208,14 +208,14 @@ def _summary(
     name = "merged folder" if subject.kind == "merged" else subject.kind
     name = f"quantized {name}" if subject.quantization else name
     name += f" with the adapter in {subject.lora.folder.label}" if subject.lora else ""
-    if verdict == "mismatch" and faithful:
+    if outcome == "mismatch" and faithful:
         return f"mismatch: on {output.ran_on}, the {name} is faithful, but costs too much"
-    if verdict == "verified":
+    if outcome == "verified":
         how = "" if output.trace.present.any() else ", by its greedy tokens only"
         return (
             f"{name} verified on {output.ran_on}{how if subject.on_gpu else '; no engine was run'}"
         )
-    if verdict == "inconclusive":
+    if outcome == "inconclusive":
         return f"inconclusive: on {output.ran_on}, the {name} passed checks that prove too little"
     if not computes_otherwise:
         return (
@@ -233,32 +233,5 @@ def _answers(golden: Golden, output: SubjectOutput) -> tuple[Answer, ...]:
         ours = output.trace.best[first : first + len(theirs)].tolist()
         ours = ours[: shared_length(ours, theirs) + 1]
         if ours := ours if output.tokens is None else output.tokens.get(index):
-            texts = {"expected": golden.text(*theirs), "found": golden.text(*ours)}
-            context = golden.text(*prompt.ids[-2 * _CONTEXT_TOKENS :])
-            answers.append(Answer(prompt=index, context=context, **texts))
+            answers.append(verdict.answer_to(golden, index, golden.text(*ours)))
     return tuple(answers)
-
-
-def _whereabouts(golden: Golden, row: int) -> dict[str, Any]:
-    rows = golden.rows
-    phase = "decode" if rows.decoding[row] else "prompt"
-    return {"prompt": int(rows.prompt[row]), "position": int(rows.position[row]), "phase": phase}
-
-
-def _disagreements(bounds: Bounds, tokens: dict[int, int]) -> tuple[Disagreement, ...]:
-    """The clearest first."""
-    golden, found = bounds.golden, []
-    for row, token in tokens.items():
-        where = _whereabouts(golden, row)
-        seen = golden.rows.prompts[where["prompt"]].fed[: where["position"] + 1]
-        found.append(
-            Disagreement(
-                **where,
-                context=golden.text(*seen[-_CONTEXT_TOKENS:]),
-                expected=golden.text(int(bounds.expected.best[row])),
-                found=golden.text(token),
-                margin=checks.margin_of(bounds, row, token),
-            )
-        )
-    found.sort(key=lambda item: -math.inf if item.margin is None else -item.margin)
-    return tuple(found[:_MOST_LISTED])

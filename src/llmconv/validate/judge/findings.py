@@ -49,6 +49,10 @@ class Findings:
     def failed(self) -> bool:
         return not all(check.passed for check in self.checks)
 
+    @property
+    def verdict(self) -> str:
+        return "mismatch" if self.failed else "inconclusive" if self.doubts else "verified"
+
     def at_most(
         self, name: str, value: float | None, bound: float, flag: str = "", needed: float = 0
     ) -> None:

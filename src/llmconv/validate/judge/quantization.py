@@ -4,7 +4,7 @@ Its logits alone cannot tell a fault from honest loss. So it is run twice on the
 engine's roundings, which gives the cost, and without them, for the usual checks.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,13 @@ class Runs:
     judged: SubjectOutput  # the one that the bounds are for
     simulated: SubjectOutput
     is_restored: bool = False  # `judged` had the reference's weights, and so its adapter too
+
+
+@dataclass(frozen=True)
+class WrongScale:
+    layer: int
+    part: str
+    cause: str
 
 
 def run_on_cpu(
@@ -115,17 +122,16 @@ def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None
         findings.doubts.append(("It gave no logits to hold to --max-kl.", "restore its checkpoint"))
 
 
-def check_static_scales(subject: Subject, findings: Findings) -> list[tuple[int, str, str]]:
-    """Returns each wrong scale's layer, part and cause. Call it after the simulation."""
+def check_static_scales(subject: Subject, findings: Findings) -> list[WrongScale]:
+    """Call it after the simulation, which the scales have kept count of."""
     scales = [scale for rank in subject.decoded for scale in rank.static_scales.values()]
     if not scales:
         return []
-    scales.sort(key=lambda scale: (scale.layer, ".mlp." in scale.name))
+    scales.sort(key=lambda scale: (scale.layer, scale.part))
     wrong = [
-        (scale.layer, "mlp" if ".mlp." in scale.name else "attention", cause)
+        WrongScale(scale.layer, scale.part, f"In layer {scale.layer}, {scale.name} {problem}.")
         for scale in scales
-        for problem in _problems(scale)
-        for cause in [f"In layer {scale.layer}, {scale.name} {problem}."]
+        if (problem := _problem(scale))
     ]
     findings.at_most("wrong_activation_scales", len(wrong), 0)
     worst = max(scales, key=lambda scale: scale.saturated_tokens / max(1, scale.tokens))
@@ -137,20 +143,21 @@ def check_static_scales(subject: Subject, findings: Findings) -> list[tuple[int,
     return wrong
 
 
-def _problems(scale: StaticScale) -> Iterator[str]:
+def _problem(scale: StaticScale) -> str | None:
     sizes = f"it covers up to {scale.limit:.3g}, and the values reach {scale.peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
     is_default = scale.of_cache and scale.kind == "FP8" and float(scale.scale) == 1
     if not 0 < scale.limit < np.inf:
-        yield "is not a positive number"
-    elif share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
-        yield f"saturates for {share:.1%} of the tokens: {sizes}"
-    elif 0 < _MOST_HEADROOM[scale.kind] * scale.peak < scale.limit and not is_default:
-        yield f"is too large to be its own: {sizes}"
+        return "is not a positive number"
+    if share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
+        return f"saturates for {share:.1%} of the tokens: {sizes}"
+    if 0 < _MOST_HEADROOM[scale.kind] * scale.peak < scale.limit and not is_default:
+        return f"is too large to be its own: {sizes}"
+    return None
 
 
-def explain_scales(wrong: list[tuple[int, str, str]], findings: Findings) -> None:
-    findings.explain([cause for _, _, cause in wrong[:3]], _RECALIBRATE)
+def explain_scales(wrong: list[WrongScale], findings: Findings) -> None:
+    findings.explain([scale.cause for scale in wrong[:3]], _RECALIBRATE)
 
 
 def check_cost(

@@ -17,12 +17,12 @@ def wrong_settings(facts: ModelFacts, own: Settings, longest: int) -> list[str]:
     found += _wrong_rotary(facts, own)
     if own.positions < longest:
         found.append(f"Wrong length: it has {own.positions} positions, and the model {longest}.")
-    if own.architecture and facts.architectures and own.architecture not in facts.architectures:
+    if own.architecture and not facts.is_format_1 and own.architecture not in facts.architectures:
         found.append(_differs("architecture", own.architecture, facts.architectures[0]))
     window = own.unmasked_window
-    if window and window < longest and window != facts.unmasked_window and facts.architectures:
+    if window and window < longest and window != facts.unmasked_window and not facts.is_format_1:
         found.append(_differs("sliding_window", window, facts.unmasked_window))
-    for name, cap in own.caps.items() if facts.architectures else ():
+    for name, cap in () if facts.is_format_1 else own.caps.items():
         if cap != facts.caps.get(name):
             found.append(_differs(f"cap on the {name}", cap, facts.caps.get(name)))
     epsilons = facts.norm_epsilons or ([facts.norm_epsilon] if facts.norm_epsilon else [])

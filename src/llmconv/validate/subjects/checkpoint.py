@@ -68,7 +68,7 @@ class CheckpointSubject(Subject):
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_config_fits(facts, self.config, self.folder.label)
-        if not facts.architectures and facts.model_type.startswith(("gemma", "mpt")):
+        if facts.is_format_1 and facts.model_type.startswith(("gemma", "mpt")):
             raise InputError(
                 f"a golden file of format 1 cannot judge a {facts.model_type} checkpoint",
                 cause="it lacks the roundings and the GELU that such a checkpoint has",
