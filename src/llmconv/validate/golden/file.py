@@ -17,7 +17,7 @@ from llmconv.options import DTYPES
 from llmconv.store.manifest import InputRecord
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
-from llmconv.validate.golden.tokenizer import StopIds, TokenizerRecord
+from llmconv.validate.golden.tokenizer import ServingSamples, StopIds, TokenizerRecord
 from llmconv.validate.golden.trace import (
     SKETCH_WIDTH,
     Prompt,
@@ -76,11 +76,12 @@ class Coverage(Document):
     weight_dtypes: tuple[str, ...] = HALF_DTYPES
     run_dtypes: tuple[str, ...] = HALF_DTYPES
     brief: bool = False  # fewer tokens, and no run of the bare base
+    serving: bool = True  # the samples that show a server's tokenizer, chat template and stop ids
 
     def includes(self, other: "Coverage") -> bool:
         kinds = ("sketch_dtypes", "weight_dtypes", "run_dtypes")
         has_dtypes = all(set(getattr(other, k)) <= set(getattr(self, k)) for k in kinds)
-        return has_dtypes and self.brief <= other.brief
+        return has_dtypes and self.brief <= other.brief and self.serving >= other.serving
 
 
 class Description(Document):
@@ -104,6 +105,7 @@ class Description(Document):
     tokenizer: TokenizerRecord | None = None
     stop_ids: StopIds | None = None
     trained_on: str | None = None
+    serving: ServingSamples | None = None
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,9 @@ def load_golden(path: Path) -> Golden:
             fix="upgrade llmconv",
         )
     description = parse_as(Description, described, path)
+    if description.tokenizer and description.serving is None:  # it may predate that default
+        coverage = description.coverage.model_copy(update={"serving": False})
+        description = description.model_copy(update={"coverage": coverage})
     with suppress(KeyError, ValueError, ZeroDivisionError):
         if _is_whole(golden := _assemble(description, tensors)):
             return golden

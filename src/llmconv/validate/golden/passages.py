@@ -29,3 +29,20 @@ PASSAGES = (
     "Dear colleagues, the meeting planned for Monday has been moved to Wednesday morning, because "
     "the figures for the third quarter will not be ready before then. Please let me know if",
 )
+
+# For a server's chat template: a conversation, and a short answer after which a model should stop.
+CONVERSATIONS = (
+    (
+        [{"role": "user", "content": "What is the capital of Portugal?"}],
+        "The capital of Portugal is Lisbon.",
+    ),
+    (
+        [
+            {"role": "system", "content": "Answer in one word."},
+            {"role": "user", "content": "Is snow cold?"},
+            {"role": "assistant", "content": "Yes."},
+            {"role": "user", "content": "Is fire cold?"},
+        ],
+        "No.",
+    ),
+)

@@ -3,12 +3,19 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from llmconv.files.documents import Document
 from llmconv.files.folders import Folder
 from llmconv.hf.tokenizer import tokenizer_files
-from llmconv.validate.golden.passages import PASSAGES
+from llmconv.validate.golden.passages import CONVERSATIONS, PASSAGES
+from llmconv.validate.golden.trace import shared_length
+
+_SPACES_AND_DIGITS = "  Two spaces,\ta tab and 12345.\n\n"
+_SAMPLE_CHARACTERS = 280
+_SAMPLED_ADDED_TOKENS = 8  # from each end: a model's own come first, and a fine-tune's last
+_UNLIKE_DATES = (datetime(1999, 12, 31, 23, 59, 59), datetime(2111, 1, 5, 1, 1, 1))
 
 
 class TokenizerRecord(Document):
@@ -26,6 +33,35 @@ class StopIds(Document):
     in_generation_config: bool = False  # and not only in config.json
 
 
+class TextSample(Document):
+    text: str
+    ids: list[int]
+
+
+class ChatSample(Document):
+    messages: list[dict[str, str]]
+    ids: list[int]  # after the chat template
+    # If the template prints the date: how many ids before it and after it never change.
+    around_date: tuple[int, int] | None = None
+
+
+class Ending(Document):
+    """A chat with its answer, up to where the reference stops."""
+
+    ids: list[int]
+    stop_id: int | None = None  # None if it did not stop within the recorded tokens
+    margin: float = 0  # by how much it prefers that to any token that goes on, in logits
+
+
+class ServingSamples(Document):
+    """For a server, whose tokenizer can only be asked and not read."""
+
+    texts: list[TextSample]
+    chats: list[ChatSample]
+    endings: list[Ending]
+    special_ids: list[int]
+
+
 def files_digest(folders: Sequence[Folder]) -> str | None:
     """Tokenizers with the same digest are the same, without being loaded. None if there is none."""
     files = tokenizer_files(folders)
@@ -37,7 +73,7 @@ def files_digest(folders: Sequence[Folder]) -> str | None:
 
 def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
     added = sorted(tokenizer.get_added_vocab())
-    texts = [*PASSAGES, " ".join(added), "".join(added), "  Two spaces,\ta tab and 12345.\n\n"]
+    texts = [*PASSAGES, " ".join(added), "".join(added), _SPACES_AND_DIGITS]
     template = tokenizer.chat_template
     named = template if isinstance(template, dict) else {"default": template} if template else {}
     templates = {
@@ -49,6 +85,58 @@ def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
         special_tokens={role: getattr(tokenizer, role) for role in ("bos_token", "eos_token")},
         chat_template=_digest(templates) if templates else None,
     )
+
+
+def serving_samples(tokenizer: Any, vocab_size: int, longest: int) -> ServingSamples:
+    """Those that the model can take. The reference is yet to continue the endings."""
+
+    def fits(ids: list[int]) -> bool:
+        return 0 < len(ids) <= longest and max(ids) < vocab_size
+
+    added = {n: t for n, t in sorted(tokenizer.added_tokens_decoder.items()) if n < vocab_size}
+    names = [token.content for token in added.values()]
+    names = [*dict.fromkeys(names[:_SAMPLED_ADDED_TOKENS] + names[-_SAMPLED_ADDED_TOKENS:])]
+    texts = [passage[:_SAMPLE_CHARACTERS] for passage in PASSAGES]
+    texts += [_SPACES_AND_DIGITS, f"Added:{''.join(names)}"]
+    samples = [TextSample(text=text, ids=tokenizer.encode(text)) for text in texts]
+    chats, endings = [], []
+    for messages, answer in CONVERSATIONS if tokenizer.chat_template else ():
+        # Some templates refuse a system message.
+        without_system = [message for message in messages if message["role"] != "system"]
+        if chat := _chat_sample(tokenizer, messages) or _chat_sample(tokenizer, without_system):
+            chats.append(chat)
+            endings.append(chat.ids + tokenizer.encode(answer, add_special_tokens=False))
+    special = {*tokenizer.all_special_ids, *(n for n, token in added.items() if token.special)}
+    return ServingSamples(
+        texts=[sample for sample in samples if fits(sample.ids)],
+        chats=[chat for chat in chats if fits(chat.ids)],
+        endings=[Ending(ids=ids) for ids in endings if fits(ids)],
+        special_ids=sorted(special),
+    )
+
+
+def _chat_sample(tokenizer: Any, messages: list[dict[str, str]]) -> ChatSample | None:
+    def rendered(preamble: str = "") -> list[int]:
+        template = preamble + tokenizer.get_chat_template()
+        text = tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    try:
+        ids, others = rendered(), [rendered(_clock_stopped_at(date)) for date in _UNLIKE_DATES]
+    except Exception:  # a chat template can raise anything
+        return None
+    before = min(shared_length(ids, other) for other in others)
+    after = min(shared_length(ids[::-1], other[::-1]) for other in others)
+    around_date = None if all(other == ids for other in others) else (before, after)
+    return ChatSample(messages=messages, ids=ids, around_date=around_date)
+
+
+def _clock_stopped_at(date: datetime) -> str:
+    """A Jinja macro that hides the function from which templates take today's date."""
+    filters = "".join(f" | replace('%{code}', '{date:%{code}}')" for code in "aAbBdmyYHIMS")
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
 def stated_stop_ids(folder: Folder, strict: bool = False) -> list[int] | None:

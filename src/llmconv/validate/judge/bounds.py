@@ -125,6 +125,7 @@ def coverage_for(facts: ModelFacts, subject: Subject, precision: str) -> Coverag
         weight_dtypes=() if precision == "float32" else (precision,),
         run_dtypes=_noise_dtypes(facts, subject),
         brief=not subject.on_gpu and facts.parameters > _LARGE_MODEL,
+        serving=False,
     )
 
 

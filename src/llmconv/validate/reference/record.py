@@ -15,10 +15,15 @@ from llmconv.store.manifest import InputRecord, timestamp
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import file as golden
 from llmconv.validate.golden import prompts
-from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import Coverage, Description, Golden
 from llmconv.validate.golden.measures import NEGLIGIBLE_KL, distance
-from llmconv.validate.golden.tokenizer import describe_tokenizer, files_digest, reference_stop_ids
+from llmconv.validate.golden.tokenizer import (
+    Ending,
+    describe_tokenizer,
+    files_digest,
+    reference_stop_ids,
+    serving_samples,
+)
 from llmconv.validate.golden.trace import TOP_TOKENS, Prompt, Recorder, ScoredPositions, Trace
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
@@ -51,8 +56,15 @@ def record(
     folders += [adapter.folder for adapter in reference.adapters]
     tokenizer = load_tokenizer(reference.config, folders)
     requests = prompts.PromptPlan(facts, limits, coverage.brief).requests(entries, tokenizer)
+    stop_ids, serving = reference_stop_ids(folders, tokenizer), None
+    if coverage.serving and tokenizer is not None:
+        longest = min(limits.max_prompt, limits.max_total - max(r.new_tokens for r in requests))
+        serving = serving_samples(tokenizer, facts.vocab_size, longest)
     with exact_alibi(reference.config):
-        runs = _Runs(reference, _continue_greedily(reference, facts, requests))
+        unfinished = serving.endings if serving and stop_ids else []
+        stops = stop_ids.required if stop_ids else []
+        rows, endings = _continue_greedily(reference, requests, unfinished, stops)
+        runs = _Runs(reference, rows)
         runs.add(golden.EXACT, reference.exact, "float32", hidden=True)
         perturbed = reference.perturbed()
         runs.add(golden.PERTURBED, perturbed, "float32 noise", hidden=True)
@@ -81,8 +93,9 @@ def record(
         weights=[tensor.entry for tensor in weights],
         tokenizer_files=files_digest(folders),
         tokenizer=None if tokenizer is None else describe_tokenizer(tokenizer),
-        stop_ids=reference_stop_ids(folders, tokenizer),
+        stop_ids=stop_ids,
         trained_on=reference.trained_on,
+        serving=serving.model_copy(update={"endings": endings}) if serving else None,
     )
     return Golden(
         description,
@@ -173,19 +186,30 @@ class _Runs:
 
 
 def _continue_greedily(
-    reference: Reference, facts: ModelFacts, requests: list[prompts.Request]
-) -> ScoredPositions:
-    chosen: list[list[int]] = [[] for _ in requests]
+    reference: Reference, requests: list[prompts.Request], endings: list[Ending], stops: list[int]
+) -> tuple[ScoredPositions, list[Ending]]:
+    """The endings take as many steps as the prompts, so that they can share their passes."""
+    ids = [request.ids for request in requests] + [tuple(ending.ids) for ending in endings]
+    steps = [request.new_tokens for request in requests]
+    steps += [max(steps)] * len(endings)
+    chosen: list[list[int]] = [[] for _ in ids]
+    ended: dict[int, Ending] = {}
 
     def choose(index: int, step: int, logits: torch.Tensor) -> int:
-        chosen[index].append(int(logits.argmax()))
-        return chosen[index][-1]
+        token = int(logits.argmax())
+        if index >= len(requests) and token in stops and index not in ended:
+            best = logits.topk(len(stops) + 1)
+            rival = next(v for v, n in zip(*best, strict=True) if int(n) not in stops)
+            margin = float((logits[token] - rival).nan_to_num(0, 0, 0))
+            ended[index] = Ending(ids=[*ids[index], *chosen[index]], stop_id=token, margin=margin)
+        chosen[index].append(token)
+        return token
 
-    ids, steps = [r.ids for r in requests], [r.new_tokens for r in requests]
-    decode(reference.exact, ids, steps, choose, facts.longrope_length, "reference: greedy tokens")
-    return ScoredPositions(
-        [Prompt(start, tuple(tokens)) for start, tokens in zip(ids, chosen, strict=True)]
-    )
+    switch = reference.facts.longrope_length
+    decode(reference.exact, ids, steps, choose, switch, "reference: greedy tokens")
+    continued = [Prompt(ids[index], tuple(chosen[index])) for index in range(len(requests))]
+    finished = [ended.get(index, ending) for index, ending in enumerate(endings, len(requests))]
+    return ScoredPositions(continued), finished
 
 
 def _token_texts(tokenizer: Any, rows: ScoredPositions, columns: Array) -> dict[int, str]:

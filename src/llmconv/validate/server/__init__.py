@@ -1,0 +1,1 @@
+"""Checks a running OpenAI-compatible server, from its replies alone."""

@@ -1,0 +1,181 @@
+"""One model on one server: finds out what the server can be asked for, and asks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from llmconv.errors import InputError, RunError
+from llmconv.files.documents import Json
+from llmconv.text import listing
+from llmconv.validate.server.replies import (
+    PART_OF_A_CHARACTER,
+    Completion,
+    ModelCard,
+    ModelList,
+    Rendered,
+    Reply,
+    Tokenized,
+)
+from llmconv.validate.server.transport import Refusal, Transport
+
+_MODELS, _COMPLETIONS, _CHAT = "/v1/models", "/v1/completions", "/v1/chat/completions"
+_LOGPROB_COUNTS = (20, 5, 1, 0)  # the most that vLLM, OpenAI's own API and a plain engine give
+_SHORTEST_CONTEXT = 8
+
+_Shape = TypeVar("_Shape", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a kind of server takes beyond OpenAI's fields. trtllm-serve refuses any others."""
+
+    name: str
+    unpenalised: Json = field(default_factory=dict)  # undoes a default of the server or the model
+    for_ids: Json = field(default_factory=dict)  # makes a completion name its tokens by id
+    for_prompt_ids: Json = field(default_factory=dict)
+    has_logit_bias: bool = False
+
+
+_VLLM = Dialect(
+    "vLLM",
+    {"repetition_penalty": 1},
+    {"return_token_ids": True, "return_tokens_as_token_ids": True},
+    {"return_token_ids": True},
+    has_logit_bias=True,
+)
+# Its logit_bias is sized by a vocabulary that need not be the engine's, so it is left alone.
+_TRTLLM = Dialect("trtllm-serve", {"repetition_penalty": 1}, {"detokenize": False})
+_LLAMA_CPP = Dialect("llama.cpp", {"repeat_penalty": 1}, has_logit_bias=True)
+_PLAIN = Dialect("an OpenAI-compatible server")
+_BY_OWNER = {"vllm": _VLLM, "tensorrt_llm": _TRTLLM, "llamacpp": _LLAMA_CPP}
+
+
+class Server:
+    def __init__(self, transport: Transport, model: str, card: ModelCard | None) -> None:
+        self.transport, self.model = transport, model
+        self._stated = _BY_OWNER.get(card.owned_by or "") if card else None
+        length = card and (card.max_model_len or (card.meta and card.meta.n_ctx))
+        self.context_length = max(length, _SHORTEST_CONTEXT) if length else None
+        self._dialect, self._logprobs = _PLAIN, 0
+        self.gives_only_text = True
+
+    @property
+    def kind(self) -> str:
+        return (self._stated or _PLAIN).name
+
+    @property
+    def has_logit_bias(self) -> bool:
+        return (self._stated or _PLAIN).has_logit_bias
+
+    def negotiate(self, ids: Sequence[int], new_tokens: int) -> None:
+        """Find the most telling request that it takes. It must have no cause to refuse `ids`."""
+        refusals = []
+        for offer in self._offers():
+            self._dialect, self._logprobs = offer
+            try:
+                reply = self.complete(ids, new_tokens)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                if refusal.lacks_route:
+                    break
+            else:
+                # llama.cpp scores no token of a character that is unfinished.
+                self.gives_only_text = reply.tokens is None and reply.text != PART_OF_A_CHARACTER
+                return
+        refusals[-1].cause = "the check needs /v1/completions, with token ids as the prompt"
+        raise refusals[-1]
+
+    def complete(self, ids: Sequence[int], new_tokens: int, forced: int | None = None) -> Reply:
+        request = self._greedy(new_tokens) | self._dialect.for_ids | self._scored()
+        if forced is not None:
+            request["logit_bias"] = {str(forced): 100}
+        try:
+            return self._reply(_COMPLETIONS, request | {"prompt": list(ids)})
+        except Refusal as refusal:
+            # llama.cpp fails on an answer that is not UTF-8, as after half of a character.
+            if refusal.status == 500 and PART_OF_A_CHARACTER in refusal.found:
+                return Reply(tokens=None, text=PART_OF_A_CHARACTER)
+            raise
+
+    def answer(self, prompt: str | list[int] | list[Json], new_tokens: int) -> Reply:
+        """Continue text, ids or a chat. Each comes back in the server's own words, to compare."""
+        request = self._greedy(new_tokens) | self._dialect.for_prompt_ids
+        if isinstance(prompt, str) or not isinstance(prompt[0], dict):
+            return self._reply(_COMPLETIONS, request | self._scored() | {"prompt": prompt})
+        request["messages"] = prompt
+        if self._logprobs:
+            rivals = {"top_logprobs": self._logprobs} if self._logprobs > 1 else {}
+            with suppress(Refusal):
+                return self._reply(_CHAT, request | {"logprobs": True} | rivals)
+        return self._reply(_CHAT, request)
+
+    def tokenized(self, prompt: str | list[Json]) -> list[int] | None:
+        """The ids of a text or a chat, from a server that has a route for that."""
+        # A gateway may guard or lack every route outside /v1, and the check can do without.
+        with suppress(RunError):
+            if self._stated is _VLLM:
+                key = "prompt" if isinstance(prompt, str) else "messages"
+                request = {"model": self.model, key: prompt}
+                return _ask(self.transport, Tokenized, "/tokenize", request).tokens
+            if self._stated is _LLAMA_CPP:
+                if not isinstance(prompt, str):
+                    request = {"model": self.model, "messages": prompt}
+                    prompt = _ask(self.transport, Rendered, "/apply-template", request).prompt
+                fields = {"model": self.model, "content": prompt, "add_special": True}
+                return _ask(self.transport, Tokenized, "/tokenize", fields).tokens
+        return None
+
+    def _offers(self) -> Iterator[tuple[Dialect, int]]:
+        """Ray Serve, OpenLLM and gateways give their own name, with one of the others behind."""
+        dialects = (self._stated, _PLAIN) if self._stated else (_VLLM, _TRTLLM, _PLAIN)
+        return ((dialect, count) for count in _LOGPROB_COUNTS for dialect in dialects)
+
+    def _greedy(self, new_tokens: int) -> Json:
+        request = {"model": self.model, "max_tokens": new_tokens, "temperature": 0}
+        return request | {"frequency_penalty": 0, "presence_penalty": 0} | self._dialect.unpenalised
+
+    def _scored(self) -> Json:
+        return {"logprobs": self._logprobs} if self._logprobs else {}
+
+    def _reply(self, route: str, request: Json) -> Reply:
+        return _ask(self.transport, Completion, route, request).reply()
+
+
+def connect(transport: Transport, wanted: str | None) -> Server:
+    """Choose the model. trtllm-serve answers to any name, so one that is not listed is refused."""
+    try:
+        cards = _ask(transport, ModelList, _MODELS, None).data
+    except Refusal as refusal:
+        if refusal.lacks_route and wanted:
+            return Server(transport, wanted, None)
+        if refusal.lacks_route:
+            refusal.fix = "check --url; if the server does not list its models, pass --served-model"
+        raise
+    if not cards:
+        raise RunError(
+            f"the server at {transport.root} lists no model",
+            cause="it is still loading, or nothing is deployed",
+            fix="wait until it has loaded, and try again",
+        )
+    named = [card for card in cards if wanted in (None, card.id, *(card.aliases or ()))]
+    if named and (wanted or len({card.id for card in cards}) == 1):
+        return Server(transport, wanted or named[0].id, named[0])
+    problem = f"has no model named {wanted}" if wanted else "has several models"
+    raise InputError(
+        f"the server at {transport.root} {problem}",
+        found=listing((transport.shown(card.id) for card in cards), 10),
+        fix="pass one of these as --served-model",
+    )
+
+
+def _ask(transport: Transport, shape: type[_Shape], route: str, request: Json | None) -> _Shape:
+    content = transport.ask(route, request)
+    try:
+        return shape.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"])) or "its content"
+        raise transport.malformed(route, f"{where}: {problem['msg']}, in {content}") from None

@@ -1,0 +1,309 @@
+"""The checks on what a server computes, and on whether they could have told a wrong model apart."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from llmconv.options import ValidateOptions
+from llmconv.validate.golden.file import BASE, EXACT, Golden, computed_in, tipped
+from llmconv.validate.golden.measures import distance, finite
+from llmconv.validate.judge import adapter
+from llmconv.validate.judge.adapter import AdapterShare
+from llmconv.validate.judge.bounds import NOISE_FACTOR, TOO_NOISY_KL, Bounds
+from llmconv.validate.judge.checks import margin_of
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.server import probabilities
+from llmconv.validate.server.positions import Observed
+from llmconv.validate.server.probabilities import Listed, log_probabilities
+from llmconv.weights.source import Array
+
+_FEWEST_SCORED = 16  # positions with log-probabilities
+_FEWEST_CLEAR = 32  # without them, positions that are no near-tie
+_FEWEST_TELLING = 4  # and positions where the bare base would clearly have failed
+_TOO_UNSURE = 0.5  # as a tolerance on the adapter's share
+_SCORE_CHECKS = ("nonfinite_positions", "kl", "kl_decode", "max_logit_error")
+_ADAPTER_CHECK = "adapter_missing_in_logits"
+_NO_LOGPROBS = "the server gave no log-probabilities"
+_DEPLOY = "serve the folder or engine that was validated, and check --served-model"
+_MORE_PROMPTS = "pass longer --prompts, or have the server return log-probabilities"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The server's steps as arrays, by row of the golden file."""
+
+    golden: Golden
+    observed: Observed
+
+    @cached_property
+    def best(self) -> Array:
+        """-1 where it was not asked, and one past the vocabulary for a token that is unknown."""
+        best = np.full(len(self.golden.rows), -1)
+        for row, step in self.observed.steps.items():
+            best[row] = self.golden.facts.vocab_size if step.token is None else step.token
+        return best
+
+    @cached_property
+    def covered(self) -> Array:
+        return np.asarray(self.best >= 0)
+
+    @cached_property
+    def decoded(self) -> Array:
+        return self._mask([row for row, step in self.observed.steps.items() if step.decoded])
+
+    @cached_property
+    def broken(self) -> Array:
+        steps = self.observed.steps.items()
+        return self._mask([row for row, s in steps if np.isnan([*s.logprobs.values()]).any()])
+
+    @cached_property
+    def scored(self) -> Array:
+        steps = self.observed.steps.items()
+        return self._mask([row for row, step in steps if step.logprobs]) & ~self.broken
+
+    @cached_property
+    def listed(self) -> Listed:
+        steps = {row: step for row, step in self.observed.steps.items() if self.scored[row]}
+        return probabilities.listed_by_server(self.golden, steps)
+
+    @cached_property
+    def listed_count(self) -> int:
+        """How many log-probabilities it gave at a typical position."""
+        counts = [len(step.logprobs) for step in self.observed.steps.values() if step.logprobs]
+        return int(np.median(counts)) if counts else 0
+
+    @cached_property
+    def kl(self) -> Array:
+        closest = probabilities.closest_trace(self.golden, self.listed, self.best)
+        return distance(self.golden.traces[EXACT], closest, self.golden.top).kl
+
+    @cached_property
+    def errors(self) -> Array:
+        return _largest_errors(self.golden, self.listed)
+
+    @cached_property
+    def differing(self) -> list[int]:
+        return np.flatnonzero(self.covered & (self.best != self.golden.traces[EXACT].best)).tolist()
+
+    def _mask(self, rows: list[int]) -> Array:
+        return np.isin(np.arange(len(self.golden.rows)), rows)
+
+
+@dataclass(frozen=True)
+class ServerBounds:
+    """An engine's bounds in this dtype, measured through the few tokens that the server lists."""
+
+    dtype: str
+    whole: Bounds
+    as_listed: Bounds
+    logprob_noise: float
+
+    def logprob_error(self) -> float:
+        return max(self.whole.float32_error, NOISE_FACTOR * self.whole.slack * self.logprob_noise)
+
+
+def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings) -> ServerBounds:
+    """Returns the bounds that it was held to."""
+    bounds = _tightest_bounds(evidence, options)
+    _check_outputs(evidence, bounds, options, findings)
+    share = _check_adapter(evidence, bounds, options, findings)
+    if findings.failed:
+        _explain(evidence, bounds, share, options, findings)
+    _doubt_thin_evidence(evidence, bounds, options, findings)
+    return bounds
+
+
+def near_tie(bounds: ServerBounds, options: ValidateOptions) -> float:
+    override = options.max_logit_error
+    return bounds.whole.near_tie() if override is None else 2 * override
+
+
+def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBounds:
+    """A server does not say its dtype. One that meets float16's bounds is held to those.
+
+    Bare tokens can meet them by luck, so for those that is tried only if bfloat16 is too noisy.
+    """
+    coarse, fine = (_bounds(evidence, dtype, None) for dtype in ("bfloat16", "float16"))
+    may_be_fine = evidence.scored.any() or not _dtype_kl(coarse) <= TOO_NOISY_KL
+    if options.max_kl is None and may_be_fine and np.isfinite(_dtype_kl(fine)):
+        trial = Findings()
+        _check_outputs(evidence, fine, replace(options, max_logit_error=None, min_top1=None), trial)
+        if not trial.failed:
+            return fine
+    return _bounds(evidence, "bfloat16", options.max_kl)
+
+
+def _bounds(evidence: Evidence, dtype: str, max_kl: float | None) -> ServerBounds:
+    golden, exact = evidence.golden, evidence.golden.traces[EXACT]
+    runs = [golden.traces[n] for n in (computed_in(dtype), tipped(dtype)) if n in golden.traces]
+    noisy = [run for run in (golden.with_weights(dtype), *runs) if np.isfinite(run.rest).all()]
+    count = evidence.listed_count or golden.top
+    lists = [probabilities.listed_like_a_server(golden, run, count) for run in noisy]
+    seen = [probabilities.closest_trace(golden, listed, exact.best) for listed in lists]
+    whole, as_listed = (Bounds(golden, exact, traces, on_gpu=True) for traces in (noisy, seen))
+    if max_kl is not None and evidence.covered.any():
+        # Errors in logits grow as the root of the KL, so one flag widens every bound alike.
+        slack = max(1.0, float(np.sqrt(max_kl / as_listed.kl(evidence.covered))))
+        whole, as_listed = replace(whole, slack=slack), replace(as_listed, slack=slack)
+    noise = max((float(_largest_errors(golden, listed).max()) for listed in lists), default=0.0)
+    return ServerBounds(dtype, whole, as_listed, noise)
+
+
+def _largest_errors(golden: Golden, listed: Listed) -> Array:
+    expected = log_probabilities(golden.traces[EXACT], golden.top)[:, :-1]
+    return np.asarray(np.where(listed.known, np.abs(listed.values - expected), 0).max(axis=1))
+
+
+def _dtype_kl(bounds: ServerBounds) -> float:
+    golden = bounds.whole.golden
+    return golden.kl_from_exact(golden.traces[computed_in(bounds.dtype)])
+
+
+def _check_outputs(
+    evidence: Evidence, bounds: ServerBounds, options: ValidateOptions, findings: Findings
+) -> None:
+    def chosen(override: float | None, measured: float) -> float:
+        return measured if override is None else override
+
+    scored, covered = evidence.scored, evidence.covered
+    if scored.any() or evidence.broken.any():
+        findings.at_most("nonfinite_positions", int(evidence.broken.sum()), 0)
+        for name, rows in {"kl": scored, "kl_decode": scored & evidence.decoded}.items():
+            if rows.any():
+                bound = chosen(options.max_kl, bounds.as_listed.kl(rows))
+                findings.at_most(name, finite(evidence.kl[rows].mean()), bound, "--max-kl")
+            else:
+                findings.skip(name, because="no such position had log-probabilities")
+    else:
+        findings.skip(*_SCORE_CHECKS, because=_NO_LOGPROBS)
+    if scored.any():
+        limit = chosen(options.max_logit_error, bounds.logprob_error())
+        error = finite(evidence.errors.max())
+        findings.at_most("max_logit_error", error, limit, "--max-logit-error")
+    if not covered.any():
+        findings.skip("top1_agreement", "greedy_margin", because="no token could be read")
+        return
+    agreement = 1 - len(evidence.differing) / int(covered.sum())
+    fewest = chosen(options.min_top1, bounds.whole.top1_agreement(covered))
+    findings.at_least("top1_agreement", agreement, fewest, "--min-top1")
+    margins = [margin_of(bounds.whole, row, evidence.best[row]) for row in evidence.differing]
+    margin = None if None in margins else max(filter(None, margins), default=0.0)
+    tie = near_tie(bounds, options)
+    findings.at_most("greedy_margin", margin, tie, "--max-logit-error", (margin or 0) / 2)
+
+
+def _check_adapter(
+    evidence: Evidence, bounds: ServerBounds, options: ValidateOptions, findings: Findings
+) -> AdapterShare | None:
+    """Returns the share of the adapter that is there, if that can be told."""
+    if not evidence.golden.has_adapter:
+        return None
+    if not adapter.has_effect(bounds.whole):
+        findings.skip(_ADAPTER_CHECK, because="the adapter changes nothing")
+        return None
+    if share := _share_in_logprobs(evidence, bounds):
+        findings.at_most(_ADAPTER_CHECK, finite(share.missing), share.tolerance)
+        return share
+    is_scored = evidence.scored.any()
+    reason = "its effect is within the noise" if is_scored else _NO_LOGPROBS
+    findings.skip(_ADAPTER_CHECK, because=reason)
+    telling = evidence.covered & _where_the_base_fails(bounds, near_tie(bounds, options))
+    if telling.sum() < _FEWEST_TELLING:
+        cause = "The bare base could have passed too, so the adapter's arrival is not proven."
+        fix = "pass --prompts that the adapter was trained for"
+        findings.doubts.append((cause, fix + ", or a lower --max-kl" * bool(options.max_kl)))
+        return None
+    as_base = evidence.best == evidence.golden.traces[BASE].best
+    return AdapterShare(0.0, 0.0) if as_base[telling].mean() > 0.9 else None
+
+
+def _share_in_logprobs(evidence: Evidence, bounds: ServerBounds) -> AdapterShare | None:
+    """As in judge/adapter.py, but only over the tokens that were listed: the rest is inferred."""
+    golden, known = evidence.golden, evidence.listed.known
+
+    def at_listed(values: Array) -> Array:
+        return np.asarray(values[:, : golden.top][known])
+
+    exact, base = (
+        at_listed(log_probabilities(golden.traces[n], golden.top)) for n in (EXACT, BASE)
+    )
+    effect, seen = exact - base, at_listed(evidence.listed.values) - base
+    size, rows = effect @ effect, known.any(axis=1).sum()
+    if not size > 0:
+        return None
+    blur = bounds.whole.float32_error * np.sqrt(len(effect) / size)
+    doubt = blur / np.sqrt(rows)
+    for trace in bounds.whole.noisy:
+        noise = bounds.whole.slack * (at_listed(log_probabilities(trace, golden.top)) - exact)
+        blur = max(blur, np.sqrt(noise @ noise / size))
+        doubt = max(doubt, abs(noise @ effect) / size, blur / np.sqrt(rows))
+    tolerance = max(adapter.TOLERANCE, NOISE_FACTOR * float(doubt))
+    beyond_noise = max(0.0, float(np.sqrt(seen @ seen / size) - 2 * blur))
+    share = AdapterShare(float(seen @ effect / size), beyond_noise, tolerance)
+    return share if tolerance < _TOO_UNSURE else None
+
+
+def _where_the_base_fails(bounds: ServerBounds, tie: float) -> Array:
+    """Rows where the base prefers, beyond its noise, a token that would be a mismatch."""
+    golden = bounds.whole.golden
+    exact, base = golden.traces[EXACT].logits, golden.traces[BASE].logits
+    accepted = exact >= exact.max(axis=1, keepdims=True) - tie
+    lead = base.max(axis=1) - np.where(accepted, base, -np.inf).max(axis=1)
+    return np.asarray(lead > tie / NOISE_FACTOR)
+
+
+def _doubt_thin_evidence(
+    evidence: Evidence, bounds: ServerBounds, options: ValidateOptions, findings: Findings
+) -> None:
+    golden = evidence.golden
+    best_two = np.sort(golden.traces[EXACT].logits[:, : golden.top], axis=1)[:, -2:]
+    clear = int((evidence.covered & (np.ptp(best_two, axis=1) > near_tie(bounds, options))).sum())
+    if not evidence.covered.any() and not golden.description.token_texts:
+        cause = "The server gives text and no ids, and the reference has no tokenizer to read it."
+        findings.doubts.append((cause, "put the tokenizer beside the model, and record it again"))
+    elif evidence.scored.sum() < _FEWEST_SCORED and clear < _FEWEST_CLEAR:
+        cause = (
+            f"Only {evidence.scored.sum()} positions had log-probabilities, "
+            f"and only {clear} had a token that is no near-tie."
+        )
+        findings.doubts.append((cause, _MORE_PROMPTS))
+    elif not evidence.decoded.any():
+        cause = "No answer got past its first token, so decoding was not tested."
+        findings.doubts.append((cause, "pass other --prompts"))
+    if options.max_kl is None and not (kl := _dtype_kl(bounds)) <= TOO_NOISY_KL:
+        cause = f"In {bounds.dtype}, transformers itself is a KL of {kl:.2g} from float32"
+        fix = "serve it in a finer dtype, or set the bound with --max-kl"
+        findings.doubts.append((f"{cause}, too noisy to judge.", fix))
+
+
+def _explain(
+    evidence: Evidence,
+    bounds: ServerBounds,
+    share: AdapterShare | None,
+    options: ValidateOptions,
+    findings: Findings,
+) -> None:
+    """Add the causes of a mismatch, the most telling first."""
+    if evidence.broken.any():
+        fix = "if it runs in float16, serve it in bfloat16"
+        findings.explain(["Its log-probabilities are NaN, infinite or above zero."], fix)
+    if miscount := evidence.observed.miscount:
+        cause = "It changes a prompt of ids: it was sent {} tokens, and counted {}."
+        findings.explain([cause.format(*miscount)], "turn off what adds to prompts or cuts them")
+    wrong = evidence.errors > bounds.logprob_error()
+    for row in evidence.differing:
+        margin = margin_of(bounds.whole, row, evidence.best[row])
+        wrong[row] |= margin is None or margin > near_tie(bounds, options)
+    if wrong.any() and all(evidence.observed.steps[row].ends for row in np.flatnonzero(wrong)):
+        cause = "Its answers are cut short: it stops where the reference goes on."
+        findings.explain([cause], "remove the server's own stop strings and stop ids")
+    elif wrong.sum() > 1 and not (wrong & ~evidence.decoded).any():
+        cause = "Prompts are right and only decoding is wrong: suspect the KV cache."
+        findings.explain([cause], "serve it without a quantized or reused cache, to find out")
+    elif not findings.causes:
+        findings.explain(adapter.explain_loss([share] if share else [])[0], _DEPLOY)
+    if not findings.causes:
+        cause = "Its outputs are further from the reference's than 16-bit arithmetic explains."
+        quantized = "; if it is quantized on purpose, admit that with --max-kl"
+        findings.explain([cause], _DEPLOY + quantized * (options.max_kl is None))

@@ -1,0 +1,82 @@
+"""A server's few log-probabilities at each position, as a trace that the reference's can meet.
+
+A server lists only its likeliest tokens. The others share what is left in the reference's own
+proportions, as far as the list allows. That is the closest distribution that the server can have,
+so its KL is never overstated, and a server that lists quite other tokens is still far away.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from llmconv.validate.golden.file import EXACT, Golden
+from llmconv.validate.golden.trace import Trace
+from llmconv.validate.server.positions import Step
+from llmconv.weights.source import Array
+
+_LEAST_LEFT = 1e-5  # a float32 softmax sums to 1 no more exactly than this
+_BISECTIONS = 50
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Log-probabilities of the reference's likeliest tokens, where they are known."""
+
+    values: Array  # [rows, top]; NaN for a token that was not listed
+    others: Array  # [rows]: the probability of the listed tokens that are not among those
+    ceilings: Array  # [rows]: the most that an unlisted token can have
+
+    @property
+    def known(self) -> Array:
+        return ~np.isnan(self.values)
+
+
+def log_probabilities(trace: Trace, top: int) -> Array:
+    """[rows, top + 1]: the last column stands for all the other tokens."""
+    logits = np.column_stack([trace.logits[:, :top], trace.rest]).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+
+
+def listed_by_server(golden: Golden, steps: Mapping[int, Step]) -> Listed:
+    rows = len(golden.rows)
+    listed = Listed(np.full((rows, golden.top), np.nan), np.zeros(rows), np.zeros(rows))
+    for row, step in steps.items():
+        columns = {int(token): n for n, token in enumerate(golden.columns[row, : golden.top])}
+        listed.ceilings[row] = step.ceiling
+        for token, logprob in step.logprobs.items():
+            if token in columns:
+                listed.values[row, columns[token]] = logprob
+            else:
+                listed.others[row] += np.exp(logprob)
+    return listed
+
+
+def listed_like_a_server(golden: Golden, trace: Trace, count: int) -> Listed:
+    """What would be known of this run from its `count` likeliest tokens at each position."""
+    values = log_probabilities(trace, golden.top)[:, :-1]
+    ceilings = np.sort(values, axis=1)[:, -min(count, golden.top)]
+    known = np.where(values >= ceilings[:, None], values, np.nan)
+    return Listed(known, np.zeros(len(values)), ceilings)
+
+
+def closest_trace(golden: Golden, listed: Listed, best: Array) -> Trace:
+    exact = golden.traces[EXACT]
+    expected = log_probabilities(exact, golden.top)
+    left = np.maximum(1 - np.nansum(np.exp(listed.values), axis=1), _LEAST_LEFT)
+
+    def unlisted(shift: Array) -> tuple[Array, Array]:
+        tokens = np.minimum(expected[:, :-1] + shift[:, None], listed.ceilings[:, None])
+        rest = np.maximum(np.exp(expected[:, -1] + shift), listed.others)
+        return np.where(listed.known, -np.inf, tokens), np.maximum(rest, 1e-300)
+
+    low, high = np.full(len(left), -200.0), np.full(len(left), 200.0)
+    for _ in range(_BISECTIONS):
+        shift = (low + high) / 2
+        tokens, rest = unlisted(shift)
+        is_over = np.exp(tokens).sum(axis=1) + rest > np.maximum(left, listed.others + _LEAST_LEFT)
+        low, high = np.where(is_over, low, shift), np.where(is_over, shift, high)
+    logits = exact.logits.astype(np.float64)
+    logits[:, : golden.top] = np.where(listed.known, listed.values, tokens)
+    return Trace(logits, np.log(rest), best, hidden=None)

@@ -1,0 +1,47 @@
+"""Which of the reference's likeliest tokens a server means, where it gives text and no id."""
+
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.server.replies import PART_OF_A_CHARACTER, Name, Token
+
+
+class Spelling:
+    def __init__(self, golden: Golden) -> None:
+        described = golden.description
+        self._golden, self._texts = golden, described.token_texts
+        # Servers print no text for these, and some end an answer at any of them.
+        self.special = {*(described.stop_ids.allowed if described.stop_ids else ())}
+        self.special |= {*(described.serving.special_ids if described.serving else ())}
+
+    def is_legible(self, token: int) -> bool:
+        return PART_OF_A_CHARACTER not in self._texts.get(token, PART_OF_A_CHARACTER)
+
+    def meanings(self, row: int, name: Name, keeps_spaces: bool) -> list[int]:
+        """The tokens that it could be, the likeliest first."""
+        if isinstance(name, int):
+            return [name]
+        likeliest = self._golden.columns[row, : self._golden.top].tolist()
+        if PART_OF_A_CHARACTER in name:
+            return [token for token in likeliest if not self.is_legible(token)]
+        # SentencePiece drops the space that starts a text, so "the" may have been " the".
+        spellings = (name,) if keeps_spaces else (name, f" {name}")
+        return [
+            token
+            for token in likeliest
+            if self._texts.get(token) in spellings
+            or (not name and (token in self.special or not self.is_legible(token)))
+        ]
+
+    def rivals(self, row: int, token: Token) -> dict[int, float]:
+        """Those that can be only one token. Equal texts overwrite each other in a reply."""
+        keeps_spaces, found = shows_spaces(token), {}
+        for name, logprob in token.rivals.items():
+            if name == "" or (isinstance(name, str) and PART_OF_A_CHARACTER in name):
+                continue
+            if len(meanings := self.meanings(row, name, keeps_spaces)) == 1:
+                found[meanings[0]] = logprob
+        return found
+
+
+def shows_spaces(token: Token) -> bool:
+    names = (name for name in (token.name, *token.rivals) if isinstance(name, str))
+    return any(name[:1] == " " and name[1:2].isalnum() for name in names)

@@ -1,0 +1,98 @@
+"""Checks that a server ends an answer at the ids that end the reference's, and at no others."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from llmconv.text import listing
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.tokenizer import Ending
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.server.client import Server
+from llmconv.validate.server.positions import Observed, ending_tokens
+from llmconv.validate.server.spelling import Spelling
+from llmconv.validate.server.text_checks import RECORD_AGAIN
+from llmconv.validate.server.transport import Refusal
+
+STOPS = "wrong_stop_ids"
+_PAST_THE_END = 3  # tokens to ask for where the first should end the answer
+_TO_FIND_AN_END = 128  # and where the reference's own end was not recorded
+
+
+@dataclass
+class _Seen:
+    stopped_at: set[int] = field(default_factory=set)
+    went_on_after: set[int] = field(default_factory=set)
+    stopped_unnamed: bool = False  # at an id that it cut from the reply
+
+
+def check_stops(
+    golden: Golden, server: Server, observed: Observed, tie: float | None, findings: Findings
+) -> None:
+    """`tie` is the margin of a near-tie, or None if the server has another model anyway."""
+    described, special = golden.description, Spelling(golden).special
+    if described.stop_ids is None:
+        reason = "the reference names no end-of-sequence id"
+        findings.skip(STOPS, because="this golden file has none" if golden.is_format_1 else reason)
+        return
+    required = set(described.stop_ids.required)
+    ends = {step.token for step in observed.steps.values() if step.ends}
+    seen = _Seen({token for token in ends if token is not None}, set(observed.went_on_after))
+    for ending in described.serving.endings if described.serving else ():
+        if ending.stop_id is not None or not (seen.stopped_at & required or seen.stopped_unnamed):
+            _finish(ending, server, special, tie, seen)
+    if server.has_logit_bias:
+        for token in sorted(required - seen.stopped_at - seen.went_on_after):
+            _force(token, golden, server, seen)
+
+    faults = []
+    if ignored := sorted(required & seen.went_on_after):
+        faults.append(f"Its answers do not stop: it goes on after id {listing(ignored)}.")
+    if surplus := sorted(seen.stopped_at - special):
+        faults.append(f"Its answers are cut short: it ends at id {listing(surplus, 5)}.")
+    if faults or seen.stopped_at & required or seen.stopped_unnamed:
+        fix = f"serve it with a generation_config.json whose eos_token_id is {sorted(required)}"
+        findings.count(STOPS, faults, fix)
+        if not faults and not seen.stopped_unnamed and (untried := required - seen.stopped_at):
+            findings.notes.append(f"No answer ended with the stop id {listing(sorted(untried))}.")
+        return
+    findings.skip(STOPS, because="no answer came to its end")
+    if described.tokenizer and described.tokenizer.chat_template:
+        fix = (
+            "pass --prompts that end just before an answer does"
+            if described.serving
+            else RECORD_AGAIN
+        )
+        findings.doubts.append(("No answer came to its end, so stopping is not proven.", fix))
+
+
+def _finish(
+    ending: Ending, server: Server, special: set[int], tie: float | None, seen: _Seen
+) -> None:
+    """Send a chat whose answer is complete, or nearly."""
+    wanted = _TO_FIND_AN_END if ending.stop_id is None else _PAST_THE_END
+    count = int(min(wanted, (server.context_length or math.inf) - len(ending.ids)))
+    if count < _PAST_THE_END:
+        return
+    reply = server.complete(ending.ids, count)
+    names = [token.name for token in ending_tokens(reply, count, special)]
+    seen.went_on_after.update(name for name in names[:-1] if isinstance(name, int))
+    if names and isinstance(names[-1], int):
+        seen.stopped_at.update(names[-1:] if reply.stopped else ())
+    elif ending.stop_id is None:
+        # Text would not show that it passed a stop id on the way.
+        seen.stopped_unnamed |= reply.stopped and any(isinstance(name, int) for name in names)
+    elif tie is not None and ending.margin > tie:  # so its first token was that stop id
+        at_once = reply.stopped and not reply.text and max(len(names), reply.length or 0) <= 1
+        (seen.stopped_at if at_once else seen.went_on_after).add(ending.stop_id)
+
+
+def _force(token: int, golden: Golden, server: Server, seen: _Seen) -> None:
+    """Make it choose a stop id that no answer led to. Only a reply that shows the id counts."""
+    with suppress(Refusal):
+        reply = server.complete(golden.rows.prompts[0].ids[:4], _PAST_THE_END, forced=token)
+        names = [each.name for each in reply.tokens or ()]
+        if names[:1] == [token]:
+            (seen.stopped_at if reply.stopped and len(names) == 1 else seen.went_on_after).add(
+                token
+            )

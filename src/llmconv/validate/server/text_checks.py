@@ -1,0 +1,187 @@
+"""Checks that a server turns text and chats into the reference's token ids.
+
+Where it shows its ids, they are compared. Elsewhere their number must be right, and the server
+must answer the text as it answers the reference's ids, as closely as it repeats itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations, product
+
+from llmconv.files.documents import Json
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.tokenizer import ChatSample, TextSample
+from llmconv.validate.golden.trace import shared_length
+from llmconv.validate.judge.bounds import NOISE_FACTOR
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.server.client import Server
+from llmconv.validate.server.replies import Reply
+from llmconv.validate.server.transport import Refusal
+
+TOKENIZER, TEMPLATE = "tokenizer_differences", "wrong_chat_template"
+RECORD_AGAIN = "record it again with `llmconv golden`"
+_ANSWER_TOKENS = 8
+_ROUNDS = 3
+_SAME = 1e-6  # a gap between two log-probabilities that is only their spelling
+_LONGEST_DATE = 4  # by how many tokens one date may be longer than another
+_FIXES = {
+    TOKENIZER: "serve it with the tokenizer that was saved with the fine-tune",
+    TEMPLATE: "serve it with the fine-tune's chat template, and let nothing add to the messages",
+}
+
+_Sample = TextSample | ChatSample
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    fault: str | None = None
+    doubt: str | None = None
+    judged_by: str | None = None  # where the server did not show its ids
+
+
+def check_texts(golden: Golden, server: Server, findings: Findings) -> None:
+    described, serving = golden.description, golden.description.serving
+    if serving is None and (golden.is_format_1 or described.tokenizer):
+        findings.skip(TOKENIZER, TEMPLATE, because="this golden file has no samples for a server")
+        cause = "This golden file cannot show a wrong tokenizer or chat template on a server."
+        findings.doubts.append((cause, RECORD_AGAIN))
+        return
+    if serving is None:
+        findings.skip(TOKENIZER, TEMPLATE, because="the reference has no tokenizer that loads")
+        return
+    _judge(TOKENIZER, "tokenizer", _try_all(serving.texts, golden, server), findings)
+    if not (described.tokenizer and described.tokenizer.chat_template):
+        findings.skip(TEMPLATE, because="the reference has no chat template")
+        return
+    try:
+        outcomes = _try_all(serving.chats, golden, server)
+    except Refusal as refusal:
+        if refusal.lacks_route:
+            findings.skip(TEMPLATE, because="the server has no /v1/chat/completions")
+            return
+        if refusal.status not in (400, 422):
+            raise
+        outcomes = [_Outcome(f"is missing, or refuses a sample chat ({refusal.found})")]
+    _judge(TEMPLATE, "chat template", outcomes, findings)
+
+
+def _judge(name: str, part: str, outcomes: list[_Outcome], findings: Findings) -> None:
+    outcomes = outcomes or [_Outcome(doubt="no sample was recorded that fits its context")]
+    faults = [f"Its {part} {outcome.fault}." for outcome in outcomes if outcome.fault]
+    doubt = next((outcome.doubt for outcome in outcomes if outcome.doubt), None)
+    if doubt and not faults:
+        findings.skip(name, because=doubt)
+        fix = "record the reference anew with --no-cache, or validate the folder that is served"
+        findings.doubts.append((f"Its {part} is not proven: {doubt}.", fix))
+        return
+    findings.at_most(name, len(faults), 0)
+    findings.explain(faults[:1], _FIXES[name])
+    if not faults and (basis := next(filter(None, (o.judged_by for o in outcomes)), None)):
+        findings.notes.append(
+            f"It does not show the ids that its {part} makes, so that was judged by their number "
+            f"and by {basis}."
+        )
+
+
+def _try_all(samples: Sequence[_Sample], golden: Golden, server: Server) -> list[_Outcome]:
+    outcomes = []
+    for sample in samples:
+        try:
+            outcomes.append(_try(sample, golden, server))
+        except Refusal as refusal:
+            if not refusal.is_of_length:
+                raise
+    return outcomes
+
+
+def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
+    prompt: str | list[Json] = sample.text if isinstance(sample, TextSample) else [*sample.messages]
+    ids = server.tokenized(prompt)
+    if ids is not None and isinstance(sample, TextSample):
+        return _Outcome(_id_fault(sample, ids, golden))
+    # A chat is sent even so: a gateway may add to it on that route alone.
+    reply = server.answer(prompt, _ANSWER_TOKENS if ids is None else 1)
+    if (ids := reply.prompt_ids or ids) is not None:
+        count = reply.prompt_length or len(ids)
+        return _Outcome(_id_fault(sample, ids, golden) or _count_fault(count, len(ids)))
+    if reply.prompt_length is None:
+        return _Outcome(doubt="the server does not count a prompt's tokens")
+    if fault := _count_fault(reply.prompt_length, len(sample.ids)):
+        outcome = _Outcome(fault)
+    else:
+        outcome = _compare_answers(sample.ids, prompt, reply, server)
+    is_dated = isinstance(sample, ChatSample) and sample.around_date
+    is_near = abs(reply.prompt_length - len(sample.ids)) <= _LONGEST_DATE
+    if is_dated and is_near and not outcome.judged_by:
+        return _Outcome(doubt="it prints the date, which may have changed since the recording")
+    return outcome
+
+
+def _id_fault(sample: _Sample, ids: list[int], golden: Golden) -> str | None:
+    expected, agreed = sample.ids, shared_length(sample.ids, ids)
+    if ids == expected:
+        return None
+    if isinstance(sample, ChatSample) and sample.around_date:
+        before, after = sample.around_date
+        is_same_around = agreed >= before and shared_length(expected[::-1], ids[::-1]) >= after
+        if is_same_around and abs(len(ids) - len(expected)) <= _LONGEST_DATE:
+            return None
+    ours, theirs = (each[agreed : agreed + 4] for each in (ids, expected))
+    return (
+        f"is not the reference's: from token {agreed} of a sample it gives the ids {ours}, "
+        f"where the reference has {theirs}, {golden.text(*theirs)!r}"
+    )
+
+
+def _count_fault(count: int, expected: int) -> str | None:
+    if count == expected:
+        return None
+    return f"is not the reference's: it makes {count} tokens of a sample, and not {expected}"
+
+
+def _compare_answers(
+    ids: list[int], prompt: str | list[Json], first: Reply, server: Server
+) -> _Outcome:
+    """Equal ids give equal numbers, unless a cache or a batch changes them. So repeat both."""
+    by_ids, by_text = [server.answer(ids, _ANSWER_TOKENS)], [first]
+    ended_at_once = first.stopped and not first.text and not first.tokens
+    is_scored = _has_logprobs(by_ids[0]) and (_has_logprobs(first) or ended_at_once)
+    gap = _logprob_gap if is_scored else _text_gap
+    passed = _Outcome(judged_by="its log-probabilities" if is_scored else "its greedy answers")
+    for _ in range(_ROUNDS):
+        if min(gap(*pair) for pair in product(by_ids, by_text)) <= _SAME:
+            return passed
+        # Three requests a round, so that two replicas that take turns both get both kinds.
+        by_ids.append(server.answer(ids, _ANSWER_TOKENS))
+        by_text += [server.answer(prompt, _ANSWER_TOKENS) for _ in range(2)]
+    apart = min(gap(*pair) for pair in product(by_ids, by_text))
+    # The first of each kind may have missed the prefix cache, which would overstate the noise.
+    repeats = [*combinations(by_ids[1:], 2), *combinations(by_text[1:], 2)]
+    noise = max(filter(math.isfinite, (gap(*pair) for pair in repeats)), default=0)
+    if apart <= max(_SAME, NOISE_FACTOR * noise):
+        return passed
+    if is_scored:
+        return _Outcome("is not the reference's: it answers a sample otherwise than the right ids")
+    return _Outcome(doubt="it answers a sample in other words than the right ids")
+
+
+def _has_logprobs(reply: Reply) -> bool:
+    logprobs = [token.logprob or 0.0 for token in reply.tokens or ()]
+    return any(logprobs) and all(map(math.isfinite, logprobs))
+
+
+def _logprob_gap(first: Reply, second: Reply) -> float:
+    """Over the chosen tokens, up to where they part. The two routes list rivals differently."""
+    gaps = []
+    for ours, theirs in zip(first.tokens or (), second.tokens or (), strict=False):
+        gaps.append(abs((ours.logprob or 0) - (theirs.logprob or 0)))
+        if ours.name != theirs.name:
+            break
+    return max(gaps, default=math.inf)
+
+
+def _text_gap(by_ids: Reply, by_text: Reply) -> float:
+    """A chat's reply may have lost the marks around its reasoning, so it need only be a part."""
+    whole, part = by_ids.text.strip(), by_text.text.strip()
+    return 0 if part in whole and (part or not whole) else math.inf

@@ -1,0 +1,235 @@
+"""OpenAI-compatible servers on loopback, which compute with transformers.
+
+Each flavour takes and returns the fields that its namesake's source does. None is the real thing.
+"""
+
+import json
+import math
+import threading
+from collections.abc import Callable
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+
+from support.chat_model import END_OF_TURN
+
+_OPENAI = {"model", "prompt", "messages", "max_tokens", "temperature", "logprobs", "top_logprobs"}
+_OPENAI |= {"frequency_penalty", "presence_penalty", "logit_bias"}
+
+
+@dataclass(frozen=True)
+class Flavour:
+    owner: str
+    most_logprobs: int = 20
+    own_fields: frozenset = frozenset()
+    is_strict: bool = False  # refuses fields that it does not know
+    lists_rivals: bool = True
+    cuts_stop_id: bool = False
+    chat_shape: bool = False  # even for completions
+    tokenizes: bool = False
+
+
+_VLLM_FIELDS = {"repetition_penalty", "return_token_ids", "return_tokens_as_token_ids"}
+_VLLM = Flavour("vllm", own_fields=frozenset(_VLLM_FIELDS), tokenizes=True)
+_TRTLLM = Flavour(
+    "tensorrt_llm",
+    own_fields=frozenset({"repetition_penalty", "detokenize"}),
+    is_strict=True,
+    cuts_stop_id=True,
+)
+FLAVOURS = {
+    "vllm": _VLLM,
+    "ray serve": replace(_VLLM, owner="organization-owner", tokenizes=False),
+    "trtllm": _TRTLLM,
+    "trtllm, no gathered logits": replace(_TRTLLM, most_logprobs=1, lists_rivals=False),
+    "trtllm, no logprobs": replace(_TRTLLM, most_logprobs=0),
+    "trtllm, text only": replace(_TRTLLM, most_logprobs=0, own_fields=frozenset()),
+    "llama.cpp": Flavour("llamacpp", chat_shape=True),
+    "classic": Flavour("someone", most_logprobs=5, is_strict=True),
+}
+
+
+def next_logits(model):
+    """The model as a function of the ids so far, and of how many of them were the prompt."""
+
+    @cache
+    def after(ids):
+        with torch.no_grad():
+            return (
+                model(input_ids=torch.tensor([ids]), logits_to_keep=1, use_cache=False)
+                .logits[0, -1]
+                .float()
+            )
+
+    return lambda ids, prompt_length: after(tuple(ids))
+
+
+class BadRequestError(Exception):
+    pass
+
+
+@dataclass
+class Mock:
+    logits: Callable
+    tokenizer: object
+    flavour: Flavour = _VLLM
+    stop_ids: tuple = (END_OF_TURN,)
+    template: str | None = None  # instead of the tokenizer's
+    adapters: dict = field(default_factory=dict)  # more models, by name
+    context: int = 256
+    prefix: tuple = ()  # put before every prompt
+    # Given the route, the request and the right reply, returns (status, body, headers) or None.
+    intercept: Callable = lambda route, request, reply: None
+    requests: list = field(default_factory=list)  # each with its route, headers and content
+
+    def respond(self, route, request):
+        try:
+            if route == "/v1/models":
+                return 200, {"data": [self._card(name) for name in ("tuned", *self.adapters)]}
+            if route in ("/v1/completions", "/v1/chat/completions"):
+                return 200, self._complete(request)
+            if route == "/tokenize" and self.flavour.tokenizes:
+                return 200, {"tokens": self._prompt_ids(request)}
+        except BadRequestError as error:
+            return 400, {"object": "error", "message": str(error)}
+        return 404, {"detail": "Not Found"}
+
+    def _card(self, name):
+        length = {"max_model_len": self.context} if self.flavour.owner == "vllm" else {}
+        return {"id": name, "owned_by": self.flavour.owner} | length
+
+    def _prompt_ids(self, request):
+        prompt = request.get("prompt")
+        if "messages" in request:
+            if self.template == "":
+                raise BadRequestError("this tokenizer has no chat template")
+            prompt = self.tokenizer.apply_chat_template(
+                request["messages"],
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=True,
+            )
+        return [*self.prefix, *(self.tokenizer.encode(prompt) if type(prompt) is str else prompt)]
+
+    def _complete(self, request):
+        flavour, is_chat = self.flavour, "messages" in request
+        if (unknown := request.keys() - _OPENAI - flavour.own_fields) and flavour.is_strict:
+            raise BadRequestError(f"Extra inputs are not permitted: {sorted(unknown)}")
+        request = {key: value for key, value in request.items() if key not in unknown}
+        count = int(request.get("top_logprobs") or request.get("logprobs") or 0)
+        if count > flavour.most_logprobs:
+            raise BadRequestError("that many logprobs are not supported")
+        prompt = self._prompt_ids(request)
+        if len(prompt) + request["max_tokens"] > self.context:
+            raise BadRequestError(f"the maximum context length is {self.context} tokens")
+
+        steps = self._generate(prompt, request)
+        stopped = steps[-1][0] in self.stop_ids
+        steps = steps[:-1] if stopped and flavour.cuts_stop_id else steps
+        ids = [token for token, _ in steps]
+        text = self.tokenizer.backend_tokenizer.decode(ids)
+        choice = {"message": {"content": text}} if is_chat else {"text": text}
+        choice |= {"finish_reason": "stop" if stopped else "length", "stop_reason": None}
+        shape = self._chat_shape if is_chat or flavour.chat_shape else self._classic_shape
+        choice["logprobs"] = shape(steps, count, request) if count else None
+        reply = {"usage": {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}}
+        if request.get("detokenize") is False:
+            choice |= {"text": "", "token_ids": ids}
+        if request.get("return_token_ids"):
+            choice["token_ids"] = ids
+            (reply if is_chat else choice)["prompt_token_ids"] = prompt
+        return reply | {"choices": [choice]}
+
+    def _generate(self, prompt, request):
+        """Each new token, with the log-probabilities before any bias."""
+        assert request["temperature"] == 0
+        logits_after, ids, steps = self.adapters.get(request["model"], self.logits), [*prompt], []
+        for _ in range(request["max_tokens"]):
+            logits = logits_after(ids, len(prompt))
+            biased = logits.numpy().copy()
+            for token, bias in request.get("logit_bias", {}).items():
+                biased[int(token)] += bias
+            ids.append(int(biased.argmax()))
+            steps.append((ids[-1], logits.log_softmax(-1).numpy()))
+            if ids[-1] in self.stop_ids:
+                break
+        return steps
+
+    def _entries(self, step, count, request):
+        """The chosen token and then its rivals, each as its id, its text and its number."""
+        chosen, logprobs = step
+        rivals = (-logprobs).argsort()[:count].tolist() if self.flavour.lists_rivals else []
+        decode = self.tokenizer.backend_tokenizer.decode
+        as_id = request.get("return_tokens_as_token_ids")
+        return [
+            (token, f"token_id:{token}" if as_id else decode([token], False), _number(value))
+            for token, value in zip([chosen, *rivals], logprobs[[chosen, *rivals]], strict=True)
+        ]
+
+    def _classic_shape(self, steps, count, request):
+        rows = [self._entries(step, count, request) for step in steps]
+        return {
+            "tokens": [row[0][1] for row in rows],
+            "token_logprobs": [row[0][2] for row in rows],
+            "top_logprobs": [{text: number for _, text, number in row[1:]} for row in rows],
+        }
+
+    def _chat_shape(self, steps, count, request):
+        def entry(token, text, number):
+            return {"token": text, "logprob": number} | ({"id": token} if has_ids else {})
+
+        has_ids = self.flavour.chat_shape
+        rows = [[entry(*each) for each in self._entries(step, count, request)] for step in steps]
+        return {"content": [row[0] | {"top_logprobs": row[1:]} for row in rows]}
+
+
+def _number(value):
+    return None if math.isnan(value) else max(float(value), -9999.0)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        mock, sent = self.server.mock, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = json.loads(sent) if sent else None
+        mock.requests.append((self.path, dict(self.headers), request))
+        status, reply = mock.respond(self.path, request)
+        status, reply, headers = mock.intercept(self.path, request, reply) or (status, reply, {})
+        if status is None:  # hang up
+            self.close_connection = True
+            return
+        body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        with suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(body)
+
+    do_GET = do_POST
+
+    def log_message(self, *arguments):
+        pass
+
+
+class _QuietServer(ThreadingHTTPServer):
+    def handle_error(self, request, client_address):
+        with suppress(ConnectionError):  # llmconv hangs up on a reply that is too large or late
+            raise
+
+
+@contextmanager
+def serving(mock):
+    """Yields the mock's URL."""
+    with _QuietServer(("127.0.0.1", 0), _Handler) as server:
+        server.mock = mock
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
