@@ -14,9 +14,9 @@ pytestmark = pytest.mark.server
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO = TESTS.parent / "out" / "demo"
-# Few and short, since conda-forge's llama.cpp is slow. The second has characters of several tokens.
+# Short, since this llama.cpp is slow. The second has characters that take several tokens.
 PROMPTS = (
-    "The ferry left the island at six, before the bakery had opened, and",
+    "The ferry left the island at six, before the bakery had",
     "今天的列车从九号",
 )
 

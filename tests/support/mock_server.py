@@ -52,17 +52,18 @@ FLAVOURS = {
 }
 
 
-def next_logits(model):
-    """The model as a function of the ids so far, and of how many of them were the prompt."""
+def next_logits(model, dtype=torch.bfloat16):
+    """The model as a function of the ids so far, and of how many of them were the prompt.
+
+    Its weights and logits are rounded to the dtype. 16-bit arithmetic is slow on a CPU.
+    """
+    model = model.to(dtype).float()
 
     @cache
     def after(ids):
-        with torch.no_grad():
-            return (
-                model(input_ids=torch.tensor([ids]), logits_to_keep=1, use_cache=False)
-                .logits[0, -1]
-                .float()
-            )
+        with torch.inference_mode():
+            output = model(input_ids=torch.tensor([ids]), logits_to_keep=1, use_cache=False)
+        return output.logits[0, -1].to(dtype).float()
 
     return lambda ids, prompt_length: after(tuple(ids))
 

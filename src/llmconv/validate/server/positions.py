@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from llmconv.events import task
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.server.client import Server
-from llmconv.validate.server.replies import PART_OF_A_CHARACTER, Reply, Token
+from llmconv.validate.server.replies import Reply, Token
 from llmconv.validate.server.spelling import Spelling, shows_spaces
 from llmconv.validate.server.transport import Refusal
 
@@ -135,8 +135,8 @@ class _Reader:
             return
         reply = self._complete(ids, count)
         tokens = ending_tokens(reply, count, self._spelling.special)
-        if not tokens and reply.text:  # as for an unfinished character
-            tokens = [Token(reply.text if count == 1 else PART_OF_A_CHARACTER)]
+        if not tokens and reply.text and count == 1:  # as for an unfinished character
+            tokens = [Token(reply.text)]
         # Some servers say "stop" when max_tokens runs out, too.
         is_end = len(tokens) < count or tokens[-1].name in {"", *self._spelling.special}
         for number, token in enumerate(tokens, 1):

@@ -74,7 +74,12 @@ def _finish(
     count = int(min(wanted, (server.context_length or math.inf) - len(ending.ids)))
     if count < _PAST_THE_END:
         return
-    reply = server.complete(ending.ids, count)
+    try:
+        reply = server.complete(ending.ids, count)
+    except Refusal as refusal:
+        if refusal.is_of_length:
+            return
+        raise
     names = [token.name for token in ending_tokens(reply, count, special)]
     seen.went_on_after.update(name for name in names[:-1] if isinstance(name, int))
     if names and isinstance(names[-1], int):
