@@ -214,7 +214,10 @@ def _check_adapter(
         fix = "pass --prompts that the adapter was trained for"
         findings.doubts.append((cause, fix + ", or a lower --max-kl" * bool(options.max_kl)))
         return None
-    as_base = evidence.best == evidence.golden.traces[BASE].best
+    golden, theirs = evidence.golden, evidence.golden.traces[BASE].best
+    # Text is read only as one of the reference's likeliest tokens, and the base's may be none.
+    is_unlikely = (golden.columns[:, : golden.top] != theirs[:, None]).all(axis=1)
+    as_base = (evidence.best == theirs) | (is_unlikely & (evidence.best == golden.facts.vocab_size))
     return AdapterShare(0.0, 0.0) if as_base[telling].mean() > 0.9 else None
 
 
@@ -295,7 +298,7 @@ def _explain(
     for row in evidence.differing:
         margin = margin_of(bounds.whole, row, evidence.best[row])
         wrong[row] |= margin is None or margin > near_tie(bounds, options)
-    if wrong.any() and all(evidence.observed.steps[row].ends for row in np.flatnonzero(wrong)):
+    if wrong.any() and all(evidence.observed.steps[int(row)].ends for row in np.flatnonzero(wrong)):
         cause = "Its answers are cut short: it stops where the reference goes on."
         findings.explain([cause], "remove the server's own stop strings and stop ids")
     elif wrong.sum() > 1 and not (wrong & ~evidence.decoded).any():

@@ -131,7 +131,7 @@ def _tokens(choice: _Choice) -> list[Token] | None:
 
 
 def _chat_tokens(entries: list[_Entry]) -> list[Token]:
-    tokens = []
+    tokens: list[Token] = []
     for entry in entries:
         rivals = entry.top_logprobs or []
         # llama.cpp joins the tokens of one character, and gives only the last one's numbers.

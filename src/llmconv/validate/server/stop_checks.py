@@ -83,7 +83,8 @@ def _finish(
     names = [token.name for token in ending_tokens(reply, count, special)]
     seen.went_on_after.update(name for name in names[:-1] if isinstance(name, int))
     if names and isinstance(names[-1], int):
-        seen.stopped_at.update(names[-1:] if reply.stopped else ())
+        if reply.stopped:
+            seen.stopped_at.add(names[-1])
     elif ending.stop_id is None:
         # Text would not show that it passed a stop id on the way.
         seen.stopped_unnamed |= reply.stopped and any(isinstance(name, int) for name in names)
