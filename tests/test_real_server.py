@@ -56,7 +56,7 @@ def test_the_merged_model_is_verified(folder, check, monkeypatch):
 
 def test_the_bare_base_is_not(check, tmp_path):
     base = snapshot_download(BASE, allow_patterns=["*.json", "model.safetensors"])
-    result, failed = check(write_gguf(Path(base), tmp_path / "base.gguf", "bf16"), code=1)
+    result, failed = check(write_gguf(Path(base), tmp_path / "base.gguf", "q8_0"), code=1)
     assert "this is the bare base" in result["causes"][0]
     assert "wrong_chat_template" not in failed
 

@@ -132,7 +132,7 @@ def test_the_right_model_is_verified(world, flavour):
 
 @pytest.mark.parametrize("flavour", KINDS)
 def test_the_bare_base(world, flavour):
-    result = world.check(flavour, logits=world.base)
+    result = world.check(flavour, logits=world.base, context=48)
     assert result.verdict == "mismatch"
     assert "this is the bare base" in result.causes[0]
     assert failed(result).isdisjoint({"tokenizer_differences", "wrong_chat_template"})
@@ -145,7 +145,8 @@ def another_adapter(world):
 
 @pytest.mark.parametrize("flavour", ["vllm", "trtllm, no logprobs"])
 def test_another_adapter(world, another_adapter, flavour):
-    result = world.check(flavour, logits=another_adapter)
+    # The short context spares the mock the sample texts.
+    result = world.check(flavour, logits=another_adapter, context=48)
     assert "does not compute the reference model" in result.summary
 
 
@@ -162,7 +163,7 @@ def test_a_fault_in_decoding_alone(world, flavour):
     def forgetful(ids, prompt_length):
         return world.tuned(ids if len(ids) == prompt_length else ids[-1:], prompt_length)
 
-    result = world.check(flavour, logits=forgetful)
+    result = world.check(flavour, logits=forgetful, context=48)
     assert "only decoding is wrong" in result.causes[0]
 
 
@@ -359,6 +360,13 @@ def test_answers_that_are_cut_short(world, flavour):
     result = world.check(flavour, stop_ids=(END_OF_TURN, token))
     assert result.verdict == "mismatch"
     assert "cut short" in result.causes[0]
+
+
+def test_a_server_that_bans_the_stop_id(world):
+    def endless(ids, length):
+        return world.tuned(ids, length).index_fill(0, torch.tensor(END_OF_TURN), -math.inf)
+
+    assert "wrong_stop_ids" in failed(world.check("trtllm, no logprobs", logits=endless))
 
 
 def test_a_stop_id_that_no_answer_reaches(world):

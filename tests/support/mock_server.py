@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -57,15 +56,18 @@ def next_logits(model, dtype=torch.bfloat16):
 
     Its weights and logits are rounded to the dtype. 16-bit arithmetic is slow on a CPU.
     """
-    model = model.to(dtype).float()
+    model, known = model.to(dtype).float(), {}
 
-    @cache
-    def after(ids):
-        with torch.inference_mode():
-            output = model(input_ids=torch.tensor([ids]), logits_to_keep=1, use_cache=False)
-        return output.logits[0, -1].to(dtype).float()
+    def after(ids, prompt_length):
+        if (ids := tuple(ids)) not in known:
+            with torch.inference_mode():
+                logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+            for length, row in enumerate(logits[:40].to(dtype).float(), 1):  # as a prefix cache
+                known.setdefault(ids[:length], row)
+            known.setdefault(ids, logits[-1].to(dtype).float())
+        return known[ids]
 
-    return lambda ids, prompt_length: after(tuple(ids))
+    return after
 
 
 class BadRequestError(Exception):

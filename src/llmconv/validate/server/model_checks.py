@@ -218,7 +218,7 @@ def _check_adapter(
     # Text is read only as one of the reference's likeliest tokens, and the base's may be none.
     is_unlikely = (golden.columns[:, : golden.top] != theirs[:, None]).all(axis=1)
     as_base = (evidence.best == theirs) | (is_unlikely & (evidence.best == golden.facts.vocab_size))
-    return AdapterShare(0.0, 0.0) if as_base[telling].mean() > 0.9 else None
+    return AdapterShare(0.0, 0.0) if as_base[telling].mean() > 0.8 else None
 
 
 def _share_in_logprobs(evidence: Evidence, bounds: ServerBounds) -> AdapterShare | None:

@@ -82,15 +82,19 @@ def _finish(
         raise
     names = [token.name for token in ending_tokens(reply, count, special)]
     seen.went_on_after.update(name for name in names[:-1] if isinstance(name, int))
-    if names and isinstance(names[-1], int):
-        if reply.stopped:
-            seen.stopped_at.add(names[-1])
+    last = names[-1] if names and reply.stopped else None
+    if isinstance(last, int):
+        seen.stopped_at.add(last)
     elif ending.stop_id is None:
         # Text would not show that it passed a stop id on the way.
         seen.stopped_unnamed |= reply.stopped and any(isinstance(name, int) for name in names)
-    elif tie is not None and ending.margin > tie:  # so its first token was that stop id
-        at_once = reply.stopped and not reply.text and max(len(names), reply.length or 0) <= 1
-        (seen.stopped_at if at_once else seen.went_on_after).add(ending.stop_id)
+    if ending.stop_id is not None and tie is not None and ending.margin > tie:
+        # The model's clear choice was to stop, so a server that does not hides or bans that id.
+        at_once = reply.stopped and max(len(names), reply.length or 0) <= 1
+        if not at_once or (reply.text and not isinstance(last, int)):
+            seen.went_on_after.add(ending.stop_id)
+        elif not isinstance(last, int):
+            seen.stopped_at.add(ending.stop_id)
 
 
 def _force(token: int, golden: Golden, server: Server, seen: _Seen) -> None:
