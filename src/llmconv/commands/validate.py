@@ -9,6 +9,7 @@ from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
 from llmconv.commands.subjects import open_subject
+from llmconv.commands.validate_server import validate_server
 from llmconv.convert.families import MODEL_TYPES
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
@@ -41,7 +42,8 @@ if TYPE_CHECKING:
 def validate_with(arguments: dict[str, Any]) -> ValidationResult:
     """Even a bad option must not leave an earlier green report in place."""
     with red_on_failure(report_paths(arguments["report"])), remembering_warnings():
-        return ValidateJob(ValidateOptions(**arguments)).run()
+        options = ValidateOptions(**arguments)
+        return ValidateJob(options).run() if options.url is None else validate_server(options)
 
 
 class ValidateJob(Job[ValidationResult]):

@@ -1,21 +1,19 @@
 """A server against a Golden, check by check, to a verdict."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.options import ValidateOptions
-from llmconv.results import Answer, Disagreement, PositionError, ValidationResult
+from llmconv.results import Answer, PositionError, ValidationResult
 from llmconv.text import listing
 from llmconv.validate.golden.file import HALF_DTYPES, Coverage, Golden
 from llmconv.validate.golden.measures import finite
 from llmconv.validate.golden.prompts import untested
-from llmconv.validate.judge.checks import margin_of
 from llmconv.validate.judge.findings import DESCRIPTIONS, Findings
+from llmconv.validate.judge.verdict import answer_to, disagreements, result_of, whereabouts
 from llmconv.validate.server.client import Server
 from llmconv.validate.server.model_checks import Evidence, ServerBounds, check_model, near_tie
 from llmconv.validate.server.positions import observe
@@ -27,9 +25,6 @@ from llmconv.validate.server.text_checks import (
     check_texts,
 )
 
-_MOST_LISTED = 50
-_CONTEXT_TOKENS = 8
-_BOUND_OPTIONS = ("max_kl", "max_logit_error", "min_top1")
 _PARTS = {TOKENIZER: "tokenizer", TEMPLATE: "chat template", STOPS: "stop ids"}
 _DESCRIPTIONS = DESCRIPTIONS | {
     "nonfinite_positions": "positions whose log-probabilities are NaN, infinite or above zero",
@@ -60,19 +55,14 @@ def compare(
     hidden = ("wrong_weight_rows", "wrong_settings", "hidden_error")
     findings.skip(*hidden, because="a server shows only its outputs")
 
-    verdict = "mismatch" if findings.failed else "inconclusive" if findings.doubts else "verified"
-    for cause, fix in findings.doubts if verdict == "inconclusive" else ():
-        findings.explain([cause], fix)
-    overridden = tuple(
-        f"{option.flag} {value:g}"
-        for option in options.declared()
-        if option.name in _BOUND_OPTIONS and (value := getattr(options, option.name)) is not None
-    )
-    summary = _summary(verdict, server, evidence, findings, computes_otherwise)
-    model, *adapters = (record.location for record in golden.description.inputs)
-    return ValidationResult(
-        verdict=verdict,
-        summary=summary + (f" (bounds overridden: {' '.join(overridden)})" if overridden else ""),
+    choices = {
+        int(row): (int(evidence.best[row]), observed.steps[row].text) for row in evidence.differing
+    }
+    return result_of(
+        golden,
+        findings,
+        options,
+        _summary(server, evidence, findings, computes_otherwise),
         subject="server",
         subject_dir=Path(),
         url=server.transport.root,
@@ -81,23 +71,17 @@ def compare(
         precision=bounds.dtype,
         prompt_positions=int((evidence.covered & ~evidence.decoded).sum()),
         decode_positions=int(evidence.decoded.sum()),
-        checks=findings.final_checks(),
         first_divergence=None,
-        causes=tuple(dict.fromkeys(findings.causes)),
-        notes=tuple(findings.notes),
-        prompts=tuple(golden.text(*prompt.ids) for prompt in golden.rows.prompts),
         layers=(),
         positions=tuple(
-            PositionError(**_whereabouts(evidence, int(row)), error=finite(evidence.errors[row]))
+            PositionError(
+                **whereabouts(golden, int(row), evidence.decoded),
+                error=finite(evidence.errors[row]),
+            )
             for row in np.flatnonzero(evidence.scored)
         ),
-        disagreements=_disagreements(evidence, bounds),
-        fixes=tuple(findings.fixes),
-        not_run=tuple(findings.not_run),
-        overridden=overridden,
+        disagreements=disagreements(bounds.whole, choices, evidence.decoded),
         answers=_answers(evidence),
-        model=model,
-        adapters=tuple(adapters),
     )
 
 
@@ -120,9 +104,9 @@ def _method(evidence: Evidence, server: Server, bounds: ServerBounds) -> str:
 
 
 def _summary(
-    verdict: str, server: Server, evidence: Evidence, findings: Findings, computes_otherwise: bool
+    server: Server, evidence: Evidence, findings: Findings, computes_otherwise: bool
 ) -> str:
-    name = f"the server at {server.transport.root}"
+    name, verdict = f"the server at {server.transport.root}", findings.verdict
     if verdict == "verified":
         how = "its log-probabilities" if evidence.scored.any() else "its greedy tokens only"
         unchecked = listing(_PARTS[c.name] for c in findings.not_run if c.name in _PARTS)
@@ -134,30 +118,6 @@ def _summary(
         return f"mismatch: {name} does not compute the reference model"
     wrong = " or ".join(_PARTS[check.name] for check in findings.checks if not check.passed)
     return f"mismatch: {name} does not have the reference's {wrong}"
-
-
-def _whereabouts(evidence: Evidence, row: int) -> dict[str, Any]:
-    rows, phase = evidence.golden.rows, "decode" if evidence.decoded[row] else "prompt"
-    return {"prompt": int(rows.prompt[row]), "position": int(rows.position[row]), "phase": phase}
-
-
-def _disagreements(evidence: Evidence, bounds: ServerBounds) -> tuple[Disagreement, ...]:
-    """The clearest first."""
-    golden, found = evidence.golden, []
-    for row in evidence.differing:
-        where = _whereabouts(evidence, row)
-        seen = golden.rows.prompts[where["prompt"]].fed[: where["position"] + 1]
-        found.append(
-            Disagreement(
-                **where,
-                context=golden.text(*seen[-_CONTEXT_TOKENS:]),
-                expected=golden.text(int(bounds.whole.expected.best[row])),
-                found=evidence.observed.steps[row].text,
-                margin=margin_of(bounds.whole, row, evidence.best[row]),
-            )
-        )
-    found.sort(key=lambda item: -math.inf if item.margin is None else -item.margin)
-    return tuple(found[:_MOST_LISTED])
 
 
 def _answers(evidence: Evidence) -> tuple[Answer, ...]:
@@ -172,7 +132,5 @@ def _answers(evidence: Evidence) -> tuple[Answer, ...]:
             found += step.text if step else "..."
             if step and step.token != token:
                 break
-        context = golden.text(*prompt.ids[-2 * _CONTEXT_TOKENS :])
-        expected = golden.text(*prompt.continuation)
-        answers.append(Answer(prompt=index, context=context, expected=expected, found=found))
+        answers.append(answer_to(golden, index, found))
     return tuple(answers)
