@@ -187,6 +187,27 @@ def test_an_adapter_for_another_base_of_the_same_shapes(made, refused):
     copy = shutil.copytree(made / "base", "copy")
     edit_json(Path("copy/config.json"), use_cache=False)  # so that only its weights can tell
     export(made / "tp2", model_dir=copy)
+    edit_json(Path("copy/config.json"), rope_theta=1e6, rope_parameters=None)
+    assert "rotary_base" in refused(*words, "--model-dir", copy, "--force")
+    shutil.copy(made / "base/config.json", copy)
+    with edited_tensors(Path("copy/model.safetensors")) as tensors:
+        tensors["lm_head.weight"] *= 1.1
+    assert "lm_head" in refused(*words, "--model-dir", copy, "--force")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_codes_tell_their_base_from_a_fine_tune_of_it(made, refused, scheme):
+    make_adapter(Path("lora"), made / "base", strength=0.1)
+    quantizing = {"quantize": scheme, "calibration": made / "prompts", "force": True}
+    words = ["export-lora", "--adapter-dir", "lora"]
+    llmconv.convert(adapter_dir="lora", **quantizing)
+    assert "is merged into it" in refused(*words)
+    llmconv.merge(adapter_dir="lora", output_dir="sibling")
+    llmconv.convert(model_dir="sibling", **quantizing)
+    assert "is for another base" in refused(*words)
+    edit_json(Path(shutil.copytree(made / "base", "copy"), "config.json"), use_cache=False)
+    llmconv.convert(model_dir="copy", **quantizing)
+    assert "--model-dir" not in llmconv.export_lora(adapter_dir="lora").next_command
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,17 @@ def test_the_build_targets_every_module_at_the_largest_rank(cli, refused):
     assert "cannot take adapters at run time" in refused(*words, "trt_lora")
 
 
+def test_the_build_refuses_factors_whose_rows_are_not_the_checkpoints(cli, refused):
+    exported()
+    words = ["build", "--dry-run", "--lora-dir"]
+    cli(*words, "alice")
+    llmconv.convert(model_dir="base", tp_size=2, force=True)
+    assert "exported for another checkpoint" in refused(*words, "trt_lora")
+    make_adapter(Path("raw"), qwen := make_quantizable(Path("qwen"), "qwen3"))
+    llmconv.convert(model_dir=qwen, force=True)
+    assert "folds or reorders" in refused(*words, "raw")
+
+
 def test_an_engine_must_answer_as_the_adapter_that_is_asked_for(cli, doubles):
     exported()
     built = cli("build", "--lora-dir", "trt_lora/alice", "--gather-context-logits").out
@@ -92,6 +103,12 @@ def test_a_recipe_builds_once_while_its_adapters_fit(cli, doubles):
     make_adapter(Path("bob"), Path("base").absolute(), lora(r=16), strength=0.05)
     reused()
     assert len(doubles.calls("build")) == 2
+
+
+def test_a_recipe_names_an_adapter_that_only_its_values_rule_out(cli):
+    Path("r.yaml").write_text(RECIPE)
+    make_adapter(Path("bob"), make_quantizable(Path("twin").absolute(), seed=7))
+    assert "bob is for another base" in cli("run", "r.yaml", "--until", "validate", code=2).err
 
 
 def test_a_recipe_refuses_an_adapter_before_it_converts(refused):

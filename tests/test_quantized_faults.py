@@ -85,6 +85,11 @@ FAULTS = {
     "swapped rows": ("fp8", swap_two_rows, "layer 1, in the MLP"),
     "a saturating input": ("fp8", times(f"{PROJ}.{INPUT_SCALE}", 0.2), "layer 1, in the MLP"),
     "a huge input scale": ("fp8", times(f"{PROJ}.{INPUT_SCALE}", 100), "layer 1, in the MLP"),
+    "two scales for one input": (
+        "fp8",
+        times(f"transformer.layers.1.attention.qkv.{INPUT_SCALE}", 2),
+        "layer 1, in attention",
+    ),
     "a zero input scale": ("fp8", times(f"{PROJ}.{INPUT_SCALE}", 0), "layer 1, in the MLP"),
     "a saturating cache": ("fp8", times(KV_SCALE, 0.002), "layer 1, in attention"),
     "a float weight": ("int8", times(f"{PROJ}.weight", 1.02, 9), "layer 1, in the MLP"),
@@ -123,6 +128,59 @@ def test_a_live_reference_sees_one_code_and_a_subtle_setting(made, validate, sch
         flip_one_code(tensors)
     (fault,) = validate("live").weight_faults
     assert (fault.tensor, fault.count) == (f"{PROJ}.weight", 1)
+
+
+def test_a_live_reference_sees_rows_that_shrink_by_less_than_clipping_may(made, validate):
+    copy = shutil.copytree(made / "int4", Path("copy"))
+    with edited_tensors(copy / "rank0.safetensors") as tensors:
+        tensors[f"transformer.layers.1.mlp.fc.{SCALES}"][:8] *= 0.7
+    assert validate("live").faithful is False
+
+
+def heavy_tails(tensors):
+    torch.manual_seed(0)
+    for weight in (tensor for name, tensor in tensors.items() if "proj.weight" in name):
+        weight.copy_(0.03 * torch.distributions.StudentT(3).sample(weight.shape))
+
+
+def a_massive_neuron(tensors):
+    for name in ("gate", "up"):
+        tensors[f"model.layers.0.mlp.{name}_proj.weight"][3] *= 20
+    tensors["model.layers.0.mlp.down_proj.weight"][:, 3] /= 400
+
+
+@pytest.mark.parametrize(("trait", "scheme"), [(heavy_tails, "int4"), (a_massive_neuron, "fp8")])
+def test_outliers_raise_no_alarm(made, trait, scheme):
+    with edited_tensors(make_quantizable(Path("model")) / "model.safetensors") as tensors:
+        trait(tensors)
+    layout = {"tp_size": 2} if scheme == "fp8" else {}
+    llmconv.convert(model_dir="model", quantize=scheme, calibration=made / "samples", **layout)
+    assert llmconv.validate(model_dir="model", checkpoint_dir="trt_ckpt", max_kl=100).verified
+
+
+def test_int4_with_an_adapter_that_the_reference_lacks_is_not_verified(made):
+    make_adapter(Path("faint"), made / "base", strength=0.01)
+    llmconv.convert(adapter_dir="faint", quantize="int4", calibration=made / "samples")
+    result = llmconv.validate(model_dir=made / "base", checkpoint_dir="trt_ckpt")
+    assert result.verdict == "inconclusive"
+    assert "faint" in result.causes[0]
+
+
+@pytest.mark.parametrize("name", ["input_scale", "pre_quant_scale"])
+def test_an_fp8_folder_with_a_scale_too_few_or_too_many(made, refused, name):
+    llmconv.merge(
+        model_dir=made / "base", quantize="fp8", calibration=made / "samples", output_dir="fp8"
+    )
+    with edited_tensors(Path("fp8/model.safetensors")) as tensors:
+        if tensors.pop(key := f"model.layers.0.self_attn.k_proj.{name}", None) is None:
+            tensors[key] = torch.ones(128)
+    assert name in refused("validate", "--model-dir", made / "base", "--merged-dir", "fp8")
+
+
+def test_a_few_tokens_of_calibration_get_a_warning(made, cli):
+    samples = write_samples(Path("few"), [list(range(5, 17))])
+    words = ["--model-dir", made / "base", "--quantize", "fp8", "--calibration", samples]
+    assert "so few tokens" in cli("convert", *words).err
 
 
 def test_a_golden_file_sees_a_setting_that_outweighs_the_noise(made, validate):
@@ -174,6 +232,19 @@ def test_dropped_prequant_scales(dropped):
     result = llmconv.validate(model_dir=model, checkpoint_dir=copy, max_kl=100)
     assert (result.verdict, result.first_divergence.layer) == ("mismatch", 0)
     assert any("prequant_scaling_factor" in cause for cause in result.causes)
+
+
+@needs_shared
+def test_a_golden_file_holds_awq_to_nearest_rounding():
+    case = SHARED / "conformance/quantized/llama-awq-g64-tp2"
+    copy = shutil.copytree(case / "checkpoint", Path("copy"), copy_function=shutil.copyfile)
+    copy.chmod(0o755)
+    llmconv.golden(model_dir=case / read_json(case / "case.json")["hf"], output="golden")
+    assert llmconv.validate(golden="golden", checkpoint_dir=copy, max_kl=100).verified
+    with edited_tensors(copy / "rank0.safetensors") as tensors:
+        scales = tensors["transformer.layers.1.mlp.fc.prequant_scaling_factor"].view(-1, 2)
+        scales *= torch.tensor([0.82, 1.15])  # which leaves each row's length as it was
+    assert llmconv.validate(golden="golden", checkpoint_dir=copy, max_kl=100).faithful is False
 
 
 def test_plain_int8_codes_under_the_plugin_are_garbage(made, validate):

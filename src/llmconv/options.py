@@ -340,7 +340,7 @@ class ValidateOptions(ReferenceOptions):
         if self.lora_dir and not (self.checkpoint_dir or self.engine_dir):
             raise InputError(
                 "--lora-dir applies only to --checkpoint-dir and --engine-dir",
-                fix="leave it out; for a server, name the adapter with --served-model",
+                fix="leave it out; for a vLLM server, name the adapter with --served-model",
             )
         if self.served_model is not None and self.url is None:
             raise InputError("--served-model applies only to --url", fix="leave it out")

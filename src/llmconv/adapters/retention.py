@@ -33,7 +33,8 @@ class _Sums:
 
 def adapted_tensors(base: Model, merged: Model) -> list[str]:
     """The float tensors that an adapter edits or replaces. A tied head counts as the embedding."""
-    assert isinstance(merged.weights, Overlay)
+    if not isinstance(merged.weights, Overlay):
+        return []
     return [
         name
         for name, term in merged.weights.terms.items()
@@ -50,7 +51,7 @@ def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
     changed = sum(item.changed for item in sums)
     total = sum(item.true_squared for item in sums)
     if not total:
-        if not changed:
+        if not changed and isinstance(merged.weights, Overlay):
             warn("the adapter's change is all zero, so this is the base model; was it trained?")
         return Retention(changed, None, None)
     kept = sum(item.product for item in sums) / total

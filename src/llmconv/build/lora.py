@@ -1,15 +1,16 @@
 """An engine that applies adapters at run time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmconv.build.flags import Flags, take_number
 from llmconv.errors import InputError
 from llmconv.files.folders import Folder, local_folder
+from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.text import command
-from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.lora import MODULES, load_adapter
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,33 @@ def lora_folders(locations: Sequence[Path]) -> list[Folder]:
     return folders
 
 
-def demand_of(folders: Sequence[Folder], config: CheckpointConfig, checkpoint: Path) -> LoraDemand:
+def demand_of(
+    folders: Sequence[Folder], checkpoint: Checkpoint, rearranged: set[str]
+) -> LoraDemand:
+    """`rearranged` names the modules whose rows in the checkpoint are not Hugging Face's."""
+    config, digest = checkpoint.config, InputSnapshot.of("", checkpoint.folder).record().digest
     adapters = [load_adapter(folder, config) for folder in folders]
     for adapter in adapters:
-        if faults := adapter.failures + adapter.hazards or ["it has no factors"] * (
-            not adapter.rank
-        ):
-            words = ["--checkpoint-dir", checkpoint, "--adapter-dir", adapter.folder.label]
+        if fault := next(_faults(adapter, digest, rearranged), None):
+            words = ["--checkpoint-dir", checkpoint.folder.label, "--adapter-dir", "ADAPTER"]
             raise InputError(
                 f"TensorRT-LLM would not apply {adapter.folder.label} as it was trained",
-                cause=faults[0],
+                cause=fault,
                 fix=command("llmconv", "export-lora", *words),
             )
     return LoraDemand(max(a.rank for a in adapters), sum(a.gpu_bytes(config) for a in adapters))
+
+
+def _faults(adapter: LoadedAdapter, checkpoint_digest: str, rearranged: set[str]) -> Iterator[str]:
+    yield from adapter.failures + adapter.hazards
+    if not adapter.rank:
+        yield "it has no factors"
+    manifest = read_manifest(adapter.folder)
+    if manifest and manifest.kind == "lora":
+        if checkpoint_digest not in (record.digest for record in manifest.inputs):
+            yield "it was exported for another checkpoint"
+    elif moved := rearranged & {module for _, module in adapter.factors}:
+        yield f"the checkpoint folds or reorders the rows of {min(moved)}, and its factors do not"
 
 
 def with_lora(flags: Flags, demand: LoraDemand) -> Flags:

@@ -16,6 +16,7 @@ from llmconv.hf.prompt_file import PromptEntry, token_ids
 from llmconv.text import counted
 
 _LONGEST = 512
+_FEWEST_TOKENS = 256
 _MOST_TOKENS = 1 << 16  # their hidden states stay in memory, and more would change little
 _RANDOM_SAMPLES, _RANDOM_LENGTH = 16, 128
 
@@ -51,6 +52,8 @@ def users_samples(
     used = Samples(source, whole.ids[:: math.ceil(whole.tokens / _MOST_TOKENS)])
     share = f", spread evenly over its {whole.tokens:,}" if used.tokens < whole.tokens else ""
     note(f"calibrating on {counted(used.tokens, 'token')} of {source}{share}")
+    if used.tokens < _FEWEST_TOKENS:
+        warn("so few tokens give scales that other text will overrun; use a few thousand")
     return used
 
 

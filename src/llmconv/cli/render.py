@@ -29,7 +29,8 @@ def merge(result: results.MergeResult) -> None:
     contents = listing(filter(None, (result.dtype, result.quantize)))
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     verb = "would change" if result.dry_run else "changed"
-    console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
+    if result.tensors_changed or not result.quantize:
+        console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
     if result.change_kept is not None:
         console.write(
             f"  {result.change_kept:.0%} of the adapter's change survives rounding "

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from llmconv.build.flags import warn_of_unknown_flags
@@ -13,9 +14,13 @@ from llmconv.build.toolchain import Toolchain, check_machine
 from llmconv.commands.build_tokenizer import files_for_engine
 from llmconv.commands.fine_tune import traced_back
 from llmconv.commands.job import PlannedJob
+from llmconv.convert.families import describe
+from llmconv.convert.lora.plan import rearranged_modules
 from llmconv.convert.plan import Plan
 from llmconv.events import Silent, listening, note, warn
+from llmconv.files.documents import read_json
 from llmconv.files.folders import local_folder
+from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
@@ -44,9 +49,16 @@ class BuildJob(PlannedJob[BuildResult]):
             ranks = [dict(rank.tensors) for rank in self._checkpoint.ranks]
         if options.lora_dir and not lora:
             require_lora(config, options.checkpoint_dir)
-            lora = demand_of(lora_folders(options.lora_dir), config, options.checkpoint_dir)
+            lora = demand_of(lora_folders(options.lora_dir), self._checkpoint, self._rearranged())
         weight_bytes = max(loaded_bytes(config, rank) for rank in ranks)
         self.plan = plan_build(config, options, weight_bytes, lora)
+
+    def _rearranged(self) -> set[str]:
+        """Only llmconv's checkpoints fold or mix rows, and they hold their model's config."""
+        config = Path(self.options.checkpoint_dir, TOKENIZER_FOLDER, "config.json")
+        if not config.is_file():
+            return set()
+        return rearranged_modules(describe(read_json(config), str(config)))
 
     @cached_property
     def provenance(self) -> Provenance:

@@ -25,7 +25,7 @@ from llmconv.weights.source import FLOAT_CODES, Cast
 if TYPE_CHECKING:
     from llmconv.weights.statistics import LayerStatistics
 
-_FLOAT32_ONLY = Coverage(sketch_dtypes=(), weight_dtypes=(), run_dtypes=())
+_FLOAT32_ONLY = Coverage(sketch_dtypes=(), weight_dtypes=(), run_dtypes=(), serving=False)
 
 
 class CompareJob(Job[CompareResult]):

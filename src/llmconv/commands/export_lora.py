@@ -50,7 +50,7 @@ def export_adapters(options: ExportLoraOptions) -> ExportLoraResult:
         output_dir=options.output_dir,
         adapters=tuple(exported),
         next_command=ValidateOptions.command_line(
-            model_dir=options.model_dir or target.origin,
+            model_dir=target.model_dir_for(jobs[0].adapter),
             **first,
             checkpoint_dir=options.checkpoint_dir,
         ),

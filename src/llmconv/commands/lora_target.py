@@ -4,10 +4,11 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from llmconv.commands.same_base import first_difference, layout_of
 from llmconv.commands.trained_config import check_trained_config
 from llmconv.convert.families import describe, model_type_of, naming_of
 from llmconv.convert.lora.terms import SHARED_ENDS, AdapterTerms, model_of_shapes, unservable
-from llmconv.convert.plan import Plan, plan_checkpoint
+from llmconv.convert.plan import Plan
 from llmconv.errors import InputError, LlmconvError
 from llmconv.events import Silent, listening, warn
 from llmconv.files.folders import Folder, local_folder, open_folder
@@ -19,14 +20,10 @@ from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import BNB_REPOSITORY, StoredModel, open_stored_model
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.tokens import configs_with_tokens
-from llmconv.options import ConvertOptions, ExportLoraOptions
+from llmconv.options import ExportLoraOptions
 from llmconv.store.manifest import InputSnapshot
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.weights.layout import read_spans
-from llmconv.weights.source import FLOAT_NAMES
-
-_SAMPLED_ROWS = 4
 
 
 class Target:
@@ -38,6 +35,7 @@ class Target:
         self.config = (
             CheckpointConfig.model_validate(after[0].config) if after else self.checkpoint.config
         )
+        self.layout = layout_of(self.config)
         self._bases: dict[str, StoredModel | None] = {}
         self._checked: set[str] = set()
 
@@ -45,21 +43,15 @@ class Target:
     def checkpoint(self) -> Checkpoint:
         return open_checkpoint(local_folder(self.options.checkpoint_dir))
 
-    @cached_property
-    def layout(self) -> ConvertOptions:
-        config = self.config
-        return ConvertOptions(
-            dtype=config.dtype,
-            tp_size=config.mapping.tp_size,
-            pp_size=config.mapping.pp_size,
-            use_parallel_embedding=config.use_parallel_embedding,
-            embedding_sharding_dim=config.embedding_sharding_dim,
-        )
-
     @property
     def origin(self) -> str | None:
         manifest = None if self._planned else self.checkpoint.manifest
         return manifest.inputs[0].location if manifest and manifest.inputs else None
+
+    def model_dir_for(self, adapter: Adapter) -> str | None:
+        """The --model-dir that a later command needs. Without one, it takes the adapter's own."""
+        given = self.options.model_dir
+        return str(given) if given else None if self._base_of(adapter) else self.origin
 
     def model_for(self, adapter: Adapter) -> Model:
         """The checkpoint's Hugging Face model, as names and shapes."""
@@ -84,10 +76,13 @@ class Target:
         made_from = (
             [item.digest for item in manifest.inputs] if manifest and self._own_files else []
         )
-        if made_from != [InputSnapshot.of("model", base.folder).record().digest]:
+        digest = InputSnapshot.of("model", base.folder).record().digest
+        if manifest and len(made_from) > 1 and made_from[0] == digest:
+            raise self._other_base(adapter, f"{manifest.inputs[1].location} is merged into it")
+        if made_from != [digest]:
             base.files.fetch()
             model = named_model(base, naming_of(base.config))
-            if name := self._first_difference(model):
+            if name := first_difference(self.checkpoint, model):
                 raise self._other_base(adapter, f"{name} is not that of {base.folder.label}")
         self._checked.add(base.folder.label)
 
@@ -96,7 +91,7 @@ class Target:
         for name in terms.saved:
             if terms.model.config["vocab_size"] != self.config.vocab_size:
                 raise unservable(adapter, f"it adds tokens, and {SHARED_ENDS}")
-            if self._first_difference(terms.model, name):
+            if first_difference(self.checkpoint, terms.model, name):
                 shared = (
                     SHARED_ENDS if layer_of(name) is None else "only low-rank terms can be added"
                 )
@@ -175,43 +170,6 @@ class Target:
             fix="convert the model that it was trained on; "
             "or, if that is this checkpoint's under another name, pass it as --model-dir",
         )
-
-    def _first_difference(self, model: Model, only: str = "") -> str | None:
-        """Compare all rows of one of the model's tensors, or a few of each one in its layers."""
-        import numpy as np
-
-        from llmconv.weights.floats import widen
-
-        try:
-            with listening(Silent()):
-                plan = plan_checkpoint(model, model, self.layout)
-        except InputError:
-            return "the layout"
-        source, found_one = plan.source(model.weights), False
-        for file, rank in zip(plan.files, self.checkpoint.ranks, strict=True):
-            for name, tensor in file.tensors.items():
-                stored = rank.tensors.get(name)
-                is_wanted = (
-                    any(only in span.tensor for span in tensor.spans)
-                    if only
-                    else ".layers." in name
-                )
-                if not is_wanted or (stored and stored.dtype not in FLOAT_NAMES and not only):
-                    continue
-                if (
-                    stored is None
-                    or stored.dtype not in FLOAT_NAMES
-                    or stored.shape != tensor.info.shape
-                ):
-                    return name
-                found_one, step = True, max(1, stored.rows // _SAMPLED_ROWS)
-                is_whole = only or len(stored.shape) == 1
-                samples = (range(row, row + 1) for row in range(step - 1, stored.rows, step))
-                for rows in stored.blocks() if is_whole else samples:
-                    theirs = widen(read_spans(tensor, source, rows), tensor.info.dtype)
-                    if not np.allclose(rank.read_float32(name, rows), theirs, rtol=2**-20, atol=0):
-                        return name
-        return None if found_one else only
 
 
 def _short_name(model: str) -> str:

@@ -34,7 +34,7 @@ def run_recipe(given: RunOptions) -> RunResult:
     with red_on_failure(() if given.dry_run else reports_named_in(given.recipe, given.overrides)):
         recipe = load_recipe(given.recipe, given.overrides)
     # The reports of the stages that have not passed yet. An earlier run may have left them green.
-    pending = {
+    pending = {"adapters": ()} | {
         stage: recipe.sections[stage.replace("-", "_")].get("report", ())
         for stage in (() if given.dry_run else ("validate", "validate-engine"))
     }

@@ -109,6 +109,17 @@ class LoraPlan(TensorSource):
         return config if is_plain else config | {"llmconv_rearranged": True}
 
 
+def rearranged_modules(spec: ModelSpec) -> set[str]:
+    """Those whose rows the checkpoint folds or mixes, so that PEFT's factors do not fit them."""
+    return {
+        module.name.rpartition(".")[2]
+        for module in _modules(spec, Layout(), 0, {})
+        if len({operand for operand, _ in module.rows}) > 1
+        or module.rows[0][0].divisor != 1
+        or not module.rows[0][0].name.endswith(f"{module.name}.weight")
+    }
+
+
 def _modules(
     spec: ModelSpec, layout: Layout, layer: int, terms: Mapping[str, LowRank]
 ) -> Iterator[Module]:

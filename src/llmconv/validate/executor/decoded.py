@@ -15,6 +15,7 @@ class Decoded(TensorSource):
     """A float model's tensors. Those in `matrices` read as what the engine multiplies by."""
 
     in_groups = False  # other schemes always round to the nearest code; these may choose another
+    has_prequant = False
 
     def __init__(
         self, stored: TensorSource, matrices: Mapping[str, tuple[int, ...]], scales: set[str]

@@ -35,6 +35,7 @@ class _Rank(Decoded):
         quantized = filter(is_quantized_matrix, floats if self.settings.quant_algo else ())
         scales = checkpoint.expected_tensors(rank).keys() - floats.keys()
         super().__init__(checkpoint.ranks[rank], {n: floats[n].shape for n in quantized}, scales)
+        self.has_prequant = any(name.endswith(PREQUANT) for name in scales)
         first = self.config.layers_of_stage(rank // self.config.mapping.tp_size).start
         kinds = {
             "activation_scaling_factor": "FP8",

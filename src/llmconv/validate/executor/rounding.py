@@ -42,6 +42,9 @@ class StaticScale:
     def limit(self) -> float:
         return float(self.scale) * LARGEST_CODE[self.kind]
 
+    def met_the_same_as(self, other: "StaticScale") -> bool:
+        return self.peak > 0 and (self.peak, self.energy) == (other.peak, other.energy)
+
     def __call__(self, x: Tensor) -> Tensor:
         """x is [tokens, ...]."""
         sizes = x.abs().flatten(1)

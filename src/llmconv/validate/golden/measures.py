@@ -35,7 +35,7 @@ def finite(value: float) -> float | None:
 
 def distance(expected: Trace, found: Trace, top: int) -> Distance:
     with np.errstate(invalid="ignore", over="ignore"):
-        ours, theirs = _log_probabilities(expected, top), _log_probabilities(found, top)
+        ours, theirs = log_probabilities(expected, top), log_probabilities(found, top)
         errors = found.logits.astype(np.float64) - expected.logits
         rivals = errors[:, : min(_RIVALS, top)]
         return Distance(
@@ -59,8 +59,9 @@ def root_mean_square(values: Array) -> Array:
     return np.asarray(np.sqrt(np.square(values).mean(axis=-1)))
 
 
-def _log_probabilities(trace: Trace, top: int) -> Array:
+def log_probabilities(trace: Trace, top: int) -> Array:
     """Over the top tokens, and one more outcome that stands for all the others."""
     logits = np.column_stack([trace.logits[:, :top], trace.rest]).astype(np.float64)
-    logits -= logits.max(axis=1, keepdims=True)
-    return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+    with np.errstate(invalid="ignore"):
+        logits -= logits.max(axis=1, keepdims=True)
+        return np.asarray(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))

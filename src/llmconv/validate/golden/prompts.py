@@ -7,7 +7,7 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 from llmconv.errors import InputError
-from llmconv.hf.prompt_file import PromptEntry
+from llmconv.hf.prompt_file import PromptEntry, token_ids
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.passages import PASSAGES
 
@@ -83,7 +83,7 @@ class PromptPlan:
         return max(1, min(most, total // 4)) if built_in else most
 
     def _checked_ids(self, entry: PromptEntry, tokenizer: Any) -> tuple[int, ...]:
-        ids, vocab_size = tuple(entry.ids or _encode(entry, tokenizer)), self.facts.vocab_size
+        ids, vocab_size = tuple(token_ids(entry, tokenizer)), self.facts.vocab_size
         if not ids or not all(0 <= token < vocab_size for token in ids):
             raise InputError(
                 f"{entry.where} has no tokens, or ids outside the vocabulary of {vocab_size}",
@@ -124,25 +124,3 @@ def _passage(facts: ModelFacts, tokenizer: Any, index: int, length: int) -> tupl
     # Where positions are few, later prompts go on from where earlier ones stopped.
     skip = index // len(PASSAGES) * length
     return tuple(islice(chain(ids[:1], islice(cycle(ids[1:] or ids), skip, None)), length))
-
-
-def _encode(entry: PromptEntry, tokenizer: Any) -> list[int]:
-    if tokenizer is None:
-        raise InputError(
-            f"{entry.where} is text, but the model has no tokenizer that loads",
-            fix='put its tokenizer files beside it, or write {"input_ids": [...]} on each line',
-        )
-    try:
-        if entry.messages is None:
-            return list(tokenizer.encode(entry.text))
-        answer = entry.messages[-1]["role"] != "assistant"
-        text = tokenizer.apply_chat_template(
-            entry.messages, tools=entry.tools, tokenize=False, add_generation_prompt=answer
-        )
-        return list(tokenizer.encode(text, add_special_tokens=False))
-    except Exception as error:  # a chat template can raise anything
-        raise InputError(
-            f"{entry.where} cannot be tokenized",
-            found=str(error)[:200],
-            fix="give the prompt as plain text, or as token ids",
-        ) from error

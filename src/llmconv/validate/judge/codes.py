@@ -47,6 +47,7 @@ class _Limits:
 
 _NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
 _COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025)
+_UNCLIPPED_STEPS = 7 * (1 - _COMPENSATED.clipped)  # a group's largest weight is 7 steps
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ class _Rows:
     length_noise: Array
     length_errors: Array  # zeros where the golden file has no lengths
     beyond: dict[_Limits, Array]  # whether any value is outside these limits; empty without values
-    slopes: Array  # by shard: the share by which its values are too large; zeros without values
+    # The share by which values are too large, without those that may be clipped. 0 without values.
+    slopes: Array  # by shard
+    is_tilted: Array  # whether the row's own is beyond chance
     evidence: Evidence | None
 
 
@@ -96,7 +99,9 @@ def _is_compensated(measured: Sequence[_Rows]) -> bool:
     if not measured or not measured[0].pairing.stored.coded_in[0].in_groups:
         return False
     if not measured[0].beyond:
-        return True  # sketches cannot tell
+        # Sketches cannot tell. But AWQ, whose mark is its prequant scales, rounds to the nearest.
+        nearest = np.mean([not _wrong(rows, _NEAREST).any() for rows in measured])
+        return not (measured[0].pairing.stored.coded_in[0].has_prequant and nearest > 0.75)
     return bool(np.median([rows.beyond[_NEAREST].mean() for rows in measured]) > 0.1)
 
 
@@ -110,6 +115,7 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
         margin = _SIGMAS * chance + _16_BITS
         wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= margin + swelling))
         wrong |= ~(scores <= _SIGMAS + 4 * limits.clipped) | rows.beyond.get(limits, False)
+        wrong |= rows.is_tilted
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors that no single row can prove show in all of them together.
@@ -128,7 +134,7 @@ def _measure(
     """`plain` is the pairing's reference tensor, without any fold."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
-    leaning = torch.zeros(2, len(stored.coded_in))
+    leaning, is_tilted = torch.zeros(2, len(stored.coded_in)), np.zeros(count, bool)
     beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
     for part, found in _blocks(pairing):
         variance = _steps(stored, found).square() / 12 + (found * _16_BITS / 2).square()
@@ -140,7 +146,11 @@ def _measure(
             expected = read(plain.entry, theirs) * pairing.factor
             errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
-            products = torch.stack([errors * expected, expected.square()]).sum(1)
+            unclipped = errors
+            if stored.coded_in[0].in_groups:
+                unclipped = errors * (sizes <= _UNCLIPPED_STEPS * steps)
+                is_tilted[part] = _is_tilted(errors / steps, expected / steps)
+            products = torch.stack([unclipped * expected, expected.square()]).sum(1)
             leaning += products.view(2, len(stored.coded_in), -1).sum(2)
             for limits, mask in beyond.items():
                 allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
@@ -161,7 +171,17 @@ def _measure(
         totals = sums.tolist() if reference else _sums_over_samples(pairing, plain, noise)
         evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
     length_noise, slopes = length_noise / (lengths + 1e-30), leaning[0] / (leaning[1] + 1e-30)
-    return _Rows(pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), evidence)
+    return _Rows(
+        pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_tilted, evidence
+    )
+
+
+def _is_tilted(errors: Tensor, weights: Tensor) -> Array:
+    """By row, from values in steps. The smallest round to zero, and so cannot show a slope."""
+    telling = (weights.abs() > 1) & (weights.abs() <= _UNCLIPPED_STEPS)
+    lean, energy = (torch.where(telling, each * weights, 0).sum(1) for each in (errors, weights))
+    chance = _COMPENSATED.spread * (energy / 12).sqrt()
+    return (lean.abs() > _SIGMAS * chance + 2 * _COMPENSATED.bias * energy).numpy()
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:

@@ -85,6 +85,9 @@ def _compare(
     if subject.quantization and own.trace.present.any():
         cost = cost_of(golden, own.trace, subject.quantization)
         quantization.check_cost(cost, subject.quantization, options, findings)
+    coded_in = [shard for pairing in stored.pairings for shard in pairing.stored.coded_in]
+    if coded_in and (coded_in[0].in_groups or not weights):
+        quantization.doubt_other_origin(golden, subject, findings)
     if options.max_kl is None and (doubt := too_noisy(golden, subject, precision)):
         findings.doubts.append(doubt)
 

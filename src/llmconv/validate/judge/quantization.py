@@ -12,9 +12,10 @@ import numpy as np
 
 from llmconv.options import ValidateOptions
 from llmconv.results import QuantizationCost, ValidationResult
-from llmconv.text import figure
+from llmconv.text import figure, listing
 from llmconv.trtllm.config import Quantization
 from llmconv.validate.executor.rounding import StaticScale
+from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import Bounds
@@ -32,6 +33,7 @@ COST_CHECKS = ("quantization_kl", "quantization_top1")
 _MOST_SATURATED_TOKENS = 0.2
 _MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
 _MOST_HEADROOM = {"FP8": 32, "INT8": 8}  # a scale's limit, over the largest value that it met
+_ROUNDING = 1.02  # two copies of a scale may have been through different dtypes
 _ENGINE_FACTOR = 1.5  # on the simulation's KL
 _RECALIBRATE = "convert it again, with --calibration samples that are like these prompts"
 
@@ -108,6 +110,23 @@ def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
         findings.notes.append(f"Simulated on the CPU, {on_cpu.subject_dir} costs a KL of {kl}.")
 
 
+def doubt_other_origin(golden: Golden, subject: Subject, findings: Findings) -> None:
+    """For codes whose noise could hide a faint adapter that only the subject has."""
+    manifest, reference = subject.manifest, golden.description
+    made_from = manifest.inputs if manifest else []
+    if not manifest or not made_from or made_from[0].digest != reference.inputs[0].digest:
+        return
+    known = {record.digest for record in reference.inputs}
+    extras = [f"the adapter {each.location}" for each in made_from if each.digest not in known]
+    if (trained_on := manifest.options.get("trained_on")) != reference.trained_on:
+        extras.append(f"--trained-on {trained_on or 'unset'}")
+    if extras:
+        cause = (
+            f"Unlike the reference, it was made with {listing(extras)}; its noise can hide that."
+        )
+        findings.doubts.append((cause, "validate it against the inputs that it was made from"))
+
+
 def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None:
     """Without a simulation, the 16-bit bounds on single logits would fail a right engine."""
     given = {
@@ -131,7 +150,7 @@ def check_static_scales(subject: Subject, findings: Findings) -> list[WrongScale
     wrong = [
         WrongScale(scale.layer, scale.part, f"In layer {scale.layer}, {scale.name} {problem}.")
         for scale in scales
-        if (problem := _problem(scale))
+        if (problem := _problem(scale, [each for each in scales if each.layer == scale.layer]))
     ]
     findings.at_most("wrong_activation_scales", len(wrong), 0)
     worst = max(scales, key=lambda scale: scale.saturated_tokens / max(1, scale.tokens))
@@ -143,16 +162,21 @@ def check_static_scales(subject: Subject, findings: Findings) -> list[WrongScale
     return wrong
 
 
-def _problem(scale: StaticScale) -> str | None:
-    sizes = f"it covers up to {scale.limit:.3g}, and the values reach {scale.peak:.3g}"
+def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
+    # One scale may serve all the ranks, of which only one holds the largest values.
+    peak = max((each.peak for each in of_layer if each.limit == scale.limit), default=0)
+    sizes = f"it covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
     is_default = scale.of_cache and scale.kind == "FP8" and float(scale.scale) == 1
     if not 0 < scale.limit < np.inf:
         return "is not a positive number"
     if share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
         return f"saturates for {share:.1%} of the tokens: {sizes}"
-    if 0 < _MOST_HEADROOM[scale.kind] * scale.peak < scale.limit and not is_default:
+    if 0 < _MOST_HEADROOM[scale.kind] * peak < scale.limit and not is_default:
         return f"is too large to be its own: {sizes}"
+    for other in of_layer:
+        if scale.met_the_same_as(other) and scale.limit > _ROUNDING * other.limit > 0:
+            return f"is {scale.limit / other.limit:.3g} times {other.name}, for the same values"
     return None
 
 

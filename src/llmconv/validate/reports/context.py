@@ -8,8 +8,9 @@ def context_lines(result: ValidationResult) -> list[tuple[str, str]]:
     if result.checks:
         place = result.url or result.subject_dir
         subject = f"{place} ({result.subject}, {result.precision}), on {result.ran_on}"
+        stored = f"{result.values_checked:,} stored values; " if result.values_checked else ""
         compared = (
-            f"{result.values_checked:,} stored values; {result.prompt_positions} positions in "
+            f"{stored}{result.prompt_positions} positions in "
             f"prompts, and {result.decode_positions} decoded through the KV cache"
         )
         lines += [("Subject", subject), ("Model", result.model)]

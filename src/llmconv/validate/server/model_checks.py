@@ -7,7 +7,7 @@ import numpy as np
 
 from llmconv.options import ValidateOptions
 from llmconv.validate.golden.file import BASE, EXACT, Golden, computed_in, tipped
-from llmconv.validate.golden.measures import distance, finite
+from llmconv.validate.golden.measures import distance, finite, log_probabilities
 from llmconv.validate.judge import adapter
 from llmconv.validate.judge.adapter import AdapterShare
 from llmconv.validate.judge.bounds import NOISE_FACTOR, TOO_NOISY_KL, Bounds
@@ -15,7 +15,7 @@ from llmconv.validate.judge.checks import margin_of
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.server import probabilities
 from llmconv.validate.server.positions import Observed
-from llmconv.validate.server.probabilities import Listed, log_probabilities
+from llmconv.validate.server.probabilities import Listed
 from llmconv.weights.source import Array
 
 _FEWEST_SCORED = 16  # positions with log-probabilities

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmconv.validate.golden.file import EXACT, Golden
+from llmconv.validate.golden.measures import log_probabilities
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.server.positions import Step
 from llmconv.weights.source import Array
@@ -30,13 +31,6 @@ class Listed:
     @property
     def known(self) -> Array:
         return ~np.isnan(self.values)
-
-
-def log_probabilities(trace: Trace, top: int) -> Array:
-    """[rows, top + 1]: the last column stands for all the other tokens."""
-    logits = np.column_stack([trace.logits[:, :top], trace.rest]).astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
 def listed_by_server(golden: Golden, steps: Mapping[int, Step]) -> Listed:

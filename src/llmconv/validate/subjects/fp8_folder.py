@@ -92,6 +92,7 @@ def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:
 def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -> None:
     """A loader goes by the settings alone, and would read codes as floats, or floats as codes."""
     patterns = ["lm_head"] if settings.exclude_modules is None else settings.exclude_modules
+    has_input_scales = any(name.endswith(".input_scale") for name in files.tensors)
     for name, info in files.tensors.items():
         module = name.removesuffix(".weight")
         is_linear = len(info.shape) == 2 and (layer_of(name) is not None or module == "lm_head")
@@ -101,11 +102,15 @@ def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -
             fits = info.dtype == "F8_E4M3" and scale is not None and scale.elements == 1
         else:
             fits = info.dtype in FLOAT_NAMES and (info.elements == 1 or not name.endswith(_SCALES))
-        if not fits or ".experts." in name:
+        lacks = [] if scale or not is_coded else ["weight_scale"]
+        if is_coded and has_input_scales and f"{module}.input_scale" not in files.tensors:
+            lacks.append("input_scale")
+        is_of_codes = f"{name.rpartition('.')[0]}.weight_scale" in files.tensors
+        is_foreign = is_of_codes and not name.endswith((".weight", ".bias", *_SCALES))
+        if not fits or lacks or is_foreign or ".experts." in name:
             raise InputError(
                 f"{folder.label} does not have the tensors of a dense model with its FP8 settings",
-                found=f"{name} is {info}"
-                + ("" if scale or not is_coded else ", with no weight_scale"),
+                found=f"{name} is {info}" + "".join(f", with no {part}" for part in lacks),
                 fix="write it again with `llmconv merge --quantize fp8`",
             )
 

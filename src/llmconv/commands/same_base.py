@@ -1,0 +1,84 @@
+"""Whether a checkpoint was converted from a model. It reads a few rows, and is no validation."""
+
+from llmconv.convert.plan import plan_checkpoint
+from llmconv.errors import InputError
+from llmconv.events import Silent, listening
+from llmconv.hf.model import Model
+from llmconv.options import ConvertOptions
+from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.weights.layout import read_spans
+from llmconv.weights.source import FLOAT_NAMES, Array
+
+_SAMPLED_ROWS = 4
+_SETTINGS = ("rotary_base", "scaling_type")  # what bases of the same weights are known to differ in
+
+
+def layout_of(config: CheckpointConfig) -> ConvertOptions:
+    return ConvertOptions(
+        dtype=config.dtype,
+        tp_size=config.mapping.tp_size,
+        pp_size=config.mapping.pp_size,
+        use_parallel_embedding=config.use_parallel_embedding,
+        embedding_sharding_dim=config.embedding_sharding_dim,
+    )
+
+
+def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> str | None:
+    """Compare all rows of the model's tensor `only`, or else its settings and a few of each."""
+    from llmconv.weights.floats import widen
+
+    try:
+        with listening(Silent()):
+            plan = plan_checkpoint(model, model, layout_of(checkpoint.config))
+    except InputError:
+        return "the layout"
+    config = CheckpointConfig.model_validate(plan.config)
+    for setting in () if only else _SETTINGS:
+        if getattr(config, setting) != getattr(checkpoint.config, setting):
+            return f"its {setting}"
+    source, found_one = plan.source(model.weights), False
+    for rank, file in enumerate(plan.files):
+        for name, tensor in file.tensors.items():
+            if only and not any(only in span.tensor for span in tensor.spans):
+                continue
+            info, found_one = tensor.info, True
+            step = max(1, info.rows // _SAMPLED_ROWS)
+            samples = (range(row, row + 1) for row in range(step - 1, info.rows, step))
+            for rows in info.blocks() if only or len(info.shape) == 1 else samples:
+                values = widen(read_spans(tensor, source, rows), info.dtype)
+                if not _holds(checkpoint, rank, name, rows, values, may_be_codes=not only):
+                    return name
+    return None if found_one else only
+
+
+def _holds(
+    checkpoint: Checkpoint, rank: int, name: str, rows: range, values: Array, may_be_codes: bool
+) -> bool:
+    import numpy as np
+
+    stored = checkpoint.ranks[rank].tensors.get(name)
+    if stored is None:
+        return False
+    if stored.dtype not in FLOAT_NAMES:
+        return may_be_codes and _are_rounded_from(checkpoint, rank, name, rows, values)
+    if rows.stop > stored.rows or stored.columns != values.shape[1]:
+        return False
+    found = checkpoint.ranks[rank].read_float32(name, rows).reshape(values.shape)
+    return np.allclose(found, values, rtol=2**-20, atol=0)
+
+
+def _are_rounded_from(
+    checkpoint: Checkpoint, rank: int, name: str, rows: range, values: Array
+) -> bool:
+    import torch
+
+    from llmconv.validate.executor.quantized import decoded_rank
+
+    codes, module = decoded_rank(checkpoint, rank), name.removesuffix(".weight")
+    if name not in codes.matrices or codes.tensors[name].shape[1:] != values.shape[1:]:
+        return False
+    weights = torch.tensor(values)
+    steps, share = (1.5, 0.35) if codes.in_groups else (0.5, 0.02)  # GPTQ strays, and clips
+    allowed = steps * codes.steps(module, weights) + share * weights.abs()
+    return bool(((codes.decode(module, rows) - weights).abs() <= allowed + 1e-7).all())
