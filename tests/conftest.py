@@ -1,22 +1,63 @@
+import gc
 import json
 import os
 import shutil
 import sys
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import pytest
 import torch
 import transformers
 from hypothesis import settings
+from support.forked import run_forked
 from support.models import make_adapter, make_model
 from support.processes import TESTS
+from threadpoolctl import threadpool_limits
 
 from llmconv.cli.main import invoke
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+threadpool_limits(1)  # numpy's idle BLAS thread would spin on the other worker's core
 transformers.logging.disable_progress_bar()
+gc.set_threshold(50_000)  # as the command does
+
+MARKERS = [
+    "slow: more cases of a check that `make test` already has (make test-slow)",
+    "slow_except(*ids): every case is slow but those whose id matches one of these globs",
+    "not_pinned: left out of `make test-pinned`",
+]
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    named, found = set(), set()
+    for item in items:
+        if marker := item.get_closest_marker("slow_except"):
+            globs = {(item.originalname, glob) for glob in marker.args}
+            matching = {pair for pair in globs if fnmatchcase(item.callspec.id, pair[1])}
+            named |= globs
+            found |= matching
+            if not matching:
+                item.add_marker("slow")
+    # Renaming a case must not silently take its check out of `make test`.
+    if named != found and not any("::" in argument for argument in config.args):
+        raise pytest.UsageError(f"slow_except names no such case: {sorted(named - found)}")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection would walk all of torch and transformers, again and again
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or Python spends seconds on that walk as it exits
 
 
 @dataclass(frozen=True)
@@ -35,6 +76,14 @@ def _not_the_users_cache(tmp_path_factory):
     """For the fixtures that outlive a test. Each test then gets a cache of its own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell. The tests that start real processes still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # a closed descriptor is still an error
         yield
 
 
@@ -130,6 +179,12 @@ class DoubledMachine:
 @pytest.fixture
 def doubles(tmp_path_factory, monkeypatch, no_trtllm):
     return DoubledMachine(tmp_path_factory.mktemp("machine"), monkeypatch)
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Saves the import of torch wherever the runtime's process is not what is tested."""
+    monkeypatch.setattr("llmconv.validate.subjects.launch.run_logged", run_forked)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_the_released_functions_and_flags_still_work(part, describe):
     assert surface.newly_required(RELEASED[part], describe()) == []
 
 
-def test_the_released_json_keys_and_exit_codes_still_hold(cli, doubles):
+def test_the_released_json_keys_and_exit_codes_still_hold(cli, doubles, forked):
     assert surface.broken_promises(RELEASED["json"], surface.json_surface(cli)) == {}
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.forked import run_forked
 from support.models import edit_json, edited_tensors, make_adapter, make_model, read_json
 from support.processes import is_running, needs_mpi, wait_for
 
@@ -13,14 +12,11 @@ import llmconv
 from llmconv.trtllm.process import run_logged
 from llmconv.validate.subjects import launch
 
-
-@pytest.fixture(autouse=True)
-def _forked(monkeypatch):
-    monkeypatch.setattr(launch, "run_logged", run_forked)
+pytestmark = pytest.mark.usefixtures("forked")
 
 
 @pytest.fixture
-def real_processes(_forked, monkeypatch):
+def real_processes(forked, monkeypatch):
     monkeypatch.setattr(launch, "run_logged", run_logged)
 
 

@@ -147,7 +147,7 @@ def test_a_long_prompt_is_routed_alike_in_parts(near_ties):
         assert llmconv.validate(model_dir=near_ties, prompts="long.jsonl", **subject).verified
 
 
-def test_an_engine_routes_for_itself(doubles):
+def test_an_engine_routes_for_itself(doubles, forked):
     base = make_model(Path("base"), "mixtral", hidden_size=128)
     llmconv.convert(model_dir=base, dtype="float16")
     llmconv.build(gather_context_logits=True)

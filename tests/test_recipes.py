@@ -72,7 +72,7 @@ def test_a_mismatch_stops_the_run_and_is_never_skipped(cli, doubles):
     assert not doubles.calls("build")
 
 
-def test_a_failed_run_resumes_and_ends_with_one_table(cli, doubles):
+def test_a_failed_run_resumes_and_ends_with_one_table(cli, doubles, forked):
     doubles.set(build="fails")
     cli("run", PATH, code=4)
     doubles.set(build="")
@@ -198,7 +198,7 @@ def test_a_recipe_can_name_a_golden_file(base, adapter):
     assert llmconv.run(PATH, until="validate").failed
 
 
-def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles):
+def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles, forked):
     calls = []
 
     def count(name):
@@ -221,6 +221,6 @@ def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles):
     assert calls == steps
 
 
-def test_both_validations_share_one_recording(cli, doubles):
+def test_both_validations_share_one_recording(cli, doubles, forked):
     said = cli("run", PATH).err
     assert (said.count("reference: greedy tokens"), said.count("reused from the cache")) == (1, 1)
