@@ -16,6 +16,7 @@ from support.processes import TESTS
 from threadpoolctl import threadpool_limits
 
 from llmconv.cli.main import invoke
+from llmconv.validate.subjects import launch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,7 +28,7 @@ gc.set_threshold(50_000)  # as the command does
 MARKERS = [
     "slow: more cases of a check that `make test` already has (make test-slow)",
     "slow_except(*ids): every case is slow but those whose id matches one of these globs",
-    "not_pinned: left out of `make test-pinned`",
+    "any_libraries: cannot depend on transformers, PEFT, numpy or the Hub client",
 ]
 
 
@@ -184,7 +185,7 @@ def doubles(tmp_path_factory, monkeypatch, no_trtllm):
 @pytest.fixture
 def forked(monkeypatch):
     """Saves the import of torch wherever the runtime's process is not what is tested."""
-    monkeypatch.setattr("llmconv.validate.subjects.launch.run_logged", run_forked)
+    monkeypatch.setattr(launch, "run_logged", run_forked)
 
 
 @pytest.fixture
