@@ -8,13 +8,21 @@ HAS_TRTLLM := $(shell $(PYTHON) -c "from importlib.util import find_spec; print(
 VENV_FLAGS := $(if $(HAS_TRTLLM),--system-site-packages)
 CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
 
-.PHONY: test test-pinned test-hub test-gpu lint demo bench setup setup-pinned
+# Each worker starts with whole files, so few of a module's fixtures are made twice.
+WORKERS := -n 2 --dist worksteal
+OFFLINE := not gpu and not hub
 
-test: setup
-	$(BIN)/pytest -q -n 2 $(ARGS)
+.PHONY: test test-slow test-pinned test-hub test-gpu lint demo bench bytecode setup setup-pinned
 
-test-pinned: setup setup-pinned
-	LLMCONV_OTHER_PYTHON="$(abspath $(BIN))/python" $(PINNED)/bin/pytest -q -n 2 $(ARGS)
+test: bytecode
+	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and not slow' $(ARGS)
+
+test-slow: bytecode
+	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and slow' $(ARGS)
+
+test-pinned: bytecode setup-pinned
+	LLMCONV_OTHER_PYTHON="$(abspath $(BIN))/python" \
+		$(PINNED)/bin/pytest -q $(WORKERS) -m '$(OFFLINE) and not any_libraries' $(ARGS)
 
 test-hub: setup
 	$(BIN)/pytest -m hub $(ARGS)
@@ -39,6 +47,10 @@ out/demo/adapter/adapter_config.json: demo/train_adapter.py | setup
 bench: setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/validation.py $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of hundreds of processes would compile llmconv anew.
+bytecode: setup
+	$(BIN)/python -m compileall -q src
 
 setup: $(VENV)/.installed
 setup-pinned: $(PINNED)/.installed

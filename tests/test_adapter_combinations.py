@@ -89,6 +89,7 @@ def assert_merges_like(live):
     assert (logits(load(merged)) - logits(live)).abs().max() < 1e-4
 
 
+@pytest.mark.slow_except(*map(str, range(12)))
 @pytest.mark.parametrize("seed", range(46))
 def test_a_drawn_adapter_computes_what_live_peft_does(seed):
     chance, family = random.Random(seed), list(MODELS)[seed % len(MODELS)]

@@ -18,6 +18,8 @@ from support.processes import LLMCONV, SHARED, is_running, needs_shared, run, st
 import llmconv
 from llmconv.build.flags import KNOWN_IN_1_2
 
+pytestmark = pytest.mark.any_libraries  # build reads only configs, headers and the machine
+
 _checkpoint = converted_once(tp_size=2)
 
 

@@ -15,6 +15,8 @@ import llmconv
 from llmconv.build.toolchain import check_machine
 from llmconv.trtllm.machine import visible_gpus
 
+pytestmark = pytest.mark.any_libraries  # build reads only configs, headers and the machine
+
 _checkpoint = converted_once()
 
 

@@ -61,6 +61,7 @@ def our_spec(values):
     return replace(describe(values, "config"), head_evidence="")
 
 
+@pytest.mark.slow_except("falcon", "gemma2", "gpt2", "llama", "mixtral")
 @pytest.mark.parametrize("family", MODEL_TYPES)
 def test_no_option_that_transformers_honours_is_ignored(family):
     saved = read_json(make_model(Path("model"), family) / "config.json")

@@ -107,6 +107,7 @@ def test_an_adapter_leaves_the_bounds_as_tight(base, adapter):
         assert bounds[1][name] < 2 * bounds[0][name]
 
 
+@pytest.mark.slow_except("stored0-*-0.01", "*-dora-0.1")
 @pytest.mark.parametrize("strength", [0.01, 0.1])
 @pytest.mark.parametrize(
     ("stored", "loaded", "how"),

@@ -27,6 +27,7 @@ FAR = {"max_position_embeddings": 131072}
 SLOW = LLAMA3 | {"factor": 32.0, "original_max_position_embeddings": 8192}
 
 
+@pytest.mark.slow_except("*-Wrong length", "*-Wrong rotary base", "qwen2-*")
 @pytest.mark.parametrize(
     ("family", "settings", "changes", "cause"),
     [
@@ -158,6 +159,7 @@ def with_the_bases_files(folder):
 TOKENIZER, TEMPLATE, STOPS = "tokenizer_differences", "wrong_chat_template", "wrong_stop_ids"
 
 
+@pytest.mark.slow_except("*-checks0", "with_the_bases_files-*", "swap_two_ids-*")
 @pytest.mark.parametrize(
     ("change", "checks"),
     [

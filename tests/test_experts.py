@@ -47,6 +47,7 @@ def assert_merges_and_validates(live, **layout):
     assert "adapter is missing" in validate(adapter_dir="lora", checkpoint_dir="bare").causes[0]
 
 
+@pytest.mark.slow_except("mixtral")
 @needs_stacks
 @pytest.mark.parametrize("family", MIXTURES)
 def test_stacks_on_disk_give_the_same_checkpoint(family):
@@ -62,12 +63,14 @@ def test_stacks_on_disk_give_the_same_checkpoint(family):
     assert validate(model_dir="apart", merged_dir="stacked").verified
 
 
+@pytest.mark.slow_except("qwen3_moe")
 @pytest.mark.parametrize("family", MIXTURES)
 def test_all_linear_in_the_form_of_the_installed_peft(family):
     live = make_adapter(Path("lora"), make_model(Path("base"), family), strength=0.05)
     assert_merges_and_validates(live, tp_size=2, moe_ep_size=2)
 
 
+@pytest.mark.slow_except("settings2-square")
 @needs_stacks
 @pytest.mark.parametrize("width", [48, 32], ids=["oblong", "square"])
 @pytest.mark.parametrize(
@@ -84,6 +87,7 @@ def test_a_pair_for_a_whole_stack(settings, width):
     assert_merges_and_validates(make_adapter(Path("lora"), base, config, strength=0.05))
 
 
+@pytest.mark.slow_except("square")
 @pytest.mark.skipif(NEW_TRANSFORMERS, reason="the order of PEFT 0.18, on Granite's own stacks")
 @pytest.mark.parametrize("width", [48, 32], ids=["oblong", "square"])
 def test_a_pair_in_the_earlier_order(width):
@@ -94,6 +98,7 @@ def test_a_pair_in_the_earlier_order(width):
     assert_merges_and_validates(make_adapter(Path("lora"), base, config, strength=0.05))
 
 
+@pytest.mark.slow_except("mixtral-*")
 @pytest.mark.parametrize(
     ("family", "targets"),
     [

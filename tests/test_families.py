@@ -62,6 +62,7 @@ def execute(folder, ids, prompt_length):
     return found[:, : config.vocab_size]
 
 
+@pytest.mark.slow_except(*map(str, range(len(FAMILIES))))
 @pytest.mark.parametrize("seed", range(3 * len(FAMILIES)))
 def test_a_random_model_at_a_random_layout_agrees_with_transformers(tmp_path, seed):
     """Against from_pretrained itself, so that nothing of validate's reference is trusted."""
@@ -158,6 +159,7 @@ def test_an_omitted_key_gets_transformers_default(family):
     assert has_class_for(family), "name it in its class under trtllm/classes/"
 
 
+@pytest.mark.slow_except("mistral", "qwen3")
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "phi3", "gpt_neo"])
 def test_a_family_that_forgets_its_window_does_not_verify(tmp_path, monkeypatch, family):
     """The window is too long for a prompt to pass it, so only the reference's facts can tell."""

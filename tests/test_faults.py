@@ -107,6 +107,7 @@ def caught(models, family, layer, part, cause):
     assert_cause(result, cause)
 
 
+@pytest.mark.slow_except("*-bfloat16")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("fault", IN_TENSORS)
 def test_a_fault_in_the_tensors(models, fault, dtype):
@@ -192,6 +193,7 @@ def tuned(request, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow_except("near the rounding noise-*")
 @pytest.mark.parametrize("subject", ["checkpoint_dir", "merged_dir"])
 @pytest.mark.parametrize(
     ("scales", "layer", "cause"),

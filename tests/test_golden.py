@@ -47,6 +47,7 @@ def test_a_golden_file_is_small(tmp_path):
     assert llmconv.golden(adapter_dir="lora", output="golden").total_bytes < 1e6
 
 
+@pytest.mark.slow
 def test_a_golden_file_stays_small_with_a_large_vocabulary(tmp_path):
     model = make_model(tmp_path / "model", hidden_size=16, vocab_size=128256)
     assert llmconv.golden(model_dir=model, output="golden").total_bytes < 5e6

@@ -106,6 +106,7 @@ def test_ids_give_the_same_output_and_fetch_only_what_is_needed(hub, base, adapt
     assert "cached copy" in offline.stderr
 
 
+@pytest.mark.slow
 def test_each_hub_adapter_keeps_its_own_revision(hub, base, adapter):
     make_adapter(Path("second"), base, seed=5)
     hub.repos["second"] = Path("second").absolute()
@@ -128,6 +129,7 @@ def test_headers_are_read_without_downloading_weights(hub):
     assert hub.downloads == ["config.json"]
 
 
+@pytest.mark.slow_except("*-hf auth login", "*-check the network")
 @pytest.mark.parametrize(
     ("words", "settings", "code", "said"),
     [
@@ -159,6 +161,7 @@ def test_a_token_without_permission_is_named(hub):
     assert (ran.returncode, "fine-grained token" in ran.stderr) == (2, True), ran.stderr
 
 
+@pytest.mark.slow
 def test_the_revision_that_unsloth_wrote_is_ignored(hub, adapter):
     for revision, code in (("unsloth", 0), ("gone", 2)):
         edit_json(

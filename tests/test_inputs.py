@@ -118,6 +118,7 @@ def clean(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow_except("sharded_pickles", "without_prefix", "windows_text")
 @pytest.mark.parametrize(
     "untidy",
     [

@@ -100,6 +100,9 @@ FORMS = [
 ]
 
 
+@pytest.mark.slow_except(
+    "plain", "dora", "conv1d", "tied head", "tokens", "resized saved", "ia3", "adalora"
+)
 @pytest.mark.parametrize(("config", "model", "tied", "vocab_size"), FORMS)
 def test_the_merge_computes_what_live_peft_does(tmp_path, config, model, tied, vocab_size):
     base = make_model(tmp_path / "base", **model)
@@ -170,6 +173,7 @@ def test_several_adapters_apply_in_order(tmp_path, base, adapter):
     assert swapped.verdict == "mismatch"
 
 
+@pytest.mark.slow_except("*-float16")
 @pytest.mark.parametrize(
     ("model", "dtype"),
     [

@@ -96,6 +96,7 @@ def restored(path):
     path.write_bytes(before)
 
 
+@pytest.mark.slow_except("granitemoe-*", "gpt2-*", "mistral-*", "phi3-*")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_fault_is_missed_and_no_right_subject_fails(tmp_path, family, seed):

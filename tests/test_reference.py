@@ -34,6 +34,7 @@ def assert_is_the_live_model(golden, live):
         assert tuple(expected[first : first + 16].argmax(-1)) == prompt.continuation
 
 
+@pytest.mark.slow_except("mistral")
 @pytest.mark.parametrize("family", ["mistral", "falcon", "gpt2", "gpt_neox", "opt"])
 def test_blocks_of_rows_and_runs_of_tokens_change_nothing(tmp_path, monkeypatch, family):
     """Against from_pretrained with live PEFT, with limits so small that everything is split."""

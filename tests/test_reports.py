@@ -136,6 +136,7 @@ def verdicts():
     }
 
 
+@pytest.mark.slow_except("words0-*", "*-3", "*-4")
 @pytest.mark.parametrize(
     ("words", "code"),
     [

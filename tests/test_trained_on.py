@@ -45,6 +45,7 @@ def test_the_round_trip_has_bitsandbytes_bits(shape, double):
     assert np.array_equal(ours, theirs)
 
 
+@pytest.mark.slow_except("llama-*", "gpt2-*", "falcon-*")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "model",
@@ -102,6 +103,7 @@ def test_one_pass_gives_the_bytes_of_two_and_next_commands_keep_the_flag(base, a
         assert "--trained-on nf4-double" in result.next_command
 
 
+@pytest.mark.slow_except("*gpt2*-nf4")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "model", [{"hidden_size": 72, "intermediate_size": 4002}, {"family": "gpt2"}], ids=str

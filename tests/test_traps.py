@@ -98,6 +98,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.slow_except("1 *", "3 neo windows", "11 *", "12 yarn", "21 *", "34 *")
 @pytest.mark.parametrize("case", RIGHT)
 def test_traps_and_variants_convert_rightly(tmp_path, case):
     family, settings, options = RIGHT[case]

@@ -44,6 +44,8 @@ def is_whole(folder):
     return {*read_json(folder / "llmconv.json")["files"], "llmconv.json"} == set(os.listdir(folder))
 
 
+@pytest.mark.any_libraries
+@pytest.mark.slow_except("*-convert")
 @pytest.mark.parametrize("words", [CONVERT, MERGE], ids=["convert", "merge"])
 @pytest.mark.parametrize(
     ("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)]
@@ -60,6 +62,7 @@ def test_an_interrupted_run_leaves_the_old_output(cli, old, words, stop, code):
     assert contents(OUTPUT) != old
 
 
+@pytest.mark.any_libraries
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_kill_between_the_renames_loses_nothing(cli, old, step):
     assert run(*STALLING, step, *CONVERT, "--force").returncode == 137
@@ -67,6 +70,7 @@ def test_a_kill_between_the_renames_loses_nothing(cli, old, step):
     assert contents(OUTPUT) == old
 
 
+@pytest.mark.any_libraries
 def test_two_runs_aimed_at_one_output(cli, base):
     first = stalled(*CONVERT)
     assert "another llmconv is writing" in cli(*CONVERT, "--force", code=2).err
@@ -148,6 +152,8 @@ def test_an_output_on_another_file_system(old):
         assert contents(Path(folder)) == old
 
 
+@pytest.mark.any_libraries
+@pytest.mark.slow_except("2")
 @pytest.mark.parametrize("step", [1, 2, 3, 4])
 def test_a_folder_that_cannot_be_renamed_recovers_from_a_kill_at_any_step(old, tmp_path, step):
     """The working directory is staged inside itself, as a mount point is."""
@@ -169,6 +175,8 @@ def with_mount(mount, then):
     return run(*unshare, "sh", "-c", f"{mount} && {then}", "sh", *LLMCONV, *CONVERT[:3])
 
 
+@pytest.mark.any_libraries
+@pytest.mark.slow_except("*--bind*")
 @pytest.mark.parametrize("mount", ["mount -t tmpfs none volume", "mount --bind volume volume"])
 def test_an_empty_mount_point(old, mount):
     twice = '"$@" --output-dir volume && "$@" --output-dir volume --tp-size 2 --force'
@@ -178,6 +186,7 @@ def test_an_empty_mount_point(old, mount):
     assert contents(Path("copy")) == old
 
 
+@pytest.mark.any_libraries
 @pytest.mark.parametrize(
     ("options", "code", "said"),
     [("ro", 2, "Read-only file system"), ("size=64k", 3, "not enough disk space")],
@@ -190,6 +199,7 @@ def test_a_real_read_only_or_small_disk(base, options, code, said):
     assert (ran.returncode, said in ran.stderr, ran.stdout) == (code, True, "")
 
 
+@pytest.mark.slow_except("3")
 @needs_mpi
 @pytest.mark.parametrize("processes", [3, 5])
 def test_mpi_writes_the_bytes_of_one_process(base, adapter, processes):
@@ -212,6 +222,7 @@ def test_mpi_writes_the_bytes_of_one_process(base, adapter, processes):
     assert is_whole(OUTPUT)
 
 
+@pytest.mark.slow_except("second fails")
 @needs_mpi
 @pytest.mark.parametrize("fault", ["second fails", "second dies"])
 def test_if_one_mpi_process_fails_nothing_is_published(old, fault):

@@ -50,6 +50,7 @@ def merged_logits():
     return logits(load(merged))
 
 
+@pytest.mark.slow_except("FSDP")
 @pytest.mark.parametrize("wrapper", WRAPPED)
 def test_wrapped_keys_give_the_same_folder(base, adapter, wrapper):
     plain = llmconv.merge(model_dir=base, adapter_dir=adapter, output_dir="plain").output_dir
@@ -105,6 +106,7 @@ def multimodal(family):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
+@pytest.mark.slow_except("gemma3")
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "llava"])
 def test_a_multimodal_model_merges_and_validates(cli, refused, family):
     multimodal(family).save_pretrained("base")
