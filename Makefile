@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PINNED := .venv-pinned
+MODELOPT := .venv-modelopt
+ADAPTER := out/demo/adapter/adapter_config.json
 
 # Beside an installed TensorRT-LLM, use it and the versions that it came with.
 HAS_TRTLLM := $(shell $(PYTHON) -c "from importlib.util import find_spec; print('yes' if find_spec('tensorrt_llm') else '')")
@@ -10,9 +12,10 @@ CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
 
 # Each worker starts with whole files, so few of a module's fixtures are made twice.
 WORKERS := -n 2 --dist worksteal
-OFFLINE := not gpu and not hub
+OFFLINE := not gpu and not hub and not server
 
-.PHONY: test test-slow test-pinned test-hub test-gpu lint demo bench bytecode setup setup-pinned
+.PHONY: test test-slow test-pinned test-hub test-server test-gpu lint demo
+.PHONY: bench bench-server bytecode setup setup-pinned
 
 test: bytecode
 	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and not slow' $(ARGS)
@@ -27,6 +30,9 @@ test-pinned: bytecode setup-pinned
 test-hub: setup
 	$(BIN)/pytest -m hub $(ARGS)
 
+test-server: setup $(ADAPTER)
+	VENV=$(VENV) .ci/test-server $(ARGS)
+
 test-gpu: setup
 	$(BIN)/pytest -m gpu tests/test_gpu.py $(ARGS)
 
@@ -36,17 +42,23 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: setup out/demo/adapter/adapter_config.json
+demo: setup $(ADAPTER)
 	$(BIN)/llmconv run recipes/demo.yaml --until merge > /dev/null
 	$(BIN)/python demo/show_answers.py out/demo/merged
 	$(BIN)/llmconv run recipes/demo.yaml
+	$(BIN)/llmconv compare --adapter-dir $(dir $(ADAPTER))
 
-out/demo/adapter/adapter_config.json: demo/train_adapter.py | setup
+$(ADAPTER): demo/train_adapter.py | setup
 	$(BIN)/python demo/train_adapter.py $(@D)
 
-bench: setup
+bench: setup $(MODELOPT)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/validation.py $(ARGS)
+	$(BIN)/python benchmarks/lora.py $(ARGS)
+	$(BIN)/python benchmarks/quantization.py --modelopt-python $(MODELOPT)/bin/python $(ARGS)
+
+bench-server: test-server
+	PATH="$$PATH:$(CURDIR)/out/llama.cpp/bin" $(BIN)/python benchmarks/server.py
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of hundreds of processes would compile llmconv anew.
 bytecode: setup
@@ -63,4 +75,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(PINNED)/.installed: pyproject.toml constraints-trtllm.txt
 	$(PYTHON) -m venv $(PINNED)
 	$(PINNED)/bin/python -m pip install --quiet -c constraints-trtllm.txt --editable '.[dev,mpi]'
+	touch $@
+
+# NVIDIA's quantizer, which the benchmark compares with, needs an older transformers.
+$(MODELOPT)/.installed:
+	$(PYTHON) -m venv $(MODELOPT)
+	$(MODELOPT)/bin/python -m pip install --quiet \
+		torch==2.13.0 transformers==4.57.3 accelerate nvidia-modelopt==0.37.0
 	touch $@
