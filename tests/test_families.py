@@ -139,7 +139,10 @@ def test_both_rope_spellings_give_the_same_checkpoint(tmp_path, family, old, new
     )
     for spelling in ({}, old, {"rope_parameters": new}):
         edit_json(model / "config.json", *every_key, **spelling)
-        outputs.append(contents(llmconv.convert(model_dir=model, force=True).output_dir))
+        checkpoint = llmconv.convert(model_dir=model).output_dir
+        (checkpoint / "tokenizer/config.json").unlink()  # the source's own, in its own spelling
+        outputs.append(contents(checkpoint))
+        shutil.rmtree(checkpoint)
     assert outputs[0] != outputs[1] == outputs[2]
 
 

@@ -36,9 +36,9 @@ def test_llama_70b_is_told_the_valid_sizes(refused):
         ("llama", ["--tp-size", 0], "above zero"),
         ("llama", ["--embedding-sharding-dim", 2], "one of 0, 1"),
         ("llama", ["--dtype", "int8"], "bfloat16, float16, float32"),
-        ("llama", ["--use_weight_only"], "not supported yet"),
-        ("llama", ["--smoothquant=0.5"], "not supported yet"),
-        ("llama", ["--int8_kv_cache"], "not supported yet"),
+        ("llama", ["--use_weight_only"], "shapes do not suit int8"),
+        ("llama", ["--smoothquant=0.5"], "nearest is --quantize fp8"),
+        ("llama", ["--int8_kv_cache"], "nearest is --kv-cache-dtype fp8"),
     ],
 )
 def test_impossible_requests(refused, tmp_path, family, flags, said):

@@ -111,7 +111,7 @@ def test_reports_say_what_was_checked_and_when(cli, base, adapter):
     assert len(answer["found"].split()) == 16
     assert result["version"] == llmconv.__version__
     wanted = [str(base), str(adapter), result["created"][:10], result["version"], "v1 is ignored"]
-    wanted += ["mean KL divergence", "the subject has no generation config"]
+    wanted += ["mean KL divergence", "the subject has no tokenizer"]
     wanted.append(next(word for word in answer["found"].split() if word[0] == "w"))
     for name in REPORTS:
         report = html.unescape(Path(name).read_text())

@@ -41,7 +41,9 @@ def finish(process):
 
 
 def is_whole(folder):
-    return {*read_json(folder / "llmconv.json")["files"], "llmconv.json"} == set(os.listdir(folder))
+    files = [*map(Path, read_json(folder / "llmconv.json")["files"]), Path("llmconv.json")]
+    expected = {*files, *(parent for file in files for parent in file.parents[:-1])}
+    return expected == {path.relative_to(folder) for path in folder.rglob("*")}
 
 
 @pytest.mark.any_libraries
@@ -158,9 +160,10 @@ def test_an_output_on_another_file_system(old):
 def test_a_folder_that_cannot_be_renamed_recovers_from_a_kill_at_any_step(old, tmp_path, step):
     """The working directory is staged inside itself, as a mount point is."""
     words = ["convert", "--model-dir", tmp_path / "base", "--output-dir", "."]
+    before = set(os.listdir(OUTPUT))
     assert run(*STALLING, step, *words, "--force", cwd=OUTPUT).returncode == 137
     visible = {name for name in os.listdir(OUTPUT) if not name.startswith(".")}
-    assert "llmconv.json" not in visible or visible == {*old, "llmconv.json"}
+    assert "llmconv.json" not in visible or visible == before
     assert run(*LLMCONV, *words, "--force", cwd=OUTPUT).returncode == 0
     assert is_whole(OUTPUT)
     assert not (OUTPUT / "rank1.safetensors").exists()
