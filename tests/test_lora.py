@@ -99,6 +99,7 @@ def test_an_exported_adapter_verifies_and_a_raw_one_only_if_it_is_read_rightly(m
     }
 
 
+@pytest.mark.slow_except("DoRA", "a saved norm")
 @pytest.mark.parametrize("form", UNSERVABLE)
 def test_what_must_be_merged_is_refused_and_is_a_mismatch_raw(made, cli, refused, form):
     settings, cause = UNSERVABLE[form]
@@ -118,6 +119,7 @@ def test_kv_heads_are_repeated_for_more_ranks_than_there_are_heads(made, refused
     assert "exported from" in refused("merge", "--adapter-dir", folder)
 
 
+@pytest.mark.slow_except("qwen3-settings0-*")
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [

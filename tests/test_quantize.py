@@ -80,6 +80,7 @@ def test_the_simulation_matches_nvidias_logits(case, refused):
     assert (found - stored["logits"].view(found.shape)).abs().max() < spec["tolerance"]
 
 
+@pytest.mark.slow_except("falcon", "gemma2", "gpt2", "llama")
 @pytest.mark.parametrize("family", DENSE)
 def test_every_dense_family_is_quantized_faithfully(tmp_path, family):
     """The schemes and layouts take turns. So do adapters, and the two kinds of reference."""
@@ -166,6 +167,7 @@ def test_the_result_is_deterministic_and_hardly_depends_on_the_batches(model, mo
     assert same.float().mean() > 0.99
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_mpi_writes_the_same_codes(model):
     one = convert(model, "one", quantize="fp8", tp_size=2)
@@ -300,6 +302,7 @@ def test_compare_says_why_a_scheme_does_not_fit(cli, base):
     assert "no int4: mlp.fc is [96, 128]" in out
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3"])
 def test_a_merged_folder_in_fp8(cli, refused, tmp_path, family):
     model = make_quantizable(tmp_path / "base", family)

@@ -107,6 +107,7 @@ def test_honest_loss_is_faithful_and_has_a_budget(made, validate, scheme, refere
     assert "faithful, but costs too much" in result.summary
 
 
+@pytest.mark.slow_except("*-live", "swapped nibbles-golden")
 @pytest.mark.parametrize("reference", ["live", "golden"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_a_mismatch_that_names_its_layer(made, validate, fault, reference):

@@ -152,4 +152,5 @@ def edited_tensors(path):
 def contents(folder):
     """Every file but the manifest, which has a time and paths in it."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.name: path.read_bytes() for path in files if path.name != "llmconv.json"}
+    kept = (path for path in files if path.name != "llmconv.json")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in kept}

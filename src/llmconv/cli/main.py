@@ -89,4 +89,5 @@ def main() -> None:
     code = invoke(sys.argv[1:])
     if code == _INTERRUPTED:
         print("interrupted", file=sys.stderr)
+    gc.freeze()  # or Python walks all of torch and transformers as it exits, for seconds
     sys.exit(code)
