@@ -57,7 +57,7 @@ bench: setup $(MODELOPT)/.installed
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 	$(BIN)/python benchmarks/quantization.py --modelopt-python $(MODELOPT)/bin/python $(ARGS)
 
-bench-server: test-server
+bench-server: test-server  # after make demo
 	PATH="$$PATH:$(CURDIR)/out/llama.cpp/bin" $(BIN)/python benchmarks/server.py
 
 # Where PYTHONDONTWRITEBYTECODE is set, each of hundreds of processes would compile llmconv anew.

@@ -9,6 +9,7 @@ import torch
 from support import surface
 from support.models import edited_tensors, make_adapter, make_model, read_json
 from support.processes import TESTS
+from support.quantized import make_quantizable
 
 import llmconv
 from llmconv.files.folders import local_folder
@@ -29,7 +30,7 @@ def make_sample_model(family="mistral", **settings):
                 tensors[name].copy_(torch.from_numpy(chance.normal(0, 0.3, tensors[name].shape)))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", ["1", "2", "2-lengths"])
 def test_a_golden_file(version):
     make_sample_model()
     for adapter, verdict in (("lora", "verified"), (None, "mismatch")):
@@ -38,11 +39,12 @@ def test_a_golden_file(version):
             golden=SAMPLES / f"golden-{version}.safetensors", checkpoint_dir="trt_ckpt"
         )
         assert result.verdict == verdict
-        assert any("format 1" in note for note in result.notes) is (version == 1)
+        assert any("format 1" in note for note in result.notes) is (version == "1")
 
 
-def test_a_manifest_of_format_1():
-    shutil.copy(SAMPLES / "manifest-1.json", "llmconv.json")
+@pytest.mark.parametrize("sample", ["manifest-1.json", "manifest-1-fp8.json"])
+def test_a_manifest_of_format_1(sample):
+    shutil.copy(SAMPLES / sample, "llmconv.json")
     manifest = read_manifest(local_folder("."))
     assert manifest.model_dump(exclude_none=True) == read_json(Path("llmconv.json"))
 
@@ -52,19 +54,27 @@ def test_a_recipe_of_format_1(base, adapter):
     assert [stage.verdict for stage in result.stages] == ["planned"] * 5
 
 
-RELEASED = read_json(SAMPLES / "surface-1.json")
+def test_a_recipe_that_quantizes_and_serves_adapters():
+    make_adapter(Path("alice"), make_quantizable(Path("base").absolute()))
+    result = llmconv.run(shutil.copy(SAMPLES / "recipe-1-served.yaml", "."), dry_run=True)
+    assert [(each.name, each.stages[0].verdict) for each in result.adapters] == [
+        ("alice", "planned")
+    ]
 
 
 @pytest.mark.parametrize(
     ("part", "describe"), [("python", surface.python_surface), ("flags", surface.flag_surface)]
 )
-def test_the_released_functions_and_flags_still_work(part, describe):
-    assert surface.broken_promises(RELEASED[part], describe()) == {}
-    assert surface.newly_required(RELEASED[part], describe()) == []
+@pytest.mark.parametrize("release", [1, 2])
+def test_the_released_functions_and_flags_still_work(part, describe, release):
+    released = read_json(SAMPLES / f"surface-{release}.json")[part]
+    assert surface.broken_promises(released, describe()) == {}
+    assert surface.newly_required(released, describe()) == []
 
 
 def test_the_released_json_keys_and_exit_codes_still_hold(cli, doubles, forked):
-    assert surface.broken_promises(RELEASED["json"], surface.json_surface(cli)) == {}
+    released = read_json(SAMPLES / "surface-1.json")["json"]
+    assert surface.broken_promises(released, surface.json_surface(cli)) == {}
 
 
 def test_a_change_of_the_surface_is_noticed():

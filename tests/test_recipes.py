@@ -157,6 +157,7 @@ SHIPPED = {
     "falcon-7b-qlora": ("falcon-7b", 14.4),
     "falcon-40b": ("falcon-40b", 84.7),
     "llama-3-70b": ("llama-3-70b", 155.8),
+    "llama-3-70b-fp8": ("llama-3-70b", 74.8),  # 68.5 of codes, the head and two embeddings
     "phi-3-mini": ("phi-3-mini", 7.6),
     "gemma-2-9b": ("gemma-2-9b", 20.3),
     "qwen3-30b-a3b": ("qwen3-30b-a3b", 61.8),
