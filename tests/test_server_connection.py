@@ -1,0 +1,203 @@
+"""validate --url on servers that are down, slow or odd, and its care of the key."""
+
+import json
+import re
+import socket
+import threading
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support.mock_server import serving
+from support.server_world import make_world
+
+import llmconv
+from llmconv.validate.server import transport
+from llmconv.validate.server.address import api_key, parse_address
+
+KEY = "sk-0123456789abcdef"
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    return make_world(tmp_path_factory.mktemp("server"))
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that llmconv would have slept."""
+    slept = []
+    monkeypatch.setattr(transport, "sleep", slept.append)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    return slept
+
+
+@pytest.fixture
+def fails(world, cli):
+    """Runs the command against a mock. Returns its error, and the mock."""
+
+    def run(intercept, *words, code=4):
+        mock = world.mock(intercept=intercept)
+        with serving(mock) as url:
+            message = cli("validate", "--golden", world.golden, "--url", url, *words, code=code).err
+        assert "\n  fix " in message
+        return message, mock
+
+    return run
+
+
+def test_the_command_and_its_reports(world, cli, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
+    name = f"<script>\x1b[31m[a](b) {KEY}"
+    mock = world.mock(logits=world.base, adapters={name: world.tuned})
+    reports = [word for kind in ("json", "xml", "md", "html") for word in ("--report", f"r.{kind}")]
+    with serving(mock) as url:
+        words = ["validate", "--golden", world.golden, "--url", f"{url}/v1/", *reports]
+        ran = cli(*words, "--served-model", name)
+        assert f"server verified at {url}, by its log-probabilities" in ran.out
+        texts = {path.suffix: path.read_text() for path in Path().glob("r.*")}
+        assert json.loads(texts[".json"])["url"] == url
+        assert ElementTree.fromstring(texts[".xml"]).get("failures") == "0"
+        assert "<script>" not in texts[".html"] + texts[".md"]
+        assert not re.search(f"{KEY}|\x1b", "".join([*texts.values(), ran.out, ran.err]))
+        assert {headers["Authorization"] for _, headers, _ in mock.requests} == {f"Bearer {KEY}"}
+
+        assert "bare base" in cli(*words, "--served-model", "tuned", code=1).out
+        assert "has several models" in cli(*words, code=2).err
+        assert "has no model named lora" in cli(*words, "--served-model", "lora", code=2).err
+    assert json.loads(Path("r.json").read_text())["verdict"] == "error"
+
+
+def test_a_server_that_lists_no_models_needs_a_name(world, fails):
+    def unlisted(route, *_):
+        return (404, b"", {}) if route == "/v1/models" else None
+
+    assert "--served-model" in fails(unlisted)[0]
+    assert world.check(intercept=unlisted, options={"served_model": "tuned"}).verified
+
+
+def test_a_server_that_is_down(world, cli, pauses):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        message = cli("validate", "--model-dir", world.folder / "base", "--url", url, code=4).err
+    assert "does not answer" in message
+    assert "Connection refused" in message
+    assert "reference:" not in message
+    assert pauses == [*transport.RETRY_PAUSES]
+
+
+def test_a_server_that_is_still_loading(fails, pauses):
+    loading = (503, {"error": {"message": "Loading model"}}, {"Retry-After": 86400})
+    message, mock = fails(lambda *_: loading)
+    assert "is still loading" in message
+    assert "HTTP 503: Loading model" in message
+    assert pauses == [transport.LONGEST_PAUSE] * (len(mock.requests) - 1) != []
+
+
+def test_passing_trouble_is_retried(world):
+    troubles = [(429, b"", {}), (None, b"", {}), (502, b"", {})]
+
+    def at_first(route, *_):
+        return troubles.pop() if troubles and route == "/v1/completions" else None
+
+    assert world.check(intercept=at_first).verified
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "expected"),
+    [
+        (400, {"message": "no\x1b[2J\nverified"}, "HTTP 400: no\\x1b[2J\\nverified"),
+        (404, {"detail": "Not Found"}, "needs /v1/completions"),
+        (500, b"x" * 100_000, "HTTP 500: xxx"),
+        (200, b"<html>Sign in</html>", "is not what an OpenAI-compatible server sends"),
+        (200, b"[" * 100_000, "is not what"),
+        (200, b" " * (transport.MOST_BYTES + 1), "more than 8.0 MB"),
+        (200, {"choices": []}, "choices: List should have at least 1 item"),
+        (200, {"choices": [{"token_ids": [10**30]}]}, "token_ids"),
+        (200, {"choices": [{"logprobs": {"token_logprobs": ["-1"]}}]}, "token_logprobs"),
+    ],
+    ids=range(9),
+)
+def test_a_reply_that_cannot_be_used(fails, status, body, expected):
+    message, _ = fails(lambda route, *_: (status, body, {}) if "completions" in route else None)
+    assert expected in message
+    assert len(message) < 1000
+
+
+@pytest.mark.parametrize("choice", [{}, {"text": "<b>\x1b"}, {"token_ids": [2**31 - 1] * 99}])
+def test_a_reply_without_substance_is_not_verified(world, choice):
+    def empty(route, *_):
+        return (200, {"choices": [choice]}, {}) if "completions" in route else None
+
+    assert not world.check("trtllm", intercept=empty, context=0).verified
+
+
+def test_a_server_that_never_answers(fails):
+    released = threading.Event()
+    message, _ = fails(lambda *_: released.wait() and None, "--timeout", "0.05")
+    released.set()
+    assert "did not finish within 0.05 seconds" in message
+
+
+def test_https_to_a_plain_server(world, cli):
+    with serving(world.mock()) as url:
+        words = ["--golden", world.golden, "--url", url.replace("http", "https"), "--timeout", 60]
+        assert "no secure connection" in cli("validate", *words, code=4).err
+
+
+def test_the_key_is_never_shown_or_sent_on(world, fails, monkeypatch):
+    denied = (401, {"error": {"message": f"{'x' * 290}Incorrect key {KEY}"[10:]}}, {})
+    assert "wants an API key" in fails(lambda *_: denied)[0]
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    message, _ = fails(lambda *_: denied)
+    assert "rejects the key" in message
+    assert KEY[:5] not in message
+
+    elsewhere = world.mock()
+    with serving(elsewhere) as url:
+        message, _ = fails(lambda route, *_: (307, b"", {"Location": f"{url}{route}?k={KEY}"}))
+    assert f"HTTP 307, to {url}/v1/models\n" in message
+    assert elsewhere.requests == []
+
+    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r\nX-More: 1")
+    message, mock = fails(lambda *_: None, code=2)
+    assert (KEY in message, mock.requests) == (False, [])
+
+
+def test_a_key_that_would_cross_the_network_in_the_clear(monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for url in (
+        "http://localhost:1",
+        "http://[::1]:1",
+        "https://gpu.invalid",
+        "http://gpu.invalid",
+    ):
+        api_key(parse_address(url))  # neither makes a request
+    assert caplog.messages == [
+        "OPENAI_API_KEY goes to http://gpu.invalid unencrypted; use https, or unset it"
+    ]
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_an_address_may_end_in_a_route(tail):
+    assert parse_address(f"http://localhost:8000/llm{tail}").root == "http://localhost:8000/llm"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "localhost:8000",
+        "ftp://localhost",
+        "http://",
+        "http://localhost:99999",
+        "http://[::1",
+        "http://local host",
+        f"http://me:{KEY}@localhost",
+        f"http://localhost/v1?key={KEY}",
+    ],
+)
+def test_a_bad_address(url):
+    with pytest.raises(llmconv.InputError) as raised:
+        parse_address(url)
+    assert KEY not in str(raised.value)
