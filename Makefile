@@ -46,7 +46,7 @@ demo: setup $(ADAPTER)
 	$(BIN)/llmconv run recipes/demo.yaml --until merge > /dev/null
 	$(BIN)/python demo/show_answers.py out/demo/merged
 	$(BIN)/llmconv run recipes/demo.yaml
-	$(BIN)/llmconv compare --adapter-dir $(dir $(ADAPTER))
+	$(BIN)/llmconv compare --adapter-dir out/demo/adapter
 
 $(ADAPTER): demo/train_adapter.py | setup
 	$(BIN)/python demo/train_adapter.py $(@D)
