@@ -113,11 +113,8 @@ def check_tensors(checkpoint: Checkpoint, may_lack: tuple[str, ...] = ()) -> Non
 def _check_layout(checkpoint: Checkpoint) -> None:
     config, graph = checkpoint.config, checkpoint.graph
     ranks, stages, model_class = config.mapping.tp_size, config.mapping.pp_size, class_of(config)
-    experts, groups, slices = (
-        graph.experts,
-        config.mapping.expert_groups,
-        config.mapping.expert_slices,
-    )
+    experts = graph.experts
+    groups, slices = config.mapping.expert_groups, config.mapping.expert_slices
     width = experts.shared_width if experts else graph.intermediate
     faults = {
         f"{graph.heads} heads or an MLP of {width} over {ranks} ranks": (

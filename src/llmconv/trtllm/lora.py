@@ -150,6 +150,6 @@ def _misfit(
     fits = (down.shape, up.shape) == ((down.rows, inputs), (outputs, down.rows))
     if not fits or not down.rows or not {down.dtype, up.dtype} <= FLOAT_NAMES.keys():
         return f"is {up} times {down}, and at TP {ranks} it needs {[outputs, inputs]}"
-    return (
-        "is not square, as its runtime assumes" if module == "o_proj" and inputs != hidden else None
-    )
+    if module == "o_proj" and inputs != hidden:
+        return "is not square, as its runtime assumes"
+    return None

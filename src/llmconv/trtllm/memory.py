@@ -7,27 +7,27 @@ from math import ceil
 
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.quantization import GROUPWISE, WEIGHT_ONLY_BITS
 from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES, ITEM_SIZES, TensorInfo
 
 _LOGIT_BYTES = 4
 _GENERATION_LOGIT_STEPS = 8  # the runtime keeps this many for each request
 _USABLE_SHARE = 0.9  # of a GPU; the rest is an allowance for activations and CUDA itself
 _CACHE_SHARE = 0.9  # of what is then free: the runtime's default
-_BITS_ONCE_BUILT = {"W8A16": 8, "W4A16": 4}
 _MATRIX = re.compile(r"(transformer\.layers\..*\.(?:qkv|dense|fc|gate|proj))\.weight")
 
 
 def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) -> int:
     """What a rank's stored tensors take on its GPU."""
     quantization, float_bytes = config.quantization, _float_bytes(config)
-    bits = _BITS_ONCE_BUILT.get(quantization.quant_algo or "")
+    bits = WEIGHT_ONLY_BITS.get(quantization.quant_algo or "")
 
     def size(name: str, info: TensorInfo) -> int:
         if bits and info.dtype in FLOAT_NAMES and (matrix := _MATRIX.fullmatch(name)):
             excluded = quantization.exclude_modules or ()
             if not any(fnmatchcase(matrix[1], pattern) for pattern in excluded):
                 return info.elements * bits // 8 + info.rows * float_bytes  # the loader rounds it
-        if quantization.quant_algo == "W4A16_AWQ" and name.endswith(".weights_scaling_factor"):
+        if quantization.quant_algo == GROUPWISE and name.endswith(".weights_scaling_factor"):
             return info.elements * float_bytes
         return info.nbytes
 

@@ -26,8 +26,9 @@ def required_tensors(config: CheckpointConfig, graph: Graph, rank: int) -> Shape
             shapes[f"{name}.bias"] = (outputs,)
 
     def norm(name: str, *shape: int) -> None:
-        for kind in ("weight", "bias")[: 1 + graph.has_norm_bias]:
-            shapes[f"{name}.{kind}"] = shape or (hidden,)
+        shapes[f"{name}.weight"] = shape or (hidden,)
+        if graph.has_norm_bias:
+            shapes[f"{name}.bias"] = shape or (hidden,)
 
     def table(name: str, rows: int) -> None:
         shape = [rows, hidden]
@@ -37,7 +38,7 @@ def required_tensors(config: CheckpointConfig, graph: Graph, rank: int) -> Shape
 
     def mlp(name: str) -> None:
         width = graph.intermediate // ranks
-        linear(f"{name}.fc", width * (1 + (graph.mlp == "swiglu")), hidden, graph.mlp_bias)
+        linear(f"{name}.fc", 2 * width if graph.mlp == "swiglu" else width, hidden, graph.mlp_bias)
         if graph.mlp == "gated":
             linear(f"{name}.gate", width, hidden, graph.mlp_bias)
         linear(f"{name}.proj", hidden, width, graph.mlp_bias)
@@ -45,13 +46,13 @@ def required_tensors(config: CheckpointConfig, graph: Graph, rank: int) -> Shape
     def mixture(name: str, experts: Experts) -> None:
         count = experts.count // config.mapping.expert_groups
         width = graph.intermediate // config.mapping.expert_slices
-        linear(f"{name}.router", experts.count, hidden, False)
+        linear(f"{name}.router", experts.count, hidden, bias=False)
         shapes[f"{name}.fc.weight"] = (count, 2 * width, hidden)
         shapes[f"{name}.proj.weight"] = (count, hidden, width)
         if width := experts.shared_width // ranks:
-            linear(f"{name}.shared_expert.fc", 2 * width, hidden, False)
-            linear(f"{name}.shared_expert.proj", hidden, width, False)
-            linear(f"{name}.shared_expert_gate", 1, hidden, False)
+            linear(f"{name}.shared_expert.fc", 2 * width, hidden, bias=False)
+            linear(f"{name}.shared_expert.proj", hidden, width, bias=False)
+            linear(f"{name}.shared_expert_gate", 1, hidden, bias=False)
 
     if stage == 0:
         if graph.embedding_norm:

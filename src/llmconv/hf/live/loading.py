@@ -24,9 +24,8 @@ def quietly() -> Iterator[None]:
     """transformers and PEFT talk a lot about things that we check ourselves."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    logging.getLogger("bitsandbytes").setLevel(
-        logging.ERROR
-    )  # PEFT imports it, and we never use it
+    # PEFT imports bitsandbytes even where nothing needs it.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")

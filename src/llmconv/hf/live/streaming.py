@@ -188,7 +188,8 @@ def skeleton(
         for name, meta in list(module.named_parameters(recurse=False)):
             # Zeros that take no memory until written. Unlike meta tensors, they are real to PEFT.
             zeros = torch.from_numpy(np.zeros(meta.numel() * meta.element_size(), np.uint8))
-            setattr(module, name, nn.Parameter(zeros.view(meta.dtype).view(meta.shape), False))
+            zeros = zeros.view(meta.dtype).view(meta.shape)
+            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
     if tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     return model

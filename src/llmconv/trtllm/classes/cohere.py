@@ -12,7 +12,7 @@ class Keys(Section):
 
 
 def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
-    graph = plain_graph(config).with_biases(keys.attn_bias, keys.attn_bias, False)
+    graph = plain_graph(config).with_biases(keys.attn_bias, keys.attn_bias, mlp=False)
     is_stated = "output_multiplier_scale" in config.model_fields_set
     return replace(
         graph,

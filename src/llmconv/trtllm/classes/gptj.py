@@ -6,8 +6,8 @@ from llmconv.trtllm.config import CheckpointConfig, Section
 from llmconv.trtllm.graph import FIXED_EPSILON, Graph, ModelClass, plain_graph
 
 
-def _graph(config: CheckpointConfig, keys: Section) -> Graph:
-    graph = plain_graph(config, reads_head_size=False).with_biases(False, False, True)
+def _graph(config: CheckpointConfig, _: Section) -> Graph:
+    graph = plain_graph(config, reads_head_size=False).with_biases(qkv=False, dense=False, mlp=True)
     return replace(
         graph,
         kv_heads=graph.heads,

@@ -6,8 +6,9 @@ from llmconv.trtllm.config import CheckpointConfig, Section
 from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
 
 
-def _graph(config: CheckpointConfig, keys: Section) -> Graph:
-    graph = plain_graph(config, reads_head_size=False).with_biases(False, False, False)
+def _graph(config: CheckpointConfig, _: Section) -> Graph:
+    graph = plain_graph(config, reads_head_size=False)
+    graph = graph.with_biases(qkv=False, dense=False, mlp=False)
     return replace(graph, rms=True, mlp="swiglu" if config.hidden_act == "swiglu" else "plain")
 
 

@@ -17,7 +17,7 @@ class Keys(Section):
 
 
 def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
-    graph = plain_graph(config).with_biases(keys.attn_bias, False, keys.mlp_bias)
+    graph = plain_graph(config).with_biases(qkv=keys.attn_bias, dense=False, mlp=keys.mlp_bias)
     shared = keys.moe_shared_expert_intermediate_size if keys.qwen_type == "qwen2_moe" else 0
     graph = graph.with_experts(config, keys.moe_intermediate_size, shared)
     return replace(graph, rms=True, mlp="gated", qk_norm=keys.qwen_type in ("qwen3", "qwen3_moe"))

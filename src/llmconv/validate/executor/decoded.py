@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from llmconv.validate.executor.rounding import StaticScale
+from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale
 from llmconv.weights.source import FLOAT_NAMES, Array, Renamed, TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
 
@@ -14,7 +14,7 @@ from llmconv.weights.torch_io import read_tensor
 class Decoded(TensorSource):
     """A float model's tensors. Those in `matrices` read as what the engine multiplies by."""
 
-    in_groups = False  # other schemes always round to the nearest code; these may choose another
+    in_groups = False  # only schemes with groups may choose a code other than the nearest
     has_prequant = False
 
     def __init__(
@@ -59,5 +59,5 @@ class Decoded(TensorSource):
 
 def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
     """e4m3 has eight codes from each power of two to the next, down to 2**-6."""
-    exponents = torch.frexp((weights / scale).abs().clamp(2**-6, 448)).exponent
+    exponents = torch.frexp((weights / scale).abs().clamp(2**-6, LARGEST_FP8)).exponent
     return torch.exp2(exponents - 4.0) * scale.abs()

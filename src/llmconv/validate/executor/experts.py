@@ -41,4 +41,6 @@ def route(logits: Tensor, experts: Experts, chosen: Tensor | None) -> tuple[Tens
     fits = chosen is not None and chosen.shape[1] == experts.top_k and chosen.max() < experts.count
     picks = chosen if chosen is not None and fits else logits.topk(experts.top_k).indices
     weights = logits.softmax(-1).gather(1, picks)
-    return weights / weights.sum(-1, keepdim=True) if experts.renormalised else weights, picks
+    if experts.renormalised:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights, picks

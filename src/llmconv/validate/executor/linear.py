@@ -67,7 +67,8 @@ def row_parallel(module: Module, inputs: list[Tensor], bias: bool, graph: Graph)
         total += linear(module, rank, inputs[rank], before_sum)
     if not bias or before_sum:
         return total[None]
-    return total + module.copies("bias")[: 1 if graph.first_rank_bias else None, None]
+    biases = module.copies("bias")[:, None]
+    return total + (biases[:1] if graph.first_rank_bias else biases)
 
 
 def embed(module: Module, ids: Tensor, split: int | None) -> Tensor:
@@ -77,7 +78,8 @@ def embed(module: Module, ids: Tensor, split: int | None) -> Tensor:
     for rank, source in enumerate(module.ranks):
         info = source.tensors[name]
         parts.append(part := torch.zeros(len(ids), info.columns))
-        for token, row in enumerate((ids - by_rows * rank * info.rows).tolist()):
+        first_id = rank * info.rows if by_rows else 0
+        for token, row in enumerate((ids - first_id).tolist()):
             if 0 <= row < info.rows:
                 part[token] = read_tensor(source, name, range(row, row + 1))
     if split is None:

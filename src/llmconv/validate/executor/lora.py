@@ -25,7 +25,8 @@ class RankTerms:
         for index, layer in enumerate(config.layers_of_stage(stage)):
             for module, (_, matrix) in MODULES.items():
                 places = self._places.setdefault(f"transformer.layers.{index}.{matrix}.weight", [])
-                places += [(layer, module)] * ((layer, module) in adapter.factors)
+                if (layer, module) in adapter.factors:
+                    places.append((layer, module))
         floats = checkpoint.float_tensors(rank)
         self.shapes = {name: floats[name].shape for name in self._places}
         self._cut = lru_cache(maxsize=3)(self._read_cut)

@@ -16,10 +16,10 @@ from llmconv.trtllm.quantization import (
 )
 from llmconv.validate.executor import kernel_layouts
 from llmconv.validate.executor.decoded import Decoded, fp8_steps
-from llmconv.validate.executor.rounding import StaticScale, to_fp8
+from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.torch_io import read_tensor
 
-_SMALLEST_ROWWISE_SCALE = 1 / (448 * 512)
+_SMALLEST_ROWWISE_SCALE = 1 / (LARGEST_FP8 * 512)
 
 
 def decoded_rank(checkpoint: Checkpoint, rank: int) -> Decoded:
@@ -80,7 +80,7 @@ class _RowwiseFP8(_Rank):
 
 
 def _rowwise_scales(x: Tensor) -> Tensor:
-    return (x.abs().amax(1, keepdim=True) / 448).clamp_min(_SMALLEST_ROWWISE_SCALE)
+    return (x.abs().amax(1, keepdim=True) / LARGEST_FP8).clamp_min(_SMALLEST_ROWWISE_SCALE)
 
 
 class _Groupwise(_Rank):
@@ -111,7 +111,10 @@ class _Groupwise(_Rank):
 
 
 class _WeightOnly(_Rank):
-    """With float weights, it rounds them as the loader would. Without any scheme, it has none."""
+    """Float weights are rounded as the loader would round them.
+
+    It also serves where only the KV cache is quantized, and then has no matrices to decode.
+    """
 
     def __init__(self, checkpoint: Checkpoint, rank: int) -> None:
         super().__init__(checkpoint, rank)
@@ -138,6 +141,5 @@ class _WeightOnly(_Rank):
         stored = read_tensor(self.stored, f"{module}.weight")
         if self.config.other("disable_weight_only_quant_plugin") and self._bits == 8:
             return stored.T
-        return kernel_layouts.read_codes(
-            stored, self._bits, kernel_layouts.of(self.stored, self._bits)
-        )
+        layout = kernel_layouts.of(self.stored, self._bits)
+        return kernel_layouts.read_codes(stored, self._bits, layout)

@@ -7,12 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-LARGEST_CODE = {"FP8": 448, "INT8": 127}
+LARGEST_FP8 = 448  # of e4m3
+LARGEST_CODE = {"FP8": LARGEST_FP8, "INT8": 127}
 _ONE_STEP = 1 + 1 / 16  # clamping by less than this is no worse than rounding
 
 
 def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    return (x / scale).clamp_(-448, 448).to(torch.float8_e4m3fn).float().mul_(scale)
+    return (x / scale).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).float().mul_(scale)
 
 
 @dataclass

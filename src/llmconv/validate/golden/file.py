@@ -23,6 +23,7 @@ from llmconv.validate.golden.trace import (
     Prompt,
     ScoredPositions,
     Trace,
+    site_count,
     with_swept_columns,
 )
 from llmconv.validate.golden.weights import ReferenceTensor, WeightEntry, pack, unpack
@@ -30,6 +31,7 @@ from llmconv.weights.safetensors_file import SafetensorsFile
 from llmconv.weights.source import Array
 
 FORMAT = 2
+RECORD_AGAIN = "record it again with `llmconv golden`"
 _KEY = "llmconv_golden"
 
 # The runs of the reference. All but the 16-bit ones take on its known differences.
@@ -81,7 +83,9 @@ class Coverage(Document):
     def includes(self, other: "Coverage") -> bool:
         kinds = ("sketch_dtypes", "weight_dtypes", "run_dtypes")
         has_dtypes = all(set(getattr(other, k)) <= set(getattr(self, k)) for k in kinds)
-        return has_dtypes and self.brief <= other.brief and self.serving >= other.serving
+        has_tokens = other.brief or not self.brief
+        has_samples = self.serving or not other.serving
+        return has_dtypes and has_tokens and has_samples
 
 
 class Description(Document):
@@ -150,6 +154,15 @@ class Golden:
     def rows(self) -> ScoredPositions:
         pairs = zip(self.description.prompts, self.description.continuations, strict=True)
         return ScoredPositions([Prompt(tuple(ids), tuple(answer)) for ids, answer in pairs])
+
+    def unfolded_weights(self) -> dict[str, ReferenceTensor]:
+        """By name, each tensor as transformers has it, without a checkpoint's folds."""
+        return {t.entry.name: t for t in self.weights if t.entry.origin != "folded"}
+
+    def runs_in(self, dtype: str) -> list[Trace]:
+        """The recorded runs that show the noise of computing in this dtype."""
+        names = (computed_in(dtype), tipped(dtype))
+        return [self.traces[name] for name in names if name in self.traces]
 
     def with_weights(self, dtype: str) -> Trace:
         """Where rounding to the dtype changes no weight, no separate trace is kept."""
@@ -251,7 +264,7 @@ def _is_whole(golden: Golden) -> bool:
     needed = {EXACT, PERTURBED, *map(computed_in, described.coverage.run_dtypes)}
     needed |= {BASE} if golden.has_adapter and not described.coverage.brief else set()
     needed |= {EXACT_GELU} if facts.adopts_tanh_gelu else set()
-    hidden = (1 + 2 * facts.layers, len(rows.sketched), SKETCH_WIDTH)
+    hidden = (site_count(facts.layers), len(rows.sketched), SKETCH_WIDTH)
     tokens = np.concatenate(
         [golden.columns.ravel(), *(p.ids + p.continuation for p in rows.prompts)]
     )

@@ -75,7 +75,8 @@ def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
     added = sorted(tokenizer.get_added_vocab())
     texts = [*PASSAGES, " ".join(added), "".join(added), _SPACES_AND_DIGITS]
     template = tokenizer.chat_template
-    named = template if isinstance(template, dict) else {"default": template} if template else {}
+    unnamed = {"default": template} if template else {}
+    named = template if isinstance(template, dict) else unnamed
     templates = {
         name: str(text).replace("\r\n", "\n").removesuffix("\n") for name, text in named.items()
     }
@@ -154,7 +155,12 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
     eos = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     before, after = (tokenizer_files(f).special_token("eos_token") for f in (folders[:1], folders))
     changed = [ids for ids in by_adapters if ids and ids != base]
-    required = changed[-1] if changed else eos if eos and before != after else base
+    if changed:
+        required = changed[-1]
+    elif eos and before != after:  # an adapter's tokenizer has another EOS than the base's
+        required = eos
+    else:
+        required = base
     allowed = {*base, *_ids_in(folders[0], "config.json"), *eos}.union(*by_adapters)
     stated = any(_ids_in(folder, "generation_config.json") for folder in folders)
     stops = StopIds(required=required, allowed=sorted(allowed), in_generation_config=stated)

@@ -70,9 +70,8 @@ class ScoredPositions:
         return np.unique(np.concatenate(chosen))
 
     def row(self, prompt: int, position: int) -> int:
-        return (
-            int(np.searchsorted(self.prompt, prompt)) + position - self.prompts[prompt].scored.start
-        )
+        first_row = int(np.searchsorted(self.prompt, prompt))
+        return first_row + position - self.prompts[prompt].scored.start
 
     def __len__(self) -> int:
         return len(self.prompt)
@@ -101,6 +100,10 @@ def with_swept_columns(top: Array, vocab_size: int) -> Array:
 def site_of(layer: int, part: str) -> int:
     """Site 0 is the embedding. Each layer then has its attention's output and its MLP's."""
     return 1 + 2 * layer + (part == "mlp")
+
+
+def site_count(layers: int) -> int:
+    return 1 + 2 * layers
 
 
 def batches(lengths: Sequence[int], switch: int | None = None) -> Iterator[list[int]]:
@@ -136,7 +139,7 @@ class Recorder:
         self._rest = np.zeros(len(rows), np.float32)
         self._following = np.zeros(len(rows), np.float32)
         self._best = np.full(len(rows), -1, np.int32)
-        self._hidden = np.zeros((1 + 2 * layers, len(rows.sketched), SKETCH_WIDTH), np.float32)
+        self._hidden = np.zeros((site_count(layers), len(rows.sketched), SKETCH_WIDTH), np.float32)
         self._sites_seen: set[int] = set()
         self._projections: dict[int, Array] = {}
 

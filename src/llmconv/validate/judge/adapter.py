@@ -28,7 +28,14 @@ _SIGMAS = 7
 _QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 _WHOLE = "the model as a whole"
 
-Sample = tuple[str, Array, Array]  # a tensor's name, the adapter's change, and the subject's
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of one tensor's values, each less the bare base's."""
+
+    tensor: str
+    change: Array  # in the reference
+    seen: Array  # in the subject
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ def sketched_samples(pairings: Sequence[Pairing], precision: str, merged: bool) 
             change = pairing.expected("float32")[ours] - exact
         seen = pairing.stored.sketch.rows[pairing.rows[ours]] - before
         changed = np.abs(change) > 4e-5 * pairing.stored.norms[pairing.rows[ours]]
-        samples.append((reference.entry.name, change[changed], seen[changed]))
+        samples.append(Sample(reference.entry.name, change[changed], seen[changed]))
     return samples
 
 
@@ -79,7 +86,7 @@ def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[
         if not (golden.predates_qk_folding and probe.tensor.endswith(_QUERIES_AND_KEYS)):
             stored = np.ascontiguousarray(values[:, : found.shape[0], : found.shape[1]])
             before, after = widen(narrow(stored, code, probe.tensor), code).astype(np.float64)
-            samples.append((probe.tensor, (after - before).ravel(), (found - before).ravel()))
+            samples.append(Sample(probe.tensor, (after - before).ravel(), (found - before).ravel()))
     return samples
 
 
@@ -87,18 +94,22 @@ def shares_in_weights(samples: list[Sample]) -> list[AdapterShare]:
     """One for each sample. Those with too few changed values are pooled by layer."""
     shares, faint = [], defaultdict(list)
     for sample in samples:
-        if np.count_nonzero(sample[1]) >= _FEWEST_CHANGED:
-            shares.append(_share(sample[0], [sample]))
-        elif sample[1].any():
-            faint[layer_of(sample[0])].append(sample)
-    shares += [_share(pool[0][0], pool) for pool in faint.values()]
+        if np.count_nonzero(sample.change) >= _FEWEST_CHANGED:
+            shares.append(_share(sample.tensor, [sample]))
+        elif sample.change.any():
+            faint[layer_of(sample.tensor)].append(sample)
+    shares += [_share(pool[0].tensor, pool) for pool in faint.values()]
     if not shares:  # rounding leaves nothing of the change, so the subject is the bare base
-        return [AdapterShare(0.0, 0.0, tensor=name) for name, _, _ in samples[:1]]
+        return [AdapterShare(0.0, 0.0, tensor=sample.tensor) for sample in samples[:1]]
     return shares if any(share.is_lost for share in shares) else [*shares, _overall(samples)]
 
 
+def _joined(samples: list[Sample]) -> tuple[Array, Array]:
+    return np.concatenate([s.change for s in samples]), np.concatenate([s.seen for s in samples])
+
+
 def _share(tensor: str, samples: list[Sample], tolerance: float = TOLERANCE) -> AdapterShare:
-    change, seen = (np.concatenate([sample[part] for sample in samples]) for part in (1, 2))
+    change, seen = _joined(samples)
     size = float(np.linalg.norm(seen) / np.linalg.norm(change))
     return AdapterShare(float(seen @ change / (change @ change)), size, tolerance, tensor)
 
@@ -108,7 +119,7 @@ def _overall(samples: list[Sample]) -> AdapterShare:
 
     Rounding that differs between the two lowers the share by up to |error|^2 / |change|^2.
     """
-    change, seen = (np.concatenate([sample[part] for sample in samples]) for part in (1, 2))
+    change, seen = _joined(samples)
     error, size = seen - change, change @ change
     chance = 6 * np.linalg.norm(error * change) / size
     return _share(_WHOLE, samples, min(TOLERANCE, 0.02 + float(error @ error / size + chance)))
@@ -156,9 +167,8 @@ def effect_left(golden: Golden, found: Trace) -> float | None:
     """The share of the adapter's effect that these logits have, however noisy they are."""
     if BASE not in golden.traces:
         return None
-    effect, seen = (
-        _moved(golden, t, golden.traces[BASE], found.present) for t in (golden.traces[EXACT], found)
-    )
+    effect = _moved(golden, golden.traces[EXACT], golden.traces[BASE], found.present)
+    seen = _moved(golden, found, golden.traces[BASE], found.present)
     return finite(seen @ effect / (effect @ effect)) if effect.any() else None
 
 
@@ -197,7 +207,8 @@ def explain_loss(shares: list[AdapterShare]) -> tuple[list[str], str]:
     lost = [share for share in shares if share.is_lost and np.isfinite(share.value)]
     if not lost:
         return [], ""
-    value, size = (float(np.median([getattr(s, n) for s in lost])) for n in ("value", "size"))
+    value = float(np.median([share.value for share in lost]))
+    size = float(np.median([share.size for share in lost]))
     everywhere = len(lost) > 0.9 * len(shares) or not lost[0].is_of_tensor
     where = "" if everywhere else f" in {listing(dict.fromkeys(s.tensor for s in lost), 3)}"
     if abs(value) < 0.1 and size < 0.2:

@@ -13,7 +13,6 @@ from llmconv.validate.golden.file import (
     Coverage,
     Golden,
     computed_in,
-    tipped,
 )
 from llmconv.validate.golden.measures import (
     NEGLIGIBLE_KL,
@@ -22,7 +21,7 @@ from llmconv.validate.golden.measures import (
     hidden_errors,
     root_mean_square,
 )
-from llmconv.validate.golden.trace import Trace
+from llmconv.validate.golden.trace import Trace, site_count
 from llmconv.validate.subjects.base import Subject
 from llmconv.weights.source import Array
 
@@ -58,15 +57,11 @@ class Bounds:
         return max(floor, FLOAT32_NOISE_FACTOR * float(self._float32_noise.logit_error.max()))
 
     def kl(self, rows: Array) -> float:
-        def mean(noise: Distance) -> float:
-            # A few positions carry most of the noise, so the mean of few rows must allow for one.
-            return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
-
         floor = NEGLIGIBLE_KL if self.on_gpu else FLOAT32_KL
-        floor = max(floor, FLOAT32_NOISE_FACTOR * mean(self._float32_noise))
-        return self._above(
-            [self.slack * mean(noise) for noise in self.noise], floor
-        )  # it is squared
+        floor = max(floor, FLOAT32_NOISE_FACTOR * generous_mean_kl(self._float32_noise, rows))
+        # KL grows as the square of an error, so the slack counts here and again in `_above`.
+        means = [self.slack * generous_mean_kl(noise, rows) for noise in self.noise]
+        return self._above(means, floor)
 
     def logit_error(self) -> float:
         return self._above([noise.logit_error.max() for noise in self.noise], self.float32_error)
@@ -92,7 +87,7 @@ class Bounds:
         pairs: list[tuple[float, Trace, Trace]]
         pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[PERTURBED])]
         pairs += [(NOISE_FACTOR * self.slack, self.expected, trace) for trace in self.noisy]
-        bounds = np.full(1 + 2 * self.golden.facts.layers, FLOAT32_HIDDEN_ERROR)
+        bounds = np.full(site_count(self.golden.facts.layers), FLOAT32_HIDDEN_ERROR)
         for factor, first, second in pairs:
             if first.hidden is not None and second.hidden is not None:
                 noise = root_mean_square(hidden_errors(first.hidden, second.hidden))
@@ -104,18 +99,23 @@ class Bounds:
         return float(max([floor, *(NOISE_FACTOR * self.slack * value for value in finite)]))
 
 
+def generous_mean_kl(noise: Distance, rows: Array) -> float:
+    """A few positions carry most of the noise, so the mean of few rows must allow for one."""
+    return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
+
+
 def bounds_for(golden: Golden, subject: Subject, precision: str, slack: float | None) -> Bounds:
     """`slack` comes from comparing the weights; it is None where that could not be done."""
     exact, stored = golden.traces[EXACT], golden.with_weights(precision)
     rounding = [] if stored is exact else [stored]
     if subject.on_gpu or golden.predates_qk_folding:
-        names = (name(_gpu_dtype(subject.dtype)) for name in (computed_in, tipped))
-        runs = [golden.traces[name] for name in names if name in golden.traces]
+        runs = golden.runs_in(_gpu_dtype(subject.dtype))
         return Bounds(golden, exact, [*rounding, *runs], subject.on_gpu)
     if slack is None and golden.has_adapter:
         return Bounds(golden, exact, rounding, on_gpu=False)
     # It has the rounded reference's very weights, but for `slack` times their rounding error.
-    return Bounds(golden, stored, [exact] if slack and rounding else [], False, slack or 0)
+    noisy = [exact] if slack and rounding else []
+    return Bounds(golden, stored, noisy, on_gpu=False, slack=slack or 0)
 
 
 def coverage_for(facts: ModelFacts, subject: Subject, precision: str) -> Coverage:

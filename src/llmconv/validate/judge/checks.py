@@ -15,12 +15,19 @@ from llmconv.validate.subjects.base import SubjectOutput
 from llmconv.weights.source import Array
 
 
+def given_or(override: float | None, measured: float) -> float:
+    """A bound from the options replaces the measured one."""
+    return measured if override is None else override
+
+
+def near_tie(bounds: Bounds, options: ValidateOptions) -> float:
+    override = options.max_logit_error
+    return bounds.near_tie() if override is None else 2 * override
+
+
 def check_logits(
     bounds: Bounds, apart: Distance, compared: Array, options: ValidateOptions, findings: Findings
 ) -> None:
-    def chosen(override: float | None, measured: float) -> float:
-        return measured if override is None else override
-
     if not compared.any():
         names = ("nonfinite_positions", "kl", "kl_decode", "top1_agreement", "max_logit_error")
         findings.skip(*names, because="the subject gave no logits")
@@ -30,14 +37,14 @@ def check_logits(
     # Decoding has few positions, which the prompts' many must not dilute.
     for name, rows in {"kl": compared, "kl_decode": compared & bounds.golden.rows.decoding}.items():
         if rows.any():
-            bound = chosen(options.max_kl, bounds.kl(rows))
+            bound = given_or(options.max_kl, bounds.kl(rows))
             findings.at_most(name, finite(apart.kl[rows].mean()), bound, "--max-kl")
         else:
             findings.skip(name, because="no token was decoded")
     agreement = float(1 - apart.disagrees[compared].mean())
-    fewest = chosen(options.min_top1, bounds.top1_agreement(compared))
+    fewest = given_or(options.min_top1, bounds.top1_agreement(compared))
     findings.at_least("top1_agreement", agreement, fewest, "--min-top1")
-    limit = chosen(options.max_logit_error, bounds.logit_error())
+    limit = given_or(options.max_logit_error, bounds.logit_error())
     findings.at_most("max_logit_error", finite(errors.max()), limit, "--max-logit-error")
 
 
@@ -56,15 +63,21 @@ def check_tokens(
     options: ValidateOptions,
     findings: Findings,
 ) -> None:
-    """A subject that picks its own tokens may leave the reference's only at a near-tie."""
-    margins = [margin_of(bounds, row, token) for row, token in choices.items()]
-    margin = None if None in margins else max(filter(None, margins), default=0.0)
-    tie = bounds.near_tie() if options.max_logit_error is None else 2 * options.max_logit_error
-    findings.at_most("greedy_margin", margin, tie, "--max-logit-error", (margin or 0) / 2)
+    check_greedy_margin(bounds, choices, options, findings)
     decoding = bounds.golden.rows.decoding
     if decoding.any() and not (covered & decoding).any():
         cause = "Every prompt met a near-tie at its first token, so decoding was not tested."
         findings.doubts.append((cause, "pass other --prompts"))
+
+
+def check_greedy_margin(
+    bounds: Bounds, choices: dict[int, int], options: ValidateOptions, findings: Findings
+) -> None:
+    """A subject that picks its own tokens may leave the reference's only at a near-tie."""
+    margins = [margin_of(bounds, row, token) for row, token in choices.items()]
+    margin = None if None in margins else max(filter(None, margins), default=0.0)
+    tie = near_tie(bounds, options)
+    findings.at_most("greedy_margin", margin, tie, "--max-logit-error", (margin or 0) / 2)
 
 
 def token_choices(golden: Golden, outcome: SubjectOutput) -> tuple[dict[int, int], Array]:
@@ -72,10 +85,8 @@ def token_choices(golden: Golden, outcome: SubjectOutput) -> tuple[dict[int, int
     choices, covered = {}, outcome.trace.present.copy()
     for index, tokens in (outcome.tokens or {}).items():
         prompt = golden.rows.prompts[index]
-        agreed, first = (
-            shared_length(tokens, prompt.continuation),
-            golden.rows.row(index, len(prompt.ids) - 1),
-        )
+        agreed = shared_length(tokens, prompt.continuation)
+        first = golden.rows.row(index, len(prompt.ids) - 1)
         covered[first : first + min(agreed + 1, len(tokens))] = True
         if agreed < len(tokens):
             choices[first + agreed] = tokens[agreed]

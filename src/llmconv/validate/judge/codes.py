@@ -76,7 +76,7 @@ def compare_codes(
     golden: Golden, pairings: Sequence[Pairing], reference: "ReferenceRows | None"
 ) -> CodeComparison:
     coded = [pairing for pairing in pairings if pairing.stored.coded_in]
-    plain = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+    plain = golden.unfolded_weights()
     measured = []
     with task("comparing the codes", len(coded)) as advance:
         for pairing in coded:
@@ -90,9 +90,8 @@ def compare_codes(
             wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows.pairing, mask))
     evidence = [rows.evidence for rows in measured if rows.evidence]
     shares = shares_under_noise(evidence, limits.bias)
-    return CodeComparison(
-        list(map(fault_in, wrong.values())), shares, bool(evidence) and not shares
-    )
+    faults = list(map(fault_in, wrong.values()))
+    return CodeComparison(faults, shares, hides_adapter=bool(evidence) and not shares)
 
 
 def _is_compensated(measured: Sequence[_Rows]) -> bool:

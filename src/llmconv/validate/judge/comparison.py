@@ -62,7 +62,8 @@ def _compare(
     if subject.decoded:
         runs = quantization.run_on_cpu(bounds, subject, precision, stored.pairings, weights)
     else:
-        runs = Runs(bounds, output := subject.run(golden, precision), output)
+        output = subject.run(golden, precision)
+        runs = Runs(bounds, judged=output, simulated=output)
     wrong_scales = quantization.check_static_scales(subject, findings)
     bounds, output, own = runs.bounds, runs.judged, runs.simulated
 
@@ -215,9 +216,8 @@ def _summary(
         return f"mismatch: on {output.ran_on}, the {name} is faithful, but costs too much"
     if outcome == "verified":
         how = "" if output.trace.present.any() else ", by its greedy tokens only"
-        return (
-            f"{name} verified on {output.ran_on}{how if subject.on_gpu else '; no engine was run'}"
-        )
+        caveat = how if subject.on_gpu else "; no engine was run"
+        return f"{name} verified on {output.ran_on}{caveat}"
     if outcome == "inconclusive":
         return f"inconclusive: on {output.ran_on}, the {name} passed checks that prove too little"
     if not computes_otherwise:
@@ -235,6 +235,8 @@ def _answers(golden: Golden, output: SubjectOutput) -> tuple[Answer, ...]:
         first, theirs = golden.rows.row(index, len(prompt.ids) - 1), prompt.continuation
         ours = output.trace.best[first : first + len(theirs)].tolist()
         ours = ours[: shared_length(ours, theirs) + 1]
-        if ours := ours if output.tokens is None else output.tokens.get(index):
+        if output.tokens is not None:
+            ours = output.tokens.get(index, [])
+        if ours:
             answers.append(verdict.answer_to(golden, index, golden.text(*ours)))
     return tuple(answers)

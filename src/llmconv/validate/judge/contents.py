@@ -9,7 +9,7 @@ from llmconv.events import Silent, listening
 from llmconv.files.folders import local_folder
 from llmconv.results import WeightFault
 from llmconv.store.manifest import InputSnapshot, read_manifest
-from llmconv.validate.golden.file import BASE, EXACT_GELU, Golden
+from llmconv.validate.golden.file import BASE, EXACT_GELU, RECORD_AGAIN, Golden
 from llmconv.validate.golden.measures import finite
 from llmconv.validate.judge import adapter, diagnosis, lora
 from llmconv.validate.judge.adapter import AdapterShare
@@ -31,7 +31,7 @@ _MAKE_AGAIN = {
     "checkpoint": "convert it again with `llmconv convert --force`",
     "engine": "validate its checkpoint: if that fails convert again, and if not build again",
 }
-_RECORD_AGAIN = "record it again with `llmconv golden`"
+_IN_WEIGHTS, _IN_LOGITS = "adapter_missing_in_weights", "adapter_missing_in_logits"
 _UNREADABLE = "an engine's weights cannot be read; validate its checkpoint"
 
 
@@ -88,15 +88,14 @@ def _check_weights(
         findings.skip("wrong_weight_rows", because="a golden file of format 1 has no sketches")
         findings.notes.append(
             "This golden file has format 1, which cannot cover weights that no prompt reads, "
-            f"rotary scaling factors, known differences or the tokenizer; {_RECORD_AGAIN}."
+            f"rotary scaling factors, known differences or the tokenizer; {RECORD_AGAIN}."
         )
         if golden.predates_qk_folding and (golden.facts.norm_epsilon or 0) > 1e-5:
             cause = "This golden file's reference had TensorRT-LLM's QK-norm epsilon, not its own."
-            findings.doubts.append((cause, _RECORD_AGAIN))
-        samples = (probed := subject.probed_rows(golden)) and adapter.probed_samples(
-            golden, probed, precision
-        )
-        return StoredFindings(shares=adapter.shares_in_weights(samples or []))
+            findings.doubts.append((cause, RECORD_AGAIN))
+        probed = subject.probed_rows(golden)
+        samples = adapter.probed_samples(golden, probed, precision) if probed else []
+        return StoredFindings(shares=adapter.shares_in_weights(samples))
     if subject.simulated_by:
         return StoredFindings()  # they are compared there
     if (pairings := subject.paired_rows(golden)) is None:
@@ -196,30 +195,30 @@ def check_adapter(
 
     `output` is None where the subject ran with the reference's weights, and so proves nothing.
     """
-    golden, names = bounds.golden, ("adapter_missing_in_weights", "adapter_missing_in_logits")
+    golden = bounds.golden
     if not golden.has_adapter:
         return []
     if not adapter.has_effect(bounds):
-        findings.skip(*names, because="the adapter changes nothing")
+        findings.skip(_IN_WEIGHTS, _IN_LOGITS, because="the adapter changes nothing")
         return []
     if stored.shares:
         worst = max(stored.shares, key=lambda s: (s.is_lost, s.missing / s.tolerance))
-        findings.at_most(names[0], finite(worst.missing), worst.tolerance)
+        findings.at_most(_IN_WEIGHTS, finite(worst.missing), worst.tolerance)
     elif stored.hides_adapter:
-        findings.skip(names[0], because="its change is within quantization's noise")
+        findings.skip(_IN_WEIGHTS, because="its change is within quantization's noise")
     else:
         unread = "its term was compared instead" if output is None else "none of it was recorded"
-        findings.skip(names[0], because=_UNREADABLE if bounds.on_gpu else unread)
+        findings.skip(_IN_WEIGHTS, because=_UNREADABLE if bounds.on_gpu else unread)
     is_proven = bool(stored.shares or stored.values) and not stored.hides_adapter
     if output is None:
-        findings.skip(names[1], because="under quantization, the weights show it more clearly")
+        findings.skip(_IN_LOGITS, because="under quantization, the weights show it more clearly")
     elif BASE not in golden.traces:
-        findings.skip(names[1], because="for a large model, its weights are proof enough")
+        findings.skip(_IN_LOGITS, because="for a large model, its weights are proof enough")
     elif overall := adapter.share_in_logits(bounds, output.trace, precision):
-        findings.at_most(names[1], finite(overall.missing), overall.tolerance)
+        findings.at_most(_IN_LOGITS, finite(overall.missing), overall.tolerance)
         return stored.shares or [overall]
     else:
-        findings.skip(names[1], because="its effect on these logits is within the noise")
+        findings.skip(_IN_LOGITS, because="its effect on these logits is within the noise")
         is_proven = is_proven or tokens_show_adapter(bounds, covered & ~output.trace.present)
     if not is_proven and stored.hides_adapter:
         cause = "The adapter's change is within quantization's noise, so its arrival is not proven."

@@ -13,15 +13,15 @@ from llmconv.weights.source import Array
 
 # Mean KL. docs/quantization.md has the measurements behind these.
 _BUDGETS = {"W8A16": 0.02, "FP8": 0.1, ROWWISE: 0.1, GROUPWISE: 0.4, "W4A16": 0.4}
+_OTHER_SCHEME_BUDGET = 0.1
 _CACHE_BUDGET = 0.03
 _NAMED_LAYERS = 3
 
 
 def default_budget(settings: Quantization) -> float:
     cache = _CACHE_BUDGET if settings.kv_cache_quant_algo else 0
-    return round(
-        _BUDGETS.get(settings.quant_algo or "", 0.1 * bool(settings.quant_algo)) + cache, 3
-    )
+    scheme = _BUDGETS.get(settings.quant_algo, _OTHER_SCHEME_BUDGET) if settings.quant_algo else 0.0
+    return round(scheme + cache, 3)
 
 
 def cost_of(golden: Golden, found: Trace, settings: Quantization) -> QuantizationCost:

@@ -38,7 +38,8 @@ def precision_unmerged(golden: Golden, precision: str) -> str:
 def check_loader(adapter: LoadedAdapter, hides_weights: bool, findings: Findings) -> None:
     """What the loader misreads is a fault here only if no weights can show whether it matters."""
     label = adapter.folder.label
-    findings.at_most("loader_faults", len(adapter.failures + adapter.hazards * hides_weights), 0)
+    faults = adapter.failures + (adapter.hazards if hides_weights else [])
+    findings.at_most("loader_faults", len(faults), 0)
     causes = [f"TensorRT-LLM cannot load {label}: {text}." for text in adapter.failures[:_SHOWN]]
     findings.explain(causes, EXPORT)
 
@@ -53,13 +54,13 @@ def wrong_terms(
     golden: Golden, pairings: Sequence[Pairing], reference: "ReferenceRows"
 ) -> list[WeightFault]:
     """Hold each rank's term against PEFT's, apart from the base and whatever rounding it had."""
-    plain = {t.entry.name: t.entry for t in golden.weights if t.entry.origin != "folded"}
+    plain = golden.unfolded_weights()
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
     for pairing in pairings:
         stored, theirs = pairing.stored, pairing.reference_rows
         if not stored.terms or pairing.reference is None or theirs is None:
             continue
-        entry, masks = plain[pairing.reference.entry.name], []
+        entry, masks = plain[pairing.reference.entry.name].entry, []
         for block in row_blocks((len(theirs), stored.width)):
             ours, rows = torch.from_numpy(pairing.rows[block]), theirs[block]
             found = torch.cat([terms.rows(stored.name, ours) for terms in stored.terms], 1)

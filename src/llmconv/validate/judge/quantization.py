@@ -18,7 +18,7 @@ from llmconv.validate.executor.rounding import StaticScale
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.trace import Trace
-from llmconv.validate.judge.bounds import Bounds
+from llmconv.validate.judge.bounds import Bounds, generous_mean_kl
 from llmconv.validate.judge.cost import default_budget
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.subjects.base import Subject, SubjectOutput
@@ -29,7 +29,8 @@ from llmconv.weights.source import Array
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
-COST_CHECKS = ("quantization_kl", "quantization_top1")
+_COST_KL, _COST_TOP1 = "quantization_kl", "quantization_top1"
+COST_CHECKS = (_COST_KL, _COST_TOP1)
 _MOST_SATURATED_TOKENS = 0.2
 _MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
 _MOST_HEADROOM = {"FP8": 32, "INT8": 8}  # a scale's limit, over the largest value that it met
@@ -67,7 +68,8 @@ def run_on_cpu(
     if reference:
         restored = [Restored(rank, pairings, reference, precision) for rank in ranks]
         label = "running with the reference's matrices"
-        return Runs(bounds, subject.run_with(golden, precision, restored, label), simulated, True)
+        judged = subject.run_with(golden, precision, restored, label)
+        return Runs(bounds, judged, simulated, is_restored=True)
     # A golden file has no matrices, so the bounds must allow for the noise of rounding them.
     other = subject.run_with(golden, precision, list(map(Dithered, ranks)), "measuring that noise")
     noisy = _moved_alike(bounds.expected, simulated.trace, other.trace)
@@ -75,6 +77,8 @@ def run_on_cpu(
 
 
 def _moved_alike(trace: Trace, start: Trace, end: Trace) -> Trace:
+    """trace + (end - start). Where their likeliest tokens differ, any other id marks that."""
+
     def moved(part: str) -> Array:
         return np.asarray(getattr(trace, part) + getattr(end, part) - getattr(start, part))
 
@@ -90,8 +94,7 @@ class EngineBounds(Bounds):
 
     def kl(self, rows: Array) -> float:
         in_16_bits = Bounds(self.golden, self.expected, self.noisy[:-1], self.on_gpu).kl(rows)
-        kl = distance(self.expected, self.noisy[-1], self.golden.top).kl
-        mean = max(kl.mean(), kl[rows].mean()) + kl.max() / rows.sum()
+        mean = generous_mean_kl(distance(self.expected, self.noisy[-1], self.golden.top), rows)
         return float(in_16_bits + _ENGINE_FACTOR * np.nan_to_num(mean, posinf=0))
 
 
@@ -189,9 +192,9 @@ def check_cost(
 ) -> None:
     was_faithful = not findings.failed
     budget = default_budget(settings) if options.max_kl is None else options.max_kl
-    findings.at_most(COST_CHECKS[0], cost.kl, budget, "--max-kl")
+    findings.at_most(_COST_KL, cost.kl, budget, "--max-kl")
     if options.min_top1 is not None:
-        findings.at_least(COST_CHECKS[1], cost.top1_agreement, options.min_top1, "--min-top1")
+        findings.at_least(_COST_TOP1, cost.top1_agreement, options.min_top1, "--min-top1")
     if was_faithful and findings.failed:
         findings.explain(
             ["Nothing is wrong with it, but this scheme costs this model more than the budget."],

@@ -18,12 +18,13 @@ _COPY = "use the tokenizer files that were saved with the adapter; `llmconv merg
 
 def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
     described, names = golden.description, (_TOKENIZER, _TEMPLATE)
+    stops = folder
     if kind_of(folder) != "model" and folder.root and (folder.root / TOKENIZER_FOLDER).is_dir():
         # A server takes the stop ids from an engine's own folder, and the rest from this one.
         inner = local_folder(folder.describe(TOKENIZER_FOLDER))
-        stops, folder = inner if kind_of(folder) == "checkpoint" else folder, inner
-    else:
-        stops = folder
+        if kind_of(folder) == "checkpoint":
+            stops = inner
+        folder = inner
     digest, theirs = files_digest([folder]), described.tokenizer
     if golden.is_format_1:
         findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
@@ -46,7 +47,7 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
             return
         state = "is not the reference's" if ours.chat_template else "is missing"
         differs = ours.chat_template != theirs.chat_template
-        findings.count(_TEMPLATE, [f"Its chat template {state}."] * differs, _COPY)
+        findings.count(_TEMPLATE, [f"Its chat template {state}."] if differs else [], _COPY)
 
 
 def _loaded(folder: Folder) -> TokenizerRecord | None:

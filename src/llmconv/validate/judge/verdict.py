@@ -53,10 +53,8 @@ def whereabouts(golden: Golden, row: int, decoded: Array) -> dict[str, Any]:
 
 def answer_to(golden: Golden, index: int, found: str) -> Answer:
     prompt = golden.rows.prompts[index]
-    context, expected = (
-        golden.text(*prompt.ids[-2 * _CONTEXT_TOKENS :]),
-        golden.text(*prompt.continuation),
-    )
+    context = golden.text(*prompt.ids[-2 * _CONTEXT_TOKENS :])
+    expected = golden.text(*prompt.continuation)
     return Answer(prompt=index, context=context, expected=expected, found=found)
 
 

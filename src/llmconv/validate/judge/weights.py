@@ -74,8 +74,10 @@ class _Rows:
     def origin(self) -> str | None:
         """None for rows that have exactly one right value."""
         reference = self.pairing.reference
-        if reference is None or reference.entry.origin != "stored":
-            return reference.entry.origin if reference else None
+        if reference is None:
+            return None
+        if reference.entry.origin != "stored":
+            return reference.entry.origin
         return "stored" if self.dtype == "bfloat16" and self.dtype in reference.sketches else None
 
     @property
@@ -97,8 +99,8 @@ class _Rows:
         """Each row's error, where it is more than float32 explains; infinite for a NaN."""
         pairing, stored = self.pairing, self.pairing.stored
         floor = _FLOAT32_ERROR * self.lengths + 1e-8 * np.abs(pairing.expected("float32")).max()
-        if stored.dtype == "float16":  # its smallest values are spaced more coarsely
-            floor += 2**-23 * math.sqrt(stored.width) * (pairing.reference is not None)
+        if stored.dtype == "float16" and pairing.reference is not None:
+            floor += 2**-23 * math.sqrt(stored.width)  # its smallest values are spaced coarsely
         errors = np.nan_to_num(np.abs(pairing.errors(self.dtype)), nan=np.inf, posinf=np.inf)
         return np.where(errors <= floor, 0, errors)
 
@@ -160,9 +162,8 @@ def _compare(
     def in_best_dtype(pairing: Pairing) -> _Rows:
         """Norms may be kept in float32 beside 16-bit matrices, rounded or not."""
         own = pairing.stored.dtype
-        return _Rows(
-            pairing, min({precision, precision if own == dtype else own}, key=pairing.misfit)
-        )
+        candidates = {precision, precision if own == dtype else own}
+        return _Rows(pairing, min(candidates, key=pairing.misfit))
 
     measured = [in_best_dtype(pairing) for pairing in pairings if not pairing.stored.coded_in]
     noise = _allowed_noise(measured, rounded_once, refolded=dtype != precision)
@@ -268,7 +269,7 @@ def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
 
 def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
     """The reference's rows that no stored row stands for, unless they are zero or never read."""
-    tensors = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+    tensors = golden.unfolded_weights()
     if all(pairing.reference.entry.is_text for pairing in pairings if pairing.reference):
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.entry.is_text}
     unpaired = {name: _matters(tensor) for name, tensor in tensors.items()}
@@ -283,11 +284,10 @@ def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
             count=int(mask.sum()),
             problem="is missing",
             reference=name,
-            layer=entry.layer,
-            part=entry.part,
+            layer=tensors[name].entry.layer,
+            part=tensors[name].entry.part,
         )
         for name, mask in unpaired.items()
-        for entry in [tensors[name].entry]
         # OPT's projections are in the tables, which are compared as folded.
         if mask.any() and not (golden.facts.fold == "projections" and ".project_" in name)
     ]

@@ -29,13 +29,15 @@ class _Stop(Exception):
 def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str) -> ModelFacts:
     """`final_config` has the vocabulary after the adapters; `model` is the base's skeleton."""
     config, layers = model.config.get_text_config(), decoder_layers(model)
-    shared = weights.tied * model.get_output_embeddings().weight.numel()
+    shared = model.get_output_embeddings().weight.numel() if weights.tied else 0
     parts = {"QKV": attention_of, "MLP": mlp_of}
     positions = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", 2048))
     is_known = has_class_for(model.config.model_type)  # others never run in TensorRT-LLM's classes
     norms = _norm_epsilons(model.get_decoder())
     on_heads = next((value for name, value in norms if name.endswith(_ON_HEADS)), None)
     try:
+        windows, stated_window = _windows(model), getattr(config, "sliding_window", None)
+        is_routed = is_known and _has_experts(layers)
         return ModelFacts(
             model_type=model.config.model_type,
             dtype=FLOAT_NAMES[main_dtype(weights.matrices.tensors)],
@@ -45,10 +47,8 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
             heads=getattr(config, "num_attention_heads", 1),
             positions=positions,
             parameters=sum(parameter.numel() for parameter in model.parameters()) - shared,
-            windows=(windows := _windows(model)),
-            unmasked_window=None
-            if any(windows)
-            else getattr(config, "sliding_window", None) or None,
+            windows=windows,
+            unmasked_window=stated_window if stated_window and not any(windows) else None,
             architectures=[type(model).__name__, *(model.config.architectures or ())],
             norm_epsilon=next((getattr(config, k) for k in _EPSILONS if hasattr(config, k)), None),
             biases=tuple(n for n, part in parts.items() if layers and _has_bias(part(layers[0]))),
@@ -58,9 +58,7 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
             fold=fold_of(model, on_heads) if is_known else None,
             norms_add_one=is_known and norms_add_one(layers[0]),
             caps=_caps(config, attention_of(layers[0]) if layers else None),
-            experts_per_token=is_known * getattr(config, "num_experts_per_tok", 0)
-            if _has_experts(layers)
-            else 0,
+            experts_per_token=getattr(config, "num_experts_per_tok", 0) if is_routed else 0,
             **_rotary(model, positions),
         )
     except AttributeError as error:

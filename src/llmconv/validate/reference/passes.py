@@ -92,12 +92,11 @@ def decode(
     routing: Routing | None = None,
 ) -> None:
     """Continue each prompt through transformers' KV cache."""
-    groups = [
-        [same[index] for index in batch]
-        for count in sorted(set(steps))
-        for same in [[index for index, wanted in enumerate(steps) if wanted == count]]
-        for batch in batches([len(prompts[index]) for index in same], longrope_length)
-    ]
+    groups = []
+    for count in sorted(set(steps)):  # all the prompts of a batch take the same number of steps
+        same = [index for index, wanted in enumerate(steps) if wanted == count]
+        for places in batches([len(prompts[index]) for index in same], longrope_length):
+            groups.append([same[place] for place in places])
     model.module.generation_config = transformers.GenerationConfig()  # no penalties, no stop token
     with task(label, sum(steps[batch[0]] for batch in groups)) as advance:
         for batch in groups:
@@ -146,9 +145,8 @@ def _watch(
     def branch(site: int, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
         states = output[0] if isinstance(output, tuple) else output
         # BLOOM's and MPT's modules add the residual themselves.
-        adds_residual = list(inspect.signature(type(module).forward).parameters)[2:3] == [
-            "residual"
-        ]
+        names = list(inspect.signature(type(module).forward).parameters)
+        adds_residual = names[2:3] == ["residual"]  # after self and the states
         sketch(site, states - arguments[1] if adds_residual else states)
 
     def keep_scored(_: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor:

@@ -34,7 +34,7 @@ from llmconv.version import __version__
 from llmconv.weights.source import Array
 
 _MOST_FLOAT32_KL = 1e-5
-_TIES = 4  # in steps of the dtype: how far its noise moves a router's logits
+_NEAR_TIE_STEPS = 4  # in steps of the dtype: how far its noise moves a router's logits
 _NO_TOKENIZER = "The model has no tokenizer that loads, so the prompts are seeded token ids."
 
 
@@ -165,7 +165,8 @@ class _Runs:
             model = reference.rounded_to(dtype)
             self.add(golden.rounded(dtype), model, f"{dtype} weights", hidden=True)
         if reference.adapters and not coverage.brief:
-            self.add(golden.BASE, reference.rounded_to("float32", False), "the bare base")
+            model = reference.rounded_to("float32", with_adapters=False)
+            self.add(golden.BASE, model, "the bare base")
             for dtype in coverage.weight_dtypes:
                 if reference.rounding_changes(dtype, with_adapters=False):
                     model = reference.rounded_to(dtype, with_adapters=False)
@@ -179,9 +180,8 @@ class _Runs:
                 # Eager attention has 16-bit scores, which can overflow where fused ones do not.
                 self._add(name, self._reference.computed_in(dtype, fused=True), label, None)
             if self.routing:  # that run may have met no near tie, where a GPU meets one
-                tipped = replace(
-                    self.routing, tipped_within=_TIES * torch.finfo(TORCH_DTYPES[dtype]).eps
-                )
+                margin = _NEAR_TIE_STEPS * torch.finfo(TORCH_DTYPES[dtype]).eps
+                tipped = replace(self.routing, tipped_within=margin)
                 self._add(golden.tipped(dtype), self._reference.exact, f"{dtype} near ties", tipped)
 
 

@@ -29,11 +29,9 @@ class AdaptedStacks(Weights):
         if factors := self.factors.get(name):
             height = factors.left.shape[1]
             for expert in range(rows.start // height, -(-rows.stop // height)):
-                start, stop = (
-                    max(rows.start, expert * height),
-                    min(rows.stop, (expert + 1) * height),
-                )
-                left = factors.left[expert, start - expert * height : stop - expert * height]
+                first = expert * height
+                start, stop = max(rows.start, first), min(rows.stop, first + height)
+                left = factors.left[expert, start - first : stop - first]
                 change = left.contiguous() @ factors.right[expert]
                 block[start - rows.start : stop - rows.start] += change.mul_(factors.scale)
         return block

@@ -41,13 +41,13 @@ class Dialect:
 
 _VLLM = Dialect(
     "vLLM",
-    {"repetition_penalty": 1},
-    {"return_token_ids": True, "return_tokens_as_token_ids": True},
-    {"return_token_ids": True},
+    unpenalised={"repetition_penalty": 1},
+    for_ids={"return_token_ids": True, "return_tokens_as_token_ids": True},
+    for_prompt_ids={"return_token_ids": True},
     has_logit_bias=True,
 )
 # Its logit_bias is sized by a vocabulary that need not be the engine's, so it is left alone.
-_TRTLLM = Dialect("trtllm-serve", {"repetition_penalty": 1}, {"detokenize": False})
+_TRTLLM = Dialect("trtllm-serve", {"repetition_penalty": 1}, for_ids={"detokenize": False})
 _LLAMA_CPP = Dialect("llama.cpp", {"repeat_penalty": 1}, has_logit_bias=True)
 _PLAIN = Dialect("an OpenAI-compatible server")
 _BY_OWNER = {"vllm": _VLLM, "tensorrt_llm": _TRTLLM, "llamacpp": _LLAMA_CPP}

@@ -9,21 +9,17 @@ from llmconv.events import task
 from llmconv.options import ValidateOptions
 from llmconv.results import Answer, PositionError, ValidationResult
 from llmconv.text import listing
-from llmconv.validate.golden.file import HALF_DTYPES, Coverage, Golden
+from llmconv.validate.golden.file import HALF_DTYPES, RECORD_AGAIN, Coverage, Golden
 from llmconv.validate.golden.measures import finite
 from llmconv.validate.golden.prompts import untested
+from llmconv.validate.judge.checks import near_tie
 from llmconv.validate.judge.findings import DESCRIPTIONS, Findings
 from llmconv.validate.judge.verdict import answer_to, disagreements, result_of, whereabouts
 from llmconv.validate.server.client import Server
-from llmconv.validate.server.model_checks import Evidence, ServerBounds, check_model, near_tie
+from llmconv.validate.server.model_checks import Evidence, ServerBounds, check_model
 from llmconv.validate.server.positions import observe
 from llmconv.validate.server.stop_checks import STOPS, check_stops
-from llmconv.validate.server.text_checks import (
-    RECORD_AGAIN,
-    TEMPLATE,
-    TOKENIZER,
-    check_texts,
-)
+from llmconv.validate.server.text_checks import TEMPLATE, TOKENIZER, check_texts
 
 _PARTS = {TOKENIZER: "tokenizer", TEMPLATE: "chat template", STOPS: "stop ids"}
 _DESCRIPTIONS = DESCRIPTIONS | {
@@ -50,7 +46,7 @@ def compare(
     findings.notes += untested(golden.facts, observed.lengths or [0])
     with task("server: tokenizer, chat template and stop ids", 1):
         check_texts(golden, server, findings)
-        tie = None if computes_otherwise else near_tie(bounds, options)
+        tie = None if computes_otherwise else near_tie(bounds.whole, options)
         check_stops(golden, server, observed, tie, findings)
     hidden = ("wrong_weight_rows", "wrong_settings", "hidden_error")
     findings.skip(*hidden, because="a server shows only its outputs")

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from llmconv.options import ValidateOptions
-from llmconv.validate.golden.file import BASE, EXACT, Golden, computed_in, tipped
+from llmconv.validate.golden.file import BASE, EXACT, Golden, computed_in
 from llmconv.validate.golden.measures import distance, finite, log_probabilities
 from llmconv.validate.judge import adapter
 from llmconv.validate.judge.adapter import AdapterShare
 from llmconv.validate.judge.bounds import NOISE_FACTOR, TOO_NOISY_KL, Bounds
-from llmconv.validate.judge.checks import margin_of
+from llmconv.validate.judge.checks import check_greedy_margin, given_or, margin_of, near_tie
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.server import probabilities
 from llmconv.validate.server.positions import Observed
@@ -114,11 +114,6 @@ def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings
     return bounds
 
 
-def near_tie(bounds: ServerBounds, options: ValidateOptions) -> float:
-    override = options.max_logit_error
-    return bounds.whole.near_tie() if override is None else 2 * override
-
-
 def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBounds:
     """A server does not say its dtype. One that meets float16's bounds is held to those.
 
@@ -136,8 +131,8 @@ def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBoun
 
 def _bounds(evidence: Evidence, dtype: str, max_kl: float | None) -> ServerBounds:
     golden, exact = evidence.golden, evidence.golden.traces[EXACT]
-    runs = [golden.traces[n] for n in (computed_in(dtype), tipped(dtype)) if n in golden.traces]
-    noisy = [run for run in (golden.with_weights(dtype), *runs) if np.isfinite(run.rest).all()]
+    runs = [golden.with_weights(dtype), *golden.runs_in(dtype)]
+    noisy = [run for run in runs if np.isfinite(run.rest).all()]
     count = evidence.listed_count or golden.top
     lists = [probabilities.listed_like_a_server(golden, run, count) for run in noisy]
     seen = [probabilities.closest_trace(golden, listed, exact.best) for listed in lists]
@@ -163,34 +158,29 @@ def _dtype_kl(bounds: ServerBounds) -> float:
 def _check_outputs(
     evidence: Evidence, bounds: ServerBounds, options: ValidateOptions, findings: Findings
 ) -> None:
-    def chosen(override: float | None, measured: float) -> float:
-        return measured if override is None else override
-
     scored, covered = evidence.scored, evidence.covered
     if scored.any() or evidence.broken.any():
         findings.at_most("nonfinite_positions", int(evidence.broken.sum()), 0)
         for name, rows in {"kl": scored, "kl_decode": scored & evidence.decoded}.items():
             if rows.any():
-                bound = chosen(options.max_kl, bounds.as_listed.kl(rows))
+                bound = given_or(options.max_kl, bounds.as_listed.kl(rows))
                 findings.at_most(name, finite(evidence.kl[rows].mean()), bound, "--max-kl")
             else:
                 findings.skip(name, because="no such position had log-probabilities")
     else:
         findings.skip(*_SCORE_CHECKS, because=_NO_LOGPROBS)
     if scored.any():
-        limit = chosen(options.max_logit_error, bounds.logprob_error())
+        limit = given_or(options.max_logit_error, bounds.logprob_error())
         error = finite(evidence.errors.max())
         findings.at_most("max_logit_error", error, limit, "--max-logit-error")
     if not covered.any():
         findings.skip("top1_agreement", "greedy_margin", because="no token could be read")
         return
     agreement = 1 - len(evidence.differing) / int(covered.sum())
-    fewest = chosen(options.min_top1, bounds.whole.top1_agreement(covered))
+    fewest = given_or(options.min_top1, bounds.whole.top1_agreement(covered))
     findings.at_least("top1_agreement", agreement, fewest, "--min-top1")
-    margins = [margin_of(bounds.whole, row, evidence.best[row]) for row in evidence.differing]
-    margin = None if None in margins else max(filter(None, margins), default=0.0)
-    tie = near_tie(bounds, options)
-    findings.at_most("greedy_margin", margin, tie, "--max-logit-error", (margin or 0) / 2)
+    choices = {row: evidence.best[row] for row in evidence.differing}
+    check_greedy_margin(bounds.whole, choices, options, findings)
 
 
 def _check_adapter(
@@ -208,11 +198,11 @@ def _check_adapter(
     is_scored = evidence.scored.any()
     reason = "its effect is within the noise" if is_scored else _NO_LOGPROBS
     findings.skip(_ADAPTER_CHECK, because=reason)
-    telling = evidence.covered & _where_the_base_fails(bounds, near_tie(bounds, options))
+    telling = evidence.covered & _where_the_base_fails(bounds, near_tie(bounds.whole, options))
     if telling.sum() < _FEWEST_TELLING:
         cause = "The bare base could have passed too, so the adapter's arrival is not proven."
         fix = "pass --prompts that the adapter was trained for"
-        findings.doubts.append((cause, fix + ", or a lower --max-kl" * bool(options.max_kl)))
+        findings.doubts.append((cause, f"{fix}, or a lower --max-kl" if options.max_kl else fix))
         return None
     golden, theirs = evidence.golden, evidence.golden.traces[BASE].best
     # Text is read only as one of the reference's likeliest tokens, and the base's may be none.
@@ -261,7 +251,8 @@ def _doubt_thin_evidence(
 ) -> None:
     golden = evidence.golden
     best_two = np.sort(golden.traces[EXACT].logits[:, : golden.top], axis=1)[:, -2:]
-    clear = int((evidence.covered & (np.ptp(best_two, axis=1) > near_tie(bounds, options))).sum())
+    is_clear = np.ptp(best_two, axis=1) > near_tie(bounds.whole, options)
+    clear = int((evidence.covered & is_clear).sum())
     if not evidence.covered.any() and not golden.description.token_texts:
         cause = "The server gives text and no ids, and the reference has no tokenizer to read it."
         findings.doubts.append((cause, "put the tokenizer beside the model, and record it again"))
@@ -297,7 +288,7 @@ def _explain(
     wrong = evidence.errors > bounds.logprob_error()
     for row in evidence.differing:
         margin = margin_of(bounds.whole, row, evidence.best[row])
-        wrong[row] |= margin is None or margin > near_tie(bounds, options)
+        wrong[row] |= margin is None or margin > near_tie(bounds.whole, options)
     if wrong.any() and all(evidence.observed.steps[int(row)].ends for row in np.flatnonzero(wrong)):
         cause = "Its answers are cut short: it stops where the reference goes on."
         findings.explain([cause], "remove the server's own stop strings and stop ids")
@@ -309,4 +300,4 @@ def _explain(
     if not findings.causes:
         cause = "Its outputs are further from the reference's than 16-bit arithmetic explains."
         quantized = "; if it is quantized on purpose, admit that with --max-kl"
-        findings.explain([cause], _DEPLOY + quantized * (options.max_kl is None))
+        findings.explain([cause], _DEPLOY + (quantized if options.max_kl is None else ""))

@@ -154,8 +154,10 @@ def _classic_tokens(logprobs: _Logprobs) -> list[Token]:
 
 
 def _name(text: str, stated_id: int | None = None) -> Name:
+    if stated_id is not None:
+        return stated_id
     spelled = _SPELLED_ID.fullmatch(text)
-    return stated_id if stated_id is not None else int(spelled[1]) if spelled else text
+    return int(spelled[1]) if spelled else text
 
 
 def _token(name: Name, logprob: float | None, listed: dict[Name, float | None]) -> Token:

@@ -5,13 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from llmconv.text import listing
-from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.file import RECORD_AGAIN, Golden
 from llmconv.validate.golden.tokenizer import Ending
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.server.client import Server
 from llmconv.validate.server.positions import Observed, ending_tokens
 from llmconv.validate.server.spelling import Spelling
-from llmconv.validate.server.text_checks import RECORD_AGAIN
 from llmconv.validate.server.transport import Refusal
 
 STOPS = "wrong_stop_ids"
@@ -103,6 +102,7 @@ def _force(token: int, golden: Golden, server: Server, seen: _Seen) -> None:
         reply = server.complete(golden.rows.prompts[0].ids[:4], _PAST_THE_END, forced=token)
         names = [each.name for each in reply.tokens or ()]
         if names[:1] == [token]:
-            (seen.stopped_at if reply.stopped and len(names) == 1 else seen.went_on_after).add(
-                token
-            )
+            if reply.stopped and len(names) == 1:
+                seen.stopped_at.add(token)
+            else:
+                seen.went_on_after.add(token)

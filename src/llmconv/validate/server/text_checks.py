@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations, product
 
 from llmconv.files.documents import Json
-from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.file import RECORD_AGAIN, Golden
 from llmconv.validate.golden.tokenizer import ChatSample, TextSample
 from llmconv.validate.golden.trace import shared_length
 from llmconv.validate.judge.bounds import NOISE_FACTOR
@@ -20,7 +20,6 @@ from llmconv.validate.server.replies import Reply
 from llmconv.validate.server.transport import Refusal
 
 TOKENIZER, TEMPLATE = "tokenizer_differences", "wrong_chat_template"
-RECORD_AGAIN = "record it again with `llmconv golden`"
 _ANSWER_TOKENS = 8
 _ROUNDS = 3
 _SAME = 1e-6  # a gap between two log-probabilities that is only their spelling

@@ -23,8 +23,8 @@ from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import beyond_the_executor
 from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
-from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.trace import Trace, batches
+from llmconv.validate.golden.file import RECORD_AGAIN, Golden
+from llmconv.validate.golden.trace import Trace, batches, site_count
 from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
 from llmconv.validate.subjects.checkpoint_rows import pair_checkpoint
 from llmconv.validate.subjects.config_settings import quantization_contradictions, settings_of
@@ -72,12 +72,14 @@ class CheckpointSubject(Subject):
             raise InputError(
                 f"a golden file of format 1 cannot judge a {facts.model_type} checkpoint",
                 cause="it lacks the roundings and the GELU that such a checkpoint has",
-                fix="record it again with `llmconv golden`",
+                fix=RECORD_AGAIN,
             )
 
     def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""
-        folded = [_FOLDED.get(facts.fold, r"\.qkv\."), "layernorm|ln_f" * facts.norms_add_one]
+        folded = [_FOLDED.get(facts.fold, r"\.qkv\.")]
+        if facts.norms_add_one:
+            folded.append("layernorm|ln_f")
         found = effective_precision(self._floats, "|".join(filter(None, folded)))
         only_folds_are_rounded = facts.folds and not has_adapter and found == facts.dtype
         return self.dtype if only_folds_are_rounded else found
@@ -141,7 +143,7 @@ def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
 def _execute(executor: Executor, golden: Golden, groups: list[list[int]], label: str) -> Trace:
     """Run the golden file's prompts, one group of their indices at a time."""
     prompts, recorder = golden.rows.prompts, recorder_for(golden)
-    with task(label, len(groups) * (1 + 2 * golden.facts.layers)) as advance:
+    with task(label, len(groups) * site_count(golden.facts.layers)) as advance:
         for batch in groups:
 
             def observe(site: int, states: Tensor, batch: list[int] = batch) -> None:

@@ -19,7 +19,8 @@ from llmconv.validate.golden.weights import ReferenceTensor
 from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix, best_of, sketch_stored
 from llmconv.weights.source import Array
 
-# A run of a rank's rows: their indices, the reference module, its rows, and whether they are Q's.
+# A run of a rank's rows: their indices, the reference module, its rows, and whether to multiply
+# those by a fold's factor.
 Run = tuple[Array, str, Array, bool]
 
 
@@ -54,7 +55,7 @@ class _Pairer:
     ) -> None:
         self._sources, self._config = checkpoint.ranks, checkpoint.config
         self._graph, self._tp = checkpoint.graph, checkpoint.config.mapping.tp_size
-        self._plain = {t.entry.name: t for t in golden.weights if t.entry.origin != "folded"}
+        self._plain = golden.unfolded_weights()
         self._folded = self._plain | {t.entry.name: t for t in golden.weights}
         self._mixtures = {
             tensor.entry.layer: name.removesuffix(".gate.weight")
@@ -90,15 +91,19 @@ class _Pairer:
         return [slots[slot] for slot in range(self._tp)] if len(slots) == self._tp else layer.ranks
 
     def embeddings(self, ranks: list[int]) -> Iterator[Pairing]:
-        tables = {"vocab_embedding": "tokens", "position_embedding": "positions"}
+        tables = {"vocab_embedding": "tokens"}
+        if self._graph.position_table:
+            tables["position_embedding"] = "positions"
         split = self._graph.embedding_split
         if self._graph.embedding_norm:
             yield from self._copies("transformer.ln_embed", ranks, self._module(None, "norm", 0))
-        for table, role in list(tables.items())[: 1 + self._graph.position_table]:
+        for table, role in tables.items():
             name, module = f"transformer.{table}", self._module(None, role, 0)
-            for slot, rank in enumerate(ranks[: 1 if split == 1 else None]):
-                holders = ranks if split == 1 else [rank]
-                yield from self._table(name, holders, module, slot if split == 0 else 0)
+            if split == 1:  # by columns, so it takes all the ranks to make a row
+                yield from self._table(name, ranks, module, 0)
+            else:
+                for slot, rank in enumerate(ranks):
+                    yield from self._table(name, [rank], module, slot if split == 0 else 0)
 
     def head(self, ranks: list[int]) -> Iterator[Pairing]:
         if self._graph.final_norm:
@@ -126,11 +131,11 @@ class _Pairer:
             ours = np.split(np.arange(heads + 2 * kv_heads), [heads, heads + kv_heads])
             if graph.qk_norm and heads == kv_heads:
                 ours = [3 * np.arange(heads) + part for part in range(3)]
-            runs = [
-                (rows_of(ours[part]), sources[part % len(sources)], rows_of(theirs[part]), scaled)
-                for part in range(3)
-                for scaled in [part == 0 or len(sources) > 1]
-            ]
+            runs = []
+            for part in range(3):
+                source = sources[part % len(sources)]
+                scaled = part == 0 or len(sources) > 1  # in a fused matrix, a fold scales only Q
+                runs.append((rows_of(ours[part]), source, rows_of(theirs[part]), scaled))
             yield from self._pair(f"{layer.prefix}attention.qkv", rank, runs, folded)
 
     def rest_of_layer(self, layer: _Layer) -> Iterator[Pairing]:
@@ -145,7 +150,7 @@ class _Pairer:
         if graph.experts:
             yield from self._mixture(layer, graph.experts)
             return
-        for name in ["fc", "gate"][: 1 + (graph.mlp == "gated")]:
+        for name in ["fc", "gate"] if graph.mlp == "gated" else ["fc"]:
             for slot, rank in enumerate(layer.ranks):
                 runs = self._mlp_input(layer, name, slot)
                 yield from self._pair(f"{layer.prefix}mlp.{name}", rank, runs)

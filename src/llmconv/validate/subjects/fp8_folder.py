@@ -22,7 +22,7 @@ from llmconv.hf.names import layer_of
 from llmconv.hf.stored import StoredModel, weights_entry
 from llmconv.trtllm.config import Quantization
 from llmconv.validate.executor.decoded import Decoded, fp8_steps
-from llmconv.validate.executor.rounding import StaticScale, to_fp8
+from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.source import FLOAT_NAMES, TensorSource
 
@@ -54,8 +54,9 @@ class FP8Weights(Decoded):
         if module in self.static_scales:
             return self.static_scales[module](x)
         # Without a stored scale, a cache's is 1, and an input's is found at run time.
-        is_cache = module.endswith("_scale")
-        return to_fp8(x, torch.ones(()) if is_cache else x.abs().max().clamp_min(1e-30) / 448)
+        if module.endswith("_scale"):
+            return to_fp8(x, torch.ones(()))
+        return to_fp8(x, x.abs().max().clamp_min(1e-30) / LARGEST_FP8)
 
 
 def open_fp8_folder(folder: Folder) -> tuple[StoredModel, FP8Weights, Quantization] | None:
@@ -123,13 +124,11 @@ def rounding_activations(model: StreamedModel, weights: FP8Weights) -> Iterator[
     def attend(original: Any, attention: Any, q: Tensor, *rest: Any, **named: Any) -> Any:
         def cached(part: str, states: Tensor) -> Tensor:
             by_token, name = states.transpose(1, 2), f"{names[attention]}.{part}_proj.{part}_scale"
-            return (
-                weights.rounded(name, by_token.flatten(0, 1)).view(by_token.shape).transpose(1, 2)
-            )
+            rounded = weights.rounded(name, by_token.flatten(0, 1))
+            return rounded.view(by_token.shape).transpose(1, 2)
 
-        return original(
-            attention, q, cached("k", rest[0]), cached("v", rest[1]), *rest[2:], **named
-        )
+        k, v, *more = rest
+        return original(attention, q, cached("k", k), cached("v", v), *more, **named)
 
     attentions = list(filter(None, map(attention_of, model.layers)))
     names = {attention: name_of(attention, model.module) for attention in attentions}

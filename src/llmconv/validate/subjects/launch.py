@@ -13,11 +13,7 @@ from llmconv.errors import InputError, MachineError, RunError
 from llmconv.events import note
 from llmconv.files.documents import Json, json_bytes
 from llmconv.trtllm.log import UNFUSED, explain
-from llmconv.trtllm.machine import (
-    GET_MPI,
-    GPU,
-    find_program,
-)
+from llmconv.trtllm.machine import GET_MPI, GPU, find_program
 from llmconv.trtllm.process import run_logged
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.trace import Recorder, shared_length

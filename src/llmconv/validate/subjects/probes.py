@@ -19,11 +19,9 @@ def find_probed_rows(checkpoint: Checkpoint, golden: Golden) -> list[Array]:
     matrices = lru_cache(maxsize=1)(lambda part: list(_matrices(checkpoint, part)))
     found = []
     for probe, values in zip(golden.description.probes, golden.probe_values, strict=True):
-        layer, is_head = (
-            layer_of(probe.tensor),
-            probe.tensor.startswith(("lm_head", "embed_out")),
-        )
-        part = layer if layer is not None else "lm_head" if is_head else "_embedding"
+        layer = layer_of(probe.tensor)
+        table = "lm_head" if probe.tensor.startswith(("lm_head", "embed_out")) else "_embedding"
+        part = table if layer is None else layer
         fitting = [rows for width, rows in matrices(part) if width == probe.width]
         before, after = values[:, : len(probe.rows), : min(probe.width, PROBE_COLUMNS)]
         candidates = np.concatenate(fitting) if fitting else np.zeros_like(before)
@@ -37,10 +35,8 @@ def _matrices(checkpoint: Checkpoint, part: int | str) -> Iterator[tuple[int, Ar
     """The width and the leading columns of each whole matrix in a layer, or outside them."""
     config, tp = checkpoint.config, checkpoint.config.mapping.tp_size
     for stage in range(config.mapping.pp_size):
-        sources, layers = (
-            checkpoint.ranks[stage * tp : (stage + 1) * tp],
-            config.layers_of_stage(stage),
-        )
+        sources = checkpoint.ranks[stage * tp : (stage + 1) * tp]
+        layers = config.layers_of_stage(stage)
         marker = part if isinstance(part, str) else f".layers.{part - layers.start}."
         for name, info in sources[0].tensors.items():
             if marker not in name or len(info.shape) != 2:

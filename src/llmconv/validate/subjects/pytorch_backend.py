@@ -2,12 +2,7 @@
 
 from llmconv.errors import InputError, MachineError
 from llmconv.files.folders import Folder
-from llmconv.trtllm.machine import (
-    release,
-    require_gpus,
-    require_trtllm,
-    warn_of_gpu_order,
-)
+from llmconv.trtllm.machine import release, require_gpus, require_trtllm, warn_of_gpu_order
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.subjects.base import SubjectOutput
 from llmconv.validate.subjects.launch import Launch, run_in_child
