@@ -147,11 +147,10 @@ def _targeted_parameter(edit: ModuleEdit) -> str:
 
 def _is_from_early_peft(edit: ModuleEdit) -> bool:
     """With square matrices, the shapes do not show which way round the pair is."""
-    stated = str(edit.adapter.config.get("peft_version"))  # 0.17 did not record it yet
-    version = [int(number) for number in re.findall(r"\d{1,9}", stated)[:2]]
-    if [0, 19] <= version < [0, 22]:
+    release = edit.adapter.peft_release
+    if (0, 19) <= release < (0, 22):
         raise _unclear(edit, "its matrices are square, and PEFT 0.19 to 0.21 may mean either order")
-    return version < [0, 19]
+    return release < (0, 19)
 
 
 def _unclear(edit: ModuleEdit, cause: str) -> InputError:

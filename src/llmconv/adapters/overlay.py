@@ -1,6 +1,5 @@
 """Applies adapters to a base model lazily: the result's rows are merged as they are read."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -155,8 +154,8 @@ def _share_token_rows(ends: EmbeddingAndHead, terms: dict[str, Term], settings: 
 
 def _refuse_lost_head_bias(adapter: Adapter, ends: EmbeddingAndHead) -> None:
     """PEFT 0.18 runs a head with trainable tokens without its bias. 0.22 is known to keep it."""
-    version = [int(n) for n in re.findall(r"\d{1,9}", str(adapter.config.get("peft_version")))[:2]]
-    if version < [0, 22] and any(edit and edit.saved("token_rows") for _, edit in ends):
+    has_token_rows = any(edit and edit.saved("token_rows") for _, edit in ends)
+    if has_token_rows and adapter.peft_release < (0, 22):
         raise InputError(
             f"{adapter.folder.label} has trainable tokens in an output head with a bias",
             found=f"peft_version is {adapter.config.get('peft_version', 'unset')}",

@@ -1,12 +1,9 @@
 """Finds the tokenizer, chat template and configs that go into an engine's folder."""
 
-import os
-from pathlib import Path
-
 from llmconv.commands.fine_tune import FineTune
 from llmconv.errors import LlmconvError
 from llmconv.events import Silent, listening, note, warn
-from llmconv.files.documents import unreadable
+from llmconv.files.documents import read_bytes
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.options import FineTuneOptions
@@ -26,7 +23,7 @@ def files_for_engine(checkpoint: Checkpoint) -> dict[str, bytes]:
 def _carried(checkpoint: Checkpoint) -> dict[str, bytes]:
     root = checkpoint.folder.path(TOKENIZER_FOLDER)
     paths = (path for path in sorted(root.rglob("[!.]*")) if not path.is_dir())
-    return {path.relative_to(root).as_posix(): _read(path) for path in paths}
+    return {path.relative_to(root).as_posix(): read_bytes(path) for path in paths}
 
 
 def _from_its_inputs(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -37,7 +34,7 @@ def _from_its_inputs(checkpoint: Checkpoint) -> dict[str, bytes]:
     if not (manifest and manifest.fine_tune_options()):
         return {}
     reason = "they are gone"
-    if all(item.commit or os.path.isdir(item.location) for item in manifest.inputs):
+    if manifest.inputs_are_at_hand():
         try:
             with listening(Silent()):
                 model = FineTune(FineTuneOptions(**manifest.fine_tune_options()))
@@ -59,12 +56,5 @@ def _loose(checkpoint: Checkpoint) -> dict[str, bytes]:
     folder = checkpoint.folder
     files = tokenizer_files([folder]).contents()
     if GENERATION_CONFIG in folder.names:
-        files[GENERATION_CONFIG] = _read(folder.path(GENERATION_CONFIG))
+        files[GENERATION_CONFIG] = read_bytes(folder.path(GENERATION_CONFIG))
     return files
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error

@@ -123,10 +123,9 @@ def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
         return fine_tune
     with listening(Silent()):
         manifest = read_manifest(local_folder(location))
-    if manifest is None or manifest.kind != "merged":
+    if manifest is None or manifest.kind != "merged" or not manifest.inputs_are_at_hand():
         return fine_tune
-    at_hand = all(item.commit or os.path.isdir(item.location) for item in manifest.inputs)
-    return (manifest.fine_tune_options() if at_hand else None) or fine_tune
+    return manifest.fine_tune_options() or fine_tune
 
 
 def _same_place(first: Folder, second: Folder) -> bool:

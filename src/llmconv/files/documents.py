@@ -61,6 +61,13 @@ def unreadable(path: Path, error: OSError) -> LlmconvError:
     )
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or the UTF-16 that PowerShell writes; with or without a BOM; any line ending."""
     try:

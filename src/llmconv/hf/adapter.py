@@ -29,6 +29,12 @@ class Adapter:
     def config_label(self) -> str:
         return self.folder.describe("adapter_config.json")
 
+    @property
+    def peft_release(self) -> tuple[int, ...]:
+        """Such as (0, 18). Before that release none was recorded, and () sorts below them all."""
+        stated = str(self.config.get("peft_version"))
+        return tuple(int(number) for number in re.findall(r"\d{1,9}", stated)[:2])
+
 
 def open_adapter(folder: Folder) -> Adapter:
     require_kind(folder, "adapter")

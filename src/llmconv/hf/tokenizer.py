@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmconv.errors import InputError
-from llmconv.files.documents import Json, json_bytes, read_text, refuse_lfs_pointer, unreadable
+from llmconv.files.documents import Json, json_bytes, read_bytes, read_text, refuse_lfs_pointer
 from llmconv.files.folders import Folder
 
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|[\w.-]+\.(model|tiktoken|tokenizer)")
@@ -139,9 +139,6 @@ def _clean_bytes(folder: Folder, name: str) -> bytes:
     path = folder.path(name)
     if name.endswith((".json", ".jinja", ".txt")):
         return read_text(path).encode()  # transformers fails on a BOM
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
+    data = read_bytes(path)
     refuse_lfs_pointer(data, path)
     return data

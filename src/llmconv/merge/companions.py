@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from llmconv.events import warn
-from llmconv.files.documents import Json, unreadable
+from llmconv.files.documents import Json, read_bytes
 from llmconv.files.folders import Folder
 from llmconv.hf.tokenizer import TokenizerFiles
 
@@ -35,7 +35,7 @@ def carried_files(
         base = folders[0]
         owners |= {name: base for name in base.names if name.endswith(".py") and "/" not in name}
         wanted += [module for module in _modules(config) if module not in owners]
-    files = {name: _read(folder, name) for name, folder in sorted(owners.items())}
+    files = {name: read_bytes(folder.path(name)) for name, folder in sorted(owners.items())}
     seen = set()
     while wanted:
         if (name := wanted.pop()) in seen:
@@ -45,7 +45,7 @@ def carried_files(
         if owner is None:
             warn(f"the model's own code needs {name}, which {folders[0].label} lacks")
             continue
-        files[name] = _read(owner, name)
+        files[name] = read_bytes(owner.path(name))
         if name.endswith(".py"):
             wanted += _needed_by(files[name], owner)
     return files
@@ -67,11 +67,3 @@ def _needed_by(code: bytes, folder: Folder) -> list[str]:
     return modules + [
         name for name in quoted if folder.has_file(name) and not _NOT_DATA.fullmatch(name)
     ]
-
-
-def _read(folder: Folder, name: str) -> bytes:
-    path = folder.path(name)
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error

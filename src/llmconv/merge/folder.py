@@ -13,7 +13,12 @@ from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.companions import carried_files
 from llmconv.merge.fp8 import FP8Form
-from llmconv.merge.tokens import check_vocabulary, configs_with_tokens, with_pad_token
+from llmconv.merge.tokens import (
+    GENERATION_CONFIG,
+    check_vocabulary,
+    configs_with_tokens,
+    with_pad_token,
+)
 from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
@@ -21,7 +26,6 @@ from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
 
 SHARD_BYTES = 5_000_000_000
-_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
         config["text_config"] = config["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
     companions = carried_files(folders, config, tokenizer) | tokenizer.contents()
     if generation:
-        companions[_GENERATION] = json_bytes(generation)
+        companions[GENERATION_CONFIG] = json_bytes(generation)
     tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
     head = merged.head if merged.embedding else None
     tied = merged.says_tied and merged.head_is_embedding
@@ -108,11 +112,13 @@ def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> 
     planned = plan_folder(replace(merged, config=config), adapters, dtype)
     config = {k: v for k, v in sorted(planned.config.items()) if k != "tie_word_embeddings"}
     stops = {k: config[k] for k in ("bos_token_id", "eos_token_id") if config.get(k) is not None}
-    generation = parse_json(planned.companions.get(_GENERATION, b"{}"), _GENERATION)
+    generation = parse_json(planned.companions.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
     return planned.companions | {
         "config.json": json_bytes(config),
         # trtllm-serve takes the ids that end an answer from this file alone.
-        _GENERATION: json_bytes(stops | {k: v for k, v in generation.items() if v is not None}),
+        GENERATION_CONFIG: json_bytes(
+            stops | {k: v for k, v in generation.items() if v is not None}
+        ),
     }
 
 

@@ -9,7 +9,7 @@ from llmconv.files.folders import Folder
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
 
-_GENERATION = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
@@ -39,7 +39,7 @@ def configs_with_tokens(
 
     The earlier ids stay beside a new one, since the model may still end a text with them.
     """
-    generation, before = folders[0].optional_json(_GENERATION), tokenizer_files(folders[:1])
+    generation, before = folders[0].optional_json(GENERATION_CONFIG), tokenizer_files(folders[:1])
     old = generation.get("eos_token_id", config.get("eos_token_id"))
     stops, new = _ids(old), []
     token = tokenizer.special_token("eos_token")
@@ -47,7 +47,7 @@ def configs_with_tokens(
         new = [tokenizer.ids[token]]
         stops = _joined(new, stops, before, tokenizer)
     for folder in folders[1:]:
-        stated = folder.optional_json(_GENERATION)
+        stated = folder.optional_json(GENERATION_CONFIG)
         generation |= stated
         if (ids := _ids(stated.get("eos_token_id"))) and ids != _ids(old):
             # A shorter list of the same ids drops the others on purpose.

@@ -82,6 +82,10 @@ class Manifest(Document):
             "trained_on": self.options.get("trained_on"),
         }
 
+    def inputs_are_at_hand(self) -> bool:
+        """Whether each is on the Hub, or still in its place. It may have changed there."""
+        return all(item.commit or os.path.isdir(item.location) for item in self.inputs)
+
     def stale_files(self, folder: Path) -> list[str]:
         return [
             name
