@@ -42,10 +42,11 @@ else:
 
     def __getattr__(name: str) -> object:
         """Import on first use. The program can handle Ctrl-C only once this file has run."""
-        for module in ("version", "errors", "api", "results") if name in __all__ else ():
-            if name in (names := vars(_import_module(f"llmconv.{module}"))):
-                globals()[name] = names[name]
-                return names[name]
+        if name in __all__:
+            for module in ("version", "errors", "api", "results"):
+                if name in (names := vars(_import_module(f"llmconv.{module}"))):
+                    globals()[name] = names[name]
+                    return names[name]
         raise AttributeError(f"module 'llmconv' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -54,12 +54,19 @@ class Option:
         try:
             if not self.type.repeats:
                 return None if value is None else self.type.parse(value)
-            several = isinstance(value, Iterable) and not isinstance(value, str)
-            items = value.items() if isinstance(value, Mapping) else value if several else [value]
-            return () if value is None else tuple(map(self.type.parse, items))
+            return tuple(map(self.type.parse, _items(value)))
         except (TypeError, ValueError, OverflowError):
             message = f"{label or self.flag} cannot be {given!r:.80}"
             raise InputError(message, fix=self.type.fix) from None
+
+
+def _items(value: Any) -> Iterable[Any]:
+    """Of an option that repeats: it may be given none, one, several, or a mapping of pairs."""
+    if value is None:
+        return ()
+    if isinstance(value, Mapping):
+        return value.items()
+    return value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def option(
@@ -137,7 +144,9 @@ def _count(value: Any) -> int:
 
 def _switch(value: object) -> bool:
     yes, no = ("true", "yes", "on", "1", "t", "y"), ("false", "no", "off", "0", "f", "n")
-    return (yes + no).index(str(value).lower()) < len(yes)
+    if (text := str(value).lower()) not in yes + no:
+        raise ValueError
+    return text in yes
 
 
 def _text(value: object) -> str:

@@ -332,7 +332,8 @@ class ValidateOptions(ReferenceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if [self.merged_dir, self.checkpoint_dir, self.engine_dir, self.url].count(None) != 3:
+        subjects = (self.merged_dir, self.checkpoint_dir, self.engine_dir, self.url)
+        if sum(subject is not None for subject in subjects) != 1:
             raise InputError(
                 "validate takes exactly one subject",
                 fix="pass one of --merged-dir, --checkpoint-dir, --engine-dir and --url",

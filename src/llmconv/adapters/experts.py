@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
+from llmconv.adapters.keys import ModuleKeys
 from llmconv.adapters.terms import Edit, Stored, Term, whole_factor
 from llmconv.errors import InputError
 from llmconv.hf.experts import STACKS, usual_name
@@ -101,8 +102,8 @@ def restacked(
     return stored
 
 
-def is_on_a_stack(edit: ModuleEdit) -> bool:
-    return "up" in edit.entry.keys and bool(_STACK_MODULE.fullmatch(edit.entry.module))
+def is_on_a_stack(entry: ModuleKeys) -> bool:
+    return "up" in entry.keys and bool(_STACK_MODULE.fullmatch(entry.module))
 
 
 def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
@@ -136,10 +137,11 @@ def _targeted_parameter(edit: ModuleEdit) -> str:
     """PEFT wraps a module once for each targeted parameter, so the first is the innermost."""
     match = _STACK_MODULE.fullmatch(edit.entry.module)
     assert match
-    names = [f"{match[1]}.{name}" for name in (["weight"] if match[2] else STACKS)]
+    module, holds_one_stack, wrappers = match.groups()
+    names = [f"{module}.{name}" for name in (["weight"] if holds_one_stack else STACKS)]
     endings = tuple(f".{unwrapped(name)}" for name in edit.settings.target_parameters or ())
     targeted = [name for name in names if f".{name}".endswith(endings)]
-    depth = match[3].count(".")
+    depth = wrappers.count(".")
     if depth >= len(targeted):
         raise _unclear(edit, "its target_parameters do not name the stack that this pair is for")
     return targeted[-1 - depth]

@@ -24,10 +24,13 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
         terms[base.head] = terms[base.embedding]
     # Other families' stacks may be laid out otherwise, so adapters on those are refused.
     parts = by_expert(base.weights.tensors) if base.naming and base.naming.has_experts else {}
-    stored, terms = terms, experts.unstacked(terms, parts) or terms
+    as_stored = terms
+    if parts:
+        terms = experts.unstacked(terms, parts)
     for adapter in adapters:
         terms = _apply(base, terms, adapter, has_experts=bool(parts))
-    terms = experts.restacked(terms, parts, stored) or terms
+    if parts:
+        terms = experts.restacked(terms, parts, as_stored)
     config = base.config
     if base.embedding:
         config = _with_vocabulary(base, terms[base.embedding], terms[base.head or base.embedding])
@@ -73,10 +76,8 @@ def _apply(
         if not is_old_buffer(name, bool(base.naming)):
             put(find(name, others.get(name, name)), Stored(saved_whole, name))
     for entry in modules:
-        if has_experts and experts.is_on_a_stack(
-            edit := ModuleEdit(adapter, settings, entry, False)
-        ):
-            experts.apply_to_stack(edit, terms)
+        if has_experts and experts.is_on_a_stack(entry):
+            experts.apply_to_stack(ModuleEdit(adapter, settings, entry, is_conv1d=False), terms)
             continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
         if is_old_buffer(f"{entry.module}.{part}", bool(base.naming)):
@@ -117,8 +118,10 @@ def _apply(
             terms[weight] = edit.weight(terms[weight])
         if bias := edit.bias(terms.get(f"{module}.bias")):
             terms[f"{module}.bias"] = bias
-    if tied and settings.ensure_weight_tying and ends[1][1] is None:
-        terms[ends[1][0]] = terms[ends[0][0]]
+    if tied and settings.ensure_weight_tying:
+        (embedding, _), (head, head_edit) = ends
+        if head_edit is None:
+            terms[head] = terms[embedding]
     return terms
 
 

@@ -80,7 +80,7 @@ class Settings(Document):
 
     @cached_property
     def ranks(self) -> Patterns:
-        return Patterns(self.rank_pattern or {} if self.peft_type == "LORA" else {})
+        return Patterns((self.rank_pattern or {}) if self.peft_type == "LORA" else {})
 
     @cached_property
     def alphas(self) -> Patterns:

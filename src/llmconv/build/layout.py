@@ -41,9 +41,14 @@ def _nearest_layout(config: CheckpointConfig) -> tuple[int, int]:
         (ranks, stages)
         for ranks in range(1, graph.heads + 1)
         if not any(width % ranks for width in widths)
-        and not (graph.kv_heads % ranks and ranks % graph.kv_heads)
+        and (graph.kv_heads % ranks == 0 or ranks % graph.kv_heads == 0)
         and not (ranks > 1 and misfit(config, ranks))
         for stages in range(1, config.num_hidden_layers + 1)
         if pads_alike(config.vocab_size, ranks, stages)
     ]
-    return min(layouts, key=lambda it: (abs(it[0] * it[1] - gpus), it[0] * it[1], it[1]))
+
+    def distance(layout: tuple[int, int]) -> tuple[int, int, int]:
+        ranks, stages = layout
+        return abs(ranks * stages - gpus), ranks * stages, stages
+
+    return min(layouts, key=distance)

@@ -47,7 +47,7 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
         total = min(positions, max(DEFAULT_LONGEST, (prompt or answer or 0) + _ROOM_TO_ANSWER))
         if total < positions:
             note(f"sequences are limited to {total} tokens; --max-seq-len can go up to {positions}")
-    defaults = batch is None, prompt is None
+    batch_is_default, input_is_default = batch is None, prompt is None
     if prompt is None and tokens and tokens < total - (answer or 1):
         warn(
             f"--max-input-len is lowered to {tokens}, since a prompt must fit in --max-num-tokens; "
@@ -73,7 +73,7 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
     if answer:
         note(f"--max_output_len {answer} is an old spelling; it gives --max_seq_len {total}")
     _check_positions(config, total)
-    return Limits(batch, prompt, total, tokens, *defaults)
+    return Limits(batch, prompt, total, tokens, batch_is_default, input_is_default)
 
 
 def shrunk_for_unfused(limits: Limits, config: CheckpointConfig, reason: str) -> Limits:
@@ -82,13 +82,16 @@ def shrunk_for_unfused(limits: Limits, config: CheckpointConfig, reason: str) ->
     wanted = unfused_attention_bytes(config, batch, prompt)
     while unfused_attention_bytes(config, batch, prompt) > _UNFUSED_BUDGET:
         if limits.input_is_default and prompt > _SHORTEST_DEFAULT_PROMPT:
-            prompt = 1 << (prompt - 1).bit_length() - 1  # the next power of two below
+            prompt = 1 << ((prompt - 1).bit_length() - 1)  # the next power of two below
         elif limits.batch_is_default and batch > 1:
             batch //= 2
         else:
             break
-    lowered = [f"--max-input-len is lowered to {prompt}"] * (prompt < limits.max_input_len)
-    lowered += [f"--max-batch-size is lowered to {batch}"] * (batch < limits.max_batch_size)
+    lowered = []
+    if prompt < limits.max_input_len:
+        lowered.append(f"--max-input-len is lowered to {prompt}")
+    if batch < limits.max_batch_size:
+        lowered.append(f"--max-batch-size is lowered to {batch}")
     if lowered:
         warn(
             f"{' and '.join(lowered)}: {reason}, and unfused attention would reserve "

@@ -69,7 +69,8 @@ class BuildPlan:
         context = self.limits.max_input_len if gathers_context_logits(self.settings) else 0
         logits = logit_bytes(self.config.vocab_size, self.limits.max_batch_size, context)
         adapters = self.lora.gpu_bytes if self.lora else 0
-        return self.weight_bytes + adapters + logits + self.attention_bytes * self.is_unfused
+        attention = self.attention_bytes if self.is_unfused else 0
+        return self.weight_bytes + adapters + logits + attention
 
     @property
     def gpu_bytes(self) -> int:
@@ -140,14 +141,13 @@ def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> Build
     settings = {"--context_fmha": ["disable"]} | plan.settings
     plan = replace(plan, limits=limits, settings=settings, is_unfused=True)
     if window := plan.outgrown_window:
-        other_way = "build on another GPU, " if refusal is MachineError else ""
+        other_way = "build on another GPU, or " if refusal is MachineError else ""
         if plan.config.dtype == "float32":
-            other_way = "convert with --dtype float16 or bfloat16, "
+            other_way = "convert with --dtype float16 or bfloat16, or "
         raise refusal(
             "this model's attention windows need fused attention, which this build would lack",
             cause=f"{reason}, so prompts would attend to everything",
-            fix=f"{other_way and other_way + 'or '}use --max-input-len {window} "
-            "and leave out any --context_fmha",
+            fix=f"{other_way}use --max-input-len {window} and leave out any --context_fmha",
         )
     return plan
 
@@ -155,10 +155,8 @@ def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> Build
 def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:
     graph = graph_of(config)
     if graph.experts:
-        width, has_plugin = (
-            graph.intermediate // config.mapping.expert_slices,
-            flags.get("--moe_plugin") != ["disable"],
-        )
+        width = graph.intermediate // config.mapping.expert_slices
+        has_plugin = flags.get("--moe_plugin") != ["disable"]
         if has_plugin and config.dtype != "float32" and (config.hidden_size % 8 or width % 8):
             raise InputError(
                 "TensorRT-LLM's expert kernel needs sizes that are multiples of 8",

@@ -114,7 +114,7 @@ def _what_fits(config: CheckpointConfig) -> str:
     ranks, in_groups = config.mapping.tp_size, config.quantization.quant_algo in _IN_GROUPS
     for fewer in (size for size in range(ranks, 0, -1) if ranks % size == 0):
         if not misfit(config, fewer, min(_GROUP_SIZES)):
-            finer = " --group-size 64" * bool(in_groups and misfit(config, fewer))
+            finer = " --group-size 64" if in_groups and misfit(config, fewer) else ""
             return f"convert again with --tp-size {fewer}{finer}"
     return "convert again with another scheme; `llmconv inspect MODEL --gpu NAME` shows which fit"
 

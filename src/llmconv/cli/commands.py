@@ -182,7 +182,8 @@ def _flag(option: Option) -> inspect.Parameter:
         info = typer.Argument(metavar=option.flag, help=option.help)
     else:
         info = typer.Option(option.flag, metavar=kind.metavar, help=option.help)
-    value = bool if kind.metavar is None else list[str] | None if kind.repeats else str | None
+    as_text = (list[str] | None) if kind.repeats else (str | None)
+    value = bool if kind.metavar is None else as_text
     return _parameter(option.name, Annotated[value, info], option.default)
 
 

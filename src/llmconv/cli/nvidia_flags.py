@@ -26,7 +26,8 @@ _CALIBRATION = re.compile(r"--calib-[\w-]+")
 
 def in_our_spelling(arguments: Sequence[str]) -> list[str]:
     """Schemes that llmconv does not write are refused, with the nearest one that it does."""
-    kept, chosen, words = [], dict[str, tuple[str, str]](), list(arguments)
+    kept, words = [], list(arguments)
+    chosen: dict[str, tuple[str, str]] = {}  # for each flag that was given, our flag and its value
     while words:
         word = words.pop(0)
         spelled, equals, value = word.partition("=")
@@ -49,7 +50,8 @@ def in_our_spelling(arguments: Sequence[str]) -> list[str]:
             kept.append(word)
     if "--weight-only-precision" in chosen:  # NVIDIA's script reads it only with the switch
         precision = chosen.pop("--weight-only-precision")
-        chosen |= {"--use-weight-only": precision} if "--use-weight-only" in chosen else {}
+        if "--use-weight-only" in chosen:
+            chosen["--use-weight-only"] = precision
     if ("--quantize", "int4") not in chosen.values():  # quantize.py ignores it for the others
         chosen.pop("--awq-block-size", None)
     for (first, one), (second, other) in combinations(chosen.items(), 2):

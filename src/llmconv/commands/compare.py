@@ -106,8 +106,11 @@ class CompareJob(Job[CompareResult]):
 
 
 def _options(scheme: Scheme) -> dict[str, Any]:
-    sizes = {"group_size": scheme.group_size, "kv_cache_dtype": scheme.kv_cache}
-    return {"quantize": scheme.weights, **sizes}
+    return {
+        "quantize": scheme.weights,
+        "group_size": scheme.group_size,
+        "kv_cache_dtype": scheme.kv_cache,
+    }
 
 
 def _flags(scheme: Scheme) -> str:

@@ -128,8 +128,9 @@ class ExportJob(FolderJob[ExportedAdapter]):
             self._target.check_base(self.adapter)
             with self._merging_instead():
                 self._target.check_saved(self.adapter, self._terms)
-            for name in self.plan.tensors if self._target.config.dtype == "float16" else ():
-                narrow(self.plan.read_float32(name), "F16", name)  # the loader will
+            if self._target.config.dtype == "float16":
+                for name in self.plan.tensors:  # the loader will round them, so none may overflow
+                    narrow(self.plan.read_float32(name), "F16", name)
         self._is_checked = True
 
     def run(self) -> ExportedAdapter:
@@ -138,7 +139,8 @@ class ExportJob(FolderJob[ExportedAdapter]):
 
         self.check()
         plan, triton = self.plan, self.options.triton
-        with staged(self.destination, plan.file.nbytes * (1 + 2 * triton)) as staging:
+        room = plan.file.nbytes * (3 if triton else 1)  # Triton's copy is padded
+        with staged(self.destination, room) as staging:
             write_files(staging.path, [plan.file], plan, lambda _: None)
             base = self.adapter.config.get("base_model_name_or_path")
             staging.write("adapter_config.json", json_bytes(plan.config(base)))

@@ -145,7 +145,9 @@ def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
         manifest = read_manifest(base.folder) if adapters and base.folder.root else None
     earlier = manifest.inputs if manifest else []
     seen = {item.digest: f"{base.folder.label} already includes it" for item in earlier}
-    for adapter in adapters if seen or len(adapters) > 1 else ():
+    if not seen and len(adapters) < 2:
+        return  # nothing can repeat, so no file is read for a digest
+    for adapter in adapters:
         digest = adapter.record().digest
         if digest in seen:
             warn(f"the adapter {adapter.folder.label} is applied twice: {seen[digest]}")

@@ -172,7 +172,8 @@ def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -
 
 
 def _name(scheme: Scheme) -> str:
-    return (scheme.weights or "16 bits") + f" + {scheme.kv_cache} cache" * bool(scheme.kv_cache)
+    weights = scheme.weights or "16 bits"
+    return f"{weights} + {scheme.kv_cache} cache" if scheme.kv_cache else weights
 
 
 def _layouts(spec: ModelSpec) -> list[Layout]:

@@ -15,8 +15,8 @@ R = TypeVar("R")
 class Job(ABC, Generic[R]):
     """Creating a job plans it from configs and headers, and refuses all that they show to be wrong.
 
-    In a recipe, a job is planned before its input has been written. It is then given the job that
-    will write it, as `after`, and opens the folder only when it runs.
+    In a recipe, a job is planned before its input has been written. It is then given the plan of
+    that input, as `after`, and opens the folder only when it runs.
     """
 
     def check_machine(self) -> None:

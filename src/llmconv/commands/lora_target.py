@@ -18,7 +18,7 @@ from llmconv.hf.model import Model, named_model
 from llmconv.hf.names import layer_of
 from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import BNB_REPOSITORY, StoredModel, open_stored_model
-from llmconv.hf.tokenizer import tokenizer_files
+from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
 from llmconv.merge.tokens import configs_with_tokens
 from llmconv.options import ExportLoraOptions
 from llmconv.store.manifest import InputSnapshot
@@ -50,8 +50,9 @@ class Target:
 
     def model_dir_for(self, adapter: Adapter) -> str | None:
         """The --model-dir that a later command needs. Without one, it takes the adapter's own."""
-        given = self.options.model_dir
-        return str(given) if given else None if self._base_of(adapter) else self.origin
+        if self.options.model_dir:
+            return str(self.options.model_dir)
+        return None if self._base_of(adapter) else self.origin
 
     def model_for(self, adapter: Adapter) -> Model:
         """The checkpoint's Hugging Face model, as names and shapes."""
@@ -100,22 +101,13 @@ class Target:
     def check_tokenizer(self, adapter: Adapter, model: Model) -> None:
         folders = [model.folder, adapter.folder]
         before, after = tokenizer_files(folders[:1]), tokenizer_files(folders)
-        with listening(Silent()):
-            stops = (
-                [
-                    (generation or config).get("eos_token_id")
-                    for config, generation in (
-                        configs_with_tokens(model.config, folders[:1], before),
-                        configs_with_tokens(model.config, folders, after),
-                    )
-                ]
-                if after != before or "generation_config.json" in adapter.folder.names
-                else [0, 0]
-            )
+        stops_differ = False
+        if after != before or "generation_config.json" in adapter.folder.names:
+            stops_differ = _stop_ids(model, folders[:1], before) != _stop_ids(model, folders, after)
         differences = {
             "vocabulary": after != before and before.vocabulary_owner and after.ids != before.ids,
             "chat template": after.chat_template != before.chat_template,
-            "end-of-sequence token": stops[0] != stops[1],
+            "end-of-sequence token": stops_differ,
         }
         if part := next((part for part, differs in differences.items() if differs), None):
             raise unservable(
@@ -170,6 +162,12 @@ class Target:
             fix="convert the model that it was trained on; "
             "or, if that is this checkpoint's under another name, pass it as --model-dir",
         )
+
+
+def _stop_ids(model: Model, folders: list[Folder], tokenizer: TokenizerFiles) -> object:
+    with listening(Silent()):
+        config, generation = configs_with_tokens(model.config, folders, tokenizer)
+    return (generation or config).get("eos_token_id")
 
 
 def _short_name(model: str) -> str:

@@ -151,7 +151,8 @@ class ValidateJob(Job[ValidationResult]):
                     fix="pass --adapter-dir in its place",
                 )
             return None
-        if not has_codes and not (subject.lora and not on_cpu.on_gpu):
+        has_terms = subject.lora and not on_cpu.on_gpu
+        if not (has_codes or has_terms):
             return None
         from llmconv.validate.reference.rows import ReferenceRows
 
@@ -191,10 +192,8 @@ def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
     # A checkpoint's one input is often the merge of the reference's model and adapters.
     if len(made_from) == 1 and len(golden.description.inputs) > 1:
         return
-    ours, theirs = (
-        subject.manifest and subject.manifest.options.get("trained_on"),
-        golden.description.trained_on,
-    )
+    ours = subject.manifest and subject.manifest.options.get("trained_on")
+    theirs = golden.description.trained_on
     if made_from and ours != theirs:
         warn(
             f"{subject.folder.label} was made with --trained-on {ours or 'unset'}, "

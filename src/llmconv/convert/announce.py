@@ -14,7 +14,8 @@ def announce(plan: Plan) -> None:
     note(f"{plan.spec.sizes.heads} ({plan.spec.head_evidence})")
     if experts := plan.spec.sizes.experts:
         each, slices = experts // plan.layout.expert_groups, plan.layout.expert_slices
-        note(f"{experts} experts: each rank has {f'1/{slices} of ' * (slices > 1)}{each} of them")
+        share = f"1/{slices} of {each}" if slices > 1 else str(each)
+        note(f"{experts} experts: each rank has {share} of them")
     if plan.spec.is_text_part:
         note("this model is multimodal: only its text model is converted, which takes no images")
     for warning in plan.spec.warnings:

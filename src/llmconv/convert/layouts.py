@@ -86,7 +86,8 @@ def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
 def _check_experts(spec: ModelSpec, layout: Layout) -> None:
     ranks, count, width = layout.tp_size, spec.sizes.experts, spec.sizes.intermediate
     groups, slices = layout.expert_groups, layout.expert_slices
-    valid = [n for n in range(1, ranks + 1) if not (ranks % n or count % n or width % (ranks // n))]
+    divisors = (n for n in range(1, ranks + 1) if ranks % n == 0)
+    valid = [n for n in divisors if count % n == 0 and width % (ranks // n) == 0]
     if groups * slices != ranks or groups not in valid:
         raise InputError(
             f"the experts cannot be split with --moe-tp-size {slices} and --moe-ep-size {groups}",

@@ -71,7 +71,10 @@ class GroupedQKV(QKV):
 
     def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
         queries = heads.query_heads // heads.kv_heads
-        group, index = divmod(head, queries) if part == "q" else (head, queries + (part == "v"))
+        if part == "q":
+            group, index = divmod(head, queries)
+        else:
+            group, index = head, queries + {"k": 0, "v": 1}[part]
         return self.module, group * (queries + 2) + index
 
 

@@ -96,7 +96,7 @@ class Norm(Rule):
         return sizes.hidden
 
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for kind in ("weight", "bias")[: 1 + self.bias]:
+        for kind in ("weight", "bias") if self.bias else ("weight",):
             yield f"{context.prefix}{self.module}.{kind}", (self.width(context.sizes),)
 
     def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:

@@ -61,8 +61,10 @@ class Scheme:
         """Of one rank's matrix once it is loaded. Floats and scales there have 16 bits."""
         if self.group_size:
             return outputs * inputs // 2 + 2 * outputs * inputs // self.group_size
-        scales = {None: None, "int8": 2 * outputs, "fp8": 0}[self.weights]
-        return 2 * outputs * inputs if scales is None else outputs * inputs + scales
+        if self.weights is None:
+            return 2 * outputs * inputs
+        scales = {"int8": 2 * outputs, "fp8": 0}[self.weights]
+        return outputs * inputs + scales
 
     def __str__(self) -> str:
         weights = f"int4 in groups of {self.group_size}" if self.group_size else self.weights
@@ -117,9 +119,11 @@ def fitted(wanted: Scheme, spec: ModelSpec, layout: Layout, dtype: str = "float1
 
 def _misfit(scheme: Scheme, spec: ModelSpec, tp_size: int) -> str:
     """The first matrix with a side that the kernels cannot take; empty if all fit."""
-    unit = scheme.group_size or {None: 1, "int8": 64, "fp8": 16}[scheme.weights]
+    if scheme.weights is None:
+        return ""
+    unit = scheme.group_size or {"int8": 64, "fp8": 16}[scheme.weights]
     context = ShardContext(spec.sizes, layout=Layout(tp_size=tp_size))
-    for name, rule in quantized_linears(spec).items() if scheme.weights else ():
+    for name, rule in quantized_linears(spec).items():
         own = rule.shard(context, "weight").shape
         whole = [
             size * tp_size if axis == rule.split_axis else size for axis, size in enumerate(own)
@@ -128,10 +132,8 @@ def _misfit(scheme: Scheme, spec: ModelSpec, tp_size: int) -> str:
         sides, multiple = (own, unit) if scheme.weights == "fp8" else (whole, unit * tp_size)
         if math.gcd(*sides) % multiple:
             where = " on each rank" if sides is own and tp_size > 1 else ""
-            copies = (
-                isinstance(rule, QKV) and sides is whole and spec.sizes.heads.kv_heads < tp_size
-            )
-            where += ", with the copies of its KV heads" * copies
+            if isinstance(rule, QKV) and sides is whole and spec.sizes.heads.kv_heads < tp_size:
+                where += ", with the copies of its KV heads"
             return f"{name} is {list(sides)}{where}; both sides must be multiples of {multiple}"
     return ""
 
@@ -147,7 +149,9 @@ def _what_fits(scheme: Scheme, spec: ModelSpec, layout: Layout) -> str:
         stages = layout.world_size // nearest
         if spec.pipeline_architecture and layout.pp_size < stages <= spec.sizes.layers:
             way += f" --pp-size {stages}"
-        ways.append(way + " --group-size 64" * bool(_misfit(scheme, spec, nearest)))
+        if _misfit(scheme, spec, nearest):
+            way += " --group-size 64"
+        ways.append(way)
     others = (Scheme(name) for name in ("fp8", "int8") if name != scheme.weights)
     ways += [f"--quantize {other}" for other in others if not _misfit(other, spec, ranks)][:1]
     return f"use {', or '.join(ways)}" if ways else "convert it in 16 bits"

@@ -72,17 +72,13 @@ def _refuse_outer_folder(folder: Folder, markers: Sequence[str]) -> None:
         return
     finals = [name for name in saves if not is_trainer_checkpoint(name)]
     best = next((name for name in finals if "final" in name), (finals or saves)[-1])
-    place, fix = (
-        folder.describe(best),
-        f"pass one of them; the {'final one' if finals else 'latest'} is",
-    )
+    place = folder.describe(best)
+    fix = f"pass one of them; the {'final one' if finals else 'latest'} is"
     if len(finals) > 1 and "final" not in best:
         fix = "pass one of them, such as"
     if folder.root is None:
-        place, fix = (
-            f"local/{best}",
-            f"run `hf download {folder.label} --local-dir local`, and {fix}",
-        )
+        place = f"local/{best}"
+        fix = f"run `hf download {folder.label} --local-dir local`, and {fix}"
     raise InputError(
         f"{folder.label} is a Trainer output folder, with its saves in subfolders",
         found=listing([best, *(name for name in saves if name != best)], 5),

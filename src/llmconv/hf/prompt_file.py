@@ -56,9 +56,9 @@ def token_ids(entry: PromptEntry, tokenizer: Any) -> list[int]:
     try:
         if entry.messages is None:
             return list(tokenizer.encode(entry.text))
-        answer = entry.messages[-1]["role"] != "assistant"
+        wants_answer = entry.messages[-1]["role"] != "assistant"
         text = tokenizer.apply_chat_template(
-            entry.messages, tools=entry.tools, tokenize=False, add_generation_prompt=answer
+            entry.messages, tools=entry.tools, tokenize=False, add_generation_prompt=wants_answer
         )
         return list(tokenizer.encode(text, add_special_tokens=False))
     except Exception as error:  # a chat template can raise anything

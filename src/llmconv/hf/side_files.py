@@ -51,7 +51,7 @@ def check_beside_adapter(adapter: Adapter, base: WeightFiles | None) -> None:
                 fix=f"to apply them, add its tensors to {adapter.weights.entry} under the same "
                 "names; then, or if they were not trained, move the file away",
             )
-        if names != set():
+        if names is None or names:  # it holds weights, or may
             unused.append(file)
     if unused:
         warn(

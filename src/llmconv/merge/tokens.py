@@ -69,12 +69,12 @@ def configs_with_tokens(
 
 def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles) -> Json:
     """A classifier reads the last token that is not padding, so it needs training's pad id."""
-    stated = [folder.optional_json("config.json").get("pad_token_id") for folder in folders[:0:-1]]
-    of_tokenizer = tokenizer.ids.get(tokenizer.special_token("pad_token") or "")
+    last_first = reversed(folders[1:])
+    stated = [adapter.optional_json("config.json").get("pad_token_id") for adapter in last_first]
+    ids, token = tokenizer.ids, tokenizer.special_token("pad_token")
+    of_tokenizer = ids.get(token or "")
     choices = (*stated, config.get("pad_token_id"), of_tokenizer)
-    if tokenizer.special_token("pad_token") != tokenizer_files(folders[:1]).special_token(
-        "pad_token"
-    ):
+    if token != tokenizer_files(folders[:1]).special_token("pad_token"):
         choices = (*stated, of_tokenizer, *choices)
     pad = next((choice for choice in choices if choice is not None), None)
     if pad is None:

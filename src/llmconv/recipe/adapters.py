@@ -57,8 +57,8 @@ class ServedAdapters:
     @property
     def reports(self) -> Iterator[Path]:
         for job, stage in product(self._jobs, _STAGES[1:]):
-            result = self._results.get((job.name, stage))
-            yield from () if result else self._settings(job, stage)["report"]
+            if (job.name, stage) not in self._results:
+                yield from self._settings(job, stage)["report"]
 
     def after(self, stage: str, force: bool) -> None:
         """Do for each adapter what follows from this stage of the base."""
@@ -69,7 +69,7 @@ class ServedAdapters:
             )
         for job in self._jobs:
             if stage == "convert":
-                result = run_stage(_STAGES[0], job, output, force, job.name)
+                result = run_stage("export-lora", job, output, force, job.name)
             elif stage in _STAGES and not self._has_failed(job):
                 result = run_stage(stage, self._validation(job, stage), output, force, job.name)
             else:

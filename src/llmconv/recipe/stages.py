@@ -18,13 +18,14 @@ from llmconv.store.output import write_whole_file
 def run_stage(
     stage: str, job: FolderJob[Any] | ValidateJob, output: Path, force: bool, adapter: str = ""
 ) -> StageResult:
-    note(f"stage {stage}" + f" of {adapter}" * bool(adapter))
+    note(f"stage {stage} of {adapter}" if adapter else f"stage {stage}")
     start = time.monotonic()
     if isinstance(job, ValidateJob):
         record = "-".join(filter(None, ("llmconv", stage, adapter)))
         result = _validate(stage, job, output / f"{record}.json", force)
     else:
-        if not (reused := not force and job.is_up_to_date()):
+        reused = not force and job.is_up_to_date()
+        if not reused:
             job.run()
         folder = job.options.output_dir
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -55,7 +55,7 @@ class InputRecord(Document):
 
 class Manifest(Document):
     format: int = FORMAT
-    kind: str  # merged, checkpoint or engine
+    kind: str  # merged, checkpoint, lora or engine
     key: str
     created: str
     inputs: list[InputRecord]

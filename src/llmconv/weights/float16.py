@@ -23,7 +23,7 @@ def from_bfloat16(bits: Array) -> Array | None:
     half *= 8  # a shift by three bits, which numpy 1 does more slowly
     half |= bits & _SIGN
     exact = (bits.take(small).astype(np.uint32) << 16).view(np.float32)
-    return _with(half.view(np.float16), small, exact)
+    return _put_right(half.view(np.float16), small, exact)
 
 
 def from_float32(values: Array) -> Array:
@@ -39,7 +39,7 @@ def from_float32(values: Array) -> Array:
     half |= top & _SIGN
     top &= 0x7FFF
     small = np.flatnonzero(top < (_BIAS_GAP + 1) << 7)
-    return _with(half.view(np.float16), small, values.take(small))
+    return _put_right(half.view(np.float16), small, values.take(small))
 
 
 def to_float32(half: Array) -> Array:
@@ -50,9 +50,9 @@ def to_float32(half: Array) -> Array:
     bits <<= 13
     bits &= 0x8FFFE000
     bits += _BIAS_GAP << 23
-    return _with(bits.view(np.float32), special, half.take(special))
+    return _put_right(bits.view(np.float32), special, half.take(special))
 
 
-def _with(result: Array, places: Array, values: Array) -> Array:
+def _put_right(result: Array, places: Array, values: Array) -> Array:
     result.put(places, values.astype(result.dtype))
     return result

@@ -67,19 +67,20 @@ def encode_header(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, Header]:
 
 def _entry_info(name: str, entry: object, label: object) -> TensorInfo:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]} if len(
-            shape
-        ) <= _MAX_AXES and all(
-            type(size) is int and 0 <= size < 1 << 63 for size in (*shape, first, last)
-        ):
-            if dtype in ITEM_SIZES:
-                return TensorInfo(dtype, tuple(shape))
-            raise InputError(
-                f"{label} holds a dtype that llmconv cannot read",
-                found=f"{name} is {dtype}",
-                fix="use the model's unquantized weights",
-            )
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]}:
+            if len(shape) <= _MAX_AXES and all(map(_is_size, (*shape, first, last))):
+                if dtype in ITEM_SIZES:
+                    return TensorInfo(dtype, tuple(shape))
+                raise InputError(
+                    f"{label} holds a dtype that llmconv cannot read",
+                    found=f"{name} is {dtype}",
+                    fix="use the model's unquantized weights",
+                )
     raise _damaged(label, f"the entry for {name} is malformed")
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
 
 
 def _truncated(label: object, found: str) -> InputError:

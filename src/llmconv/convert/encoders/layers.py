@@ -84,7 +84,8 @@ class _Layer:
         for inputs in dict.fromkeys(self._inputs.values()):
             feedback = int4.feedback_from(inputs)
             for name in (name for name in self.linears if self._inputs[name] is inputs):
-                fp8.peak_of(matrix := self._matrix(name), self._label(name))
+                matrix = self._matrix(name)
+                fp8.peak_of(matrix, self._label(name))  # only to refuse NaN and infinity
                 codes, scales = int4.encode(matrix, feedback, group_size, dtype)
                 yield f"{name}.weight", list(map(int4.packed, self._split(name, codes)))
                 yield f"{name}.weights_scaling_factor", self._split(name, scales)

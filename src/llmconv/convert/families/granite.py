@@ -3,9 +3,7 @@
 import math
 from dataclasses import replace
 
-from pydantic import (
-    PositiveFloat,
-)
+from pydantic import PositiveFloat
 
 from llmconv.convert.families import llama
 from llmconv.convert.families.llama import llama_like

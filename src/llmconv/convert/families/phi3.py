@@ -41,7 +41,8 @@ def describe(hf: HFConfig) -> ModelSpec:
         "mlp.fc": rules.FusedGateUp("mlp.gate_up_proj"),
     }
     del layer["mlp.gate"]
-    config["hidden_act"], windows = "swiglu", [c.sliding_window] * c.num_hidden_layers
+    config["hidden_act"] = "swiglu"
+    windows = [c.sliding_window] * c.num_hidden_layers
     return replace(spec, pipeline_architecture=None, config=config, layer=layer, windows=windows)
 
 
