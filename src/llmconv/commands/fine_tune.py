@@ -123,10 +123,9 @@ def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
         return fine_tune
     with listening(Silent()):
         manifest = read_manifest(local_folder(location))
-    if manifest is None or manifest.kind != "merged":
+    if manifest is None or manifest.kind != "merged" or not manifest.inputs_are_at_hand():
         return fine_tune
-    at_hand = all(item.commit or os.path.isdir(item.location) for item in manifest.inputs)
-    return (manifest.fine_tune_options() if at_hand else None) or fine_tune
+    return manifest.fine_tune_options() or fine_tune
 
 
 def _same_place(first: Folder, second: Folder) -> bool:
@@ -146,7 +145,9 @@ def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
         manifest = read_manifest(base.folder) if adapters and base.folder.root else None
     earlier = manifest.inputs if manifest else []
     seen = {item.digest: f"{base.folder.label} already includes it" for item in earlier}
-    for adapter in adapters if seen or len(adapters) > 1 else ():
+    if not seen and len(adapters) < 2:
+        return  # nothing can repeat, so no file is read for a digest
+    for adapter in adapters:
         digest = adapter.record().digest
         if digest in seen:
             warn(f"the adapter {adapter.folder.label} is applied twice: {seen[digest]}")

@@ -9,7 +9,7 @@ from llmconv.files.folders import Folder
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
 
-_GENERATION = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
@@ -39,7 +39,7 @@ def configs_with_tokens(
 
     The earlier ids stay beside a new one, since the model may still end a text with them.
     """
-    generation, before = folders[0].optional_json(_GENERATION), tokenizer_files(folders[:1])
+    generation, before = folders[0].optional_json(GENERATION_CONFIG), tokenizer_files(folders[:1])
     old = generation.get("eos_token_id", config.get("eos_token_id"))
     stops, new = _ids(old), []
     token = tokenizer.special_token("eos_token")
@@ -47,7 +47,7 @@ def configs_with_tokens(
         new = [tokenizer.ids[token]]
         stops = _joined(new, stops, before, tokenizer)
     for folder in folders[1:]:
-        stated = folder.optional_json(_GENERATION)
+        stated = folder.optional_json(GENERATION_CONFIG)
         generation |= stated
         if (ids := _ids(stated.get("eos_token_id"))) and ids != _ids(old):
             # A shorter list of the same ids drops the others on purpose.
@@ -69,12 +69,12 @@ def configs_with_tokens(
 
 def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles) -> Json:
     """A classifier reads the last token that is not padding, so it needs training's pad id."""
-    stated = [folder.optional_json("config.json").get("pad_token_id") for folder in folders[:0:-1]]
-    of_tokenizer = tokenizer.ids.get(tokenizer.special_token("pad_token") or "")
+    last_first = reversed(folders[1:])
+    stated = [adapter.optional_json("config.json").get("pad_token_id") for adapter in last_first]
+    ids, token = tokenizer.ids, tokenizer.special_token("pad_token")
+    of_tokenizer = ids.get(token or "")
     choices = (*stated, config.get("pad_token_id"), of_tokenizer)
-    if tokenizer.special_token("pad_token") != tokenizer_files(folders[:1]).special_token(
-        "pad_token"
-    ):
+    if token != tokenizer_files(folders[:1]).special_token("pad_token"):
         choices = (*stated, of_tokenizer, *choices)
     pad = next((choice for choice in choices if choice is not None), None)
     if pad is None:

@@ -55,7 +55,7 @@ class InputRecord(Document):
 
 class Manifest(Document):
     format: int = FORMAT
-    kind: str  # merged, checkpoint or engine
+    kind: str  # merged, checkpoint, lora or engine
     key: str
     created: str
     inputs: list[InputRecord]
@@ -81,6 +81,10 @@ class Manifest(Document):
             "adapter_revision": commits if any(commits) else [],
             "trained_on": self.options.get("trained_on"),
         }
+
+    def inputs_are_at_hand(self) -> bool:
+        """Whether each is on the Hub, or still in its place. It may have changed there."""
+        return all(item.commit or os.path.isdir(item.location) for item in self.inputs)
 
     def stale_files(self, folder: Path) -> list[str]:
         return [
