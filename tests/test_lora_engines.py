@@ -62,6 +62,9 @@ def test_the_build_refuses_factors_whose_rows_are_not_the_checkpoints(cli, refus
     exported()
     words = ["build", "--dry-run", "--lora-dir"]
     cli(*words, "alice")
+    subject = {"checkpoint_dir": "trt_ckpt", "lora_dir": "trt_lora/alice"}
+    result = llmconv.validate(adapter_dir="alice", prompts="prompts", **subject)
+    assert result.next_command.endswith("--lora-dir trt_lora")
     llmconv.convert(model_dir="base", tp_size=2, force=True)
     assert "exported for another checkpoint" in refused(*words, "trt_lora")
     make_adapter(Path("raw"), qwen := make_quantizable(Path("qwen"), "qwen3"))

@@ -159,12 +159,27 @@ def test_outliers_raise_no_alarm(made, trait, scheme):
     assert llmconv.validate(model_dir="model", checkpoint_dir="trt_ckpt", max_kl=100).verified
 
 
-def test_int4_with_an_adapter_that_the_reference_lacks_is_not_verified(made):
+def test_int4_with_an_adapter_that_the_reference_lacks_is_not_verified(made, doubles, forked):
     make_adapter(Path("faint"), made / "base", strength=0.01)
     llmconv.convert(adapter_dir="faint", quantize="int4", calibration=made / "samples")
     result = llmconv.validate(model_dir=made / "base", checkpoint_dir="trt_ckpt")
     assert result.verdict == "inconclusive"
     assert "faint" in result.causes[0]
+    llmconv.build()
+    result = llmconv.validate(model_dir=made / "base", engine_dir="trt_engine")
+    assert result.verdict == "inconclusive"
+    assert any("faint" in cause for cause in result.causes)
+
+
+def test_a_mismatch_names_the_adapter_that_the_reference_lacks(made):
+    result = llmconv.validate(model_dir=made / "base", checkpoint_dir=made / "int8")
+    assert result.verdict == "mismatch"
+    assert f"made with the adapter {made / 'lora'}" in result.causes[-1]
+
+
+def test_inspect_suggests_no_build_for_a_gpu_without_the_kernels(made):
+    assert llmconv.inspect(made / "fp8", gpu="A100").next_command is None
+    assert "build" in llmconv.inspect(made / "fp8", gpu="H100").next_command
 
 
 @pytest.mark.parametrize("name", ["input_scale", "pre_quant_scale"])
@@ -172,6 +187,7 @@ def test_an_fp8_folder_with_a_scale_too_few_or_too_many(made, refused, name):
     llmconv.merge(
         model_dir=made / "base", quantize="fp8", calibration=made / "samples", output_dir="fp8"
     )
+    assert "serves it as it is" in llmconv.inspect("fp8").facts["cannot_convert"]
     with edited_tensors(Path("fp8/model.safetensors")) as tensors:
         if tensors.pop(key := f"model.layers.0.self_attn.k_proj.{name}", None) is None:
             tensors[key] = torch.ones(128)

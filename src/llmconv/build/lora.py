@@ -40,13 +40,19 @@ def demand_of(
     adapters = [load_adapter(folder, config) for folder in folders]
     for adapter in adapters:
         if fault := next(_faults(adapter, digest, rearranged), None):
-            words = ["--checkpoint-dir", checkpoint.folder.label, "--adapter-dir", "ADAPTER"]
+            words = ["--checkpoint-dir", checkpoint.folder.label, "--force", "--adapter-dir"]
             raise InputError(
                 f"TensorRT-LLM would not apply {adapter.folder.label} as it was trained",
                 cause=fault,
-                fix=command("llmconv", "export-lora", *words),
+                fix=command("llmconv", "export-lora", *words, _as_trained(adapter.folder)),
             )
     return LoraDemand(max(a.rank for a in adapters), sum(a.gpu_bytes(config) for a in adapters))
+
+
+def _as_trained(folder: Folder) -> str:
+    """The PEFT folder that this one is, or was exported from."""
+    manifest = read_manifest(folder)
+    return manifest.inputs[-1].location if manifest and manifest.inputs else folder.label
 
 
 def _faults(adapter: LoadedAdapter, checkpoint_digest: str, rearranged: set[str]) -> Iterator[str]:

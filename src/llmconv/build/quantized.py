@@ -85,7 +85,8 @@ def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
             warn(
                 "this engine will compute its prompts' attention in FP8 too, which costs some more "
                 "accuracy; to keep it in 16 bits, without KV block reuse, pass "
-                "-- --use_fp8_context_fmha disable --use_paged_context_fmha disable"
+                "-- --use_fp8_context_fmha disable --use_paged_context_fmha disable "
+                "(in a recipe, as build.extra_args)"
             )
     elif cache and paged:
         warn(

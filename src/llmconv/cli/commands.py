@@ -125,7 +125,7 @@ COMMANDS = (
     Command(
         options.ValidateOptions,
         render.validate,
-        "Prove that a merge, checkpoint or engine is still the model.\n\n"
+        "Prove that a merge, checkpoint, engine or server is still the model.\n\n"
         "The reference is transformers, with the adapter unmerged. Exits 0 if verified, and 1 on "
         "a mismatch or an inconclusive result.",
         "--adapter-dir lora --checkpoint-dir trt_ckpt",

@@ -145,7 +145,8 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
     checkpoint = open_checkpoint(folder)
     config, ranks = checkpoint.config, [rank.tensors for rank in checkpoint.ranks]
     weights = max(loaded_bytes(config, tensors) for tensors in ranks)
-    facts = _from_config(config, weights, demand_of(options, config.max_position_embeddings))
+    demand = demand_of(options, config.max_position_embeddings)
+    facts = _from_config(config, weights, demand)
     # Codes may be packed, and come with scales, so their count is not the model's.
     has_codes = any(name.endswith(_WEIGHT_SCALES) for name in ranks[0])
     facts["parameters"] = None if has_codes else sum(i.elements for r in ranks for i in r.values())
@@ -157,6 +158,8 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
         BuildJob(BuildOptions(checkpoint_dir=Path(folder.label), dry_run=True))  # plans the build
     except InputError as error:
         return facts | {"cannot_build": str(error)}, None
+    if demand and demand.lacks_kernels(config.quantization):
+        return facts, None
     return facts, BuildOptions.command_line(checkpoint_dir=folder.label)
 
 

@@ -46,6 +46,9 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
         "dtype": FLOAT_NAMES.get(str(dtype), dtype),
         "quantization": quantization and asdict(quantization),
     }
+    if "hf_quant_config.json" in folder.names:  # made to be served, and no input that went wrong
+        facts["cannot_convert"] = "it is quantized for TensorRT-LLM 1.3, which serves it as it is"
+        return facts, None
     converting: Json = {"model_dir": folder.label, "revision": folder.commit and options.revision}
     try:
         spec = describe(config, folder.describe("config.json"))

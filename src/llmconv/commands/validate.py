@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.build.plan import BuildPlan
@@ -18,12 +19,12 @@ from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
-from llmconv.store.manifest import InputSnapshot, Provenance, file_digest, timestamp
+from llmconv.store.manifest import MANIFEST, InputSnapshot, Provenance, file_digest, timestamp
 from llmconv.text import command
 from llmconv.trtllm.engine import open_engine
 from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
 from llmconv.validate.golden.facts import ModelFacts
-from llmconv.validate.golden.file import Coverage, Golden, load_golden
+from llmconv.validate.golden.file import RECORD_AGAIN, Coverage, Golden, load_golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.reports import (
     check_reports,
@@ -142,7 +143,7 @@ class ValidateJob(Job[ValidationResult]):
         if golden.is_format_1 and (has_codes or subject.lora):
             raise InputError(
                 "a golden file of format 1 cannot judge quantized weights or unmerged adapters",
-                fix="record it again with `llmconv golden`",
+                fix=RECORD_AGAIN,
             )
         if isinstance(self._reference, Golden):
             if has_codes and subject.lora:
@@ -209,10 +210,19 @@ def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:
 def _next_command(subject: "Subject", golden: Golden) -> str:
     label = subject.folder.label
     if subject.kind == "checkpoint":
-        lora = subject.lora and subject.lora.folder.label
+        lora = subject.lora and _with_its_siblings(subject.lora.folder)
         return BuildOptions.command_line(checkpoint_dir=label, lora_dir=lora)
     if subject.kind == "engine":
         return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
     if subject.on_gpu or subject.quantization or golden.facts.model_type not in MODEL_TYPES:
         return command("trtllm-serve", label)
     return ConvertOptions.command_line(model_dir=label)
+
+
+def _with_its_siblings(lora: Folder) -> str:
+    """The folder of all the exports, if this is one of several: an engine must fit each."""
+    parent = Path(lora.label).parent
+    exports = [path.parent for path in parent.glob(f"*/{MANIFEST}")]
+    adapters = [path.parent for path in parent.glob("*/adapter_config.json")]
+    is_one_of_them = len(adapters) > 1 and set(adapters) <= set(exports)
+    return str(parent) if is_one_of_them else lora.label

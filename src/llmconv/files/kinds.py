@@ -79,8 +79,11 @@ def _refuse_outer_folder(folder: Folder, markers: Sequence[str]) -> None:
     if folder.root is None:
         place = f"local/{best}"
         fix = f"run `hf download {folder.label} --local-dir local`, and {fix}"
+    kind = "is a Trainer output folder, with its saves"
+    if all(name in folder.subfolders_with("llmconv.json") for name in saves):
+        kind = "has llmconv's outputs"
     raise InputError(
-        f"{folder.label} is a Trainer output folder, with its saves in subfolders",
+        f"{folder.label} {kind} in subfolders",
         found=listing([best, *(name for name in saves if name != best)], 5),
         fix=f"{fix} {command(place)}",
     )

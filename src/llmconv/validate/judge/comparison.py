@@ -12,7 +12,7 @@ from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import Distance, distance, finite
 from llmconv.validate.golden.prompts import untested
 from llmconv.validate.golden.trace import Trace, shared_length, site_of
-from llmconv.validate.judge import checks, contents, diagnosis, quantization, verdict
+from llmconv.validate.judge import checks, contents, diagnosis, origin, quantization, verdict
 from llmconv.validate.judge.bounds import Bounds, bounds_for, too_noisy
 from llmconv.validate.judge.contents import StoredFindings
 from llmconv.validate.judge.cost import cost_of
@@ -81,6 +81,7 @@ def _compare(
         if not stored.faults:  # wrong weights make later activations wrong too
             quantization.explain_scales(wrong_scales, findings)
         contents.explain(golden, subject, stored, shares, symptoms, findings)
+        origin.explain_other_origin(golden, subject, findings)
     check_tokenizer(golden, subject.folder, findings)
     faithful, cost = not findings.failed, None
     if subject.quantization and own.trace.present.any():
@@ -88,7 +89,7 @@ def _compare(
         quantization.check_cost(cost, subject.quantization, options, findings)
     coded_in = [shard for pairing in stored.pairings for shard in pairing.stored.coded_in]
     if coded_in and (coded_in[0].in_groups or not weights):
-        quantization.doubt_other_origin(golden, subject, findings)
+        origin.doubt_other_origin(golden, subject, findings)
     if options.max_kl is None and (doubt := too_noisy(golden, subject, precision)):
         findings.doubts.append(doubt)
 

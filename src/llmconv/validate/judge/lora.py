@@ -20,7 +20,7 @@ from llmconv.weights.torch_io import row_blocks
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
-EXPORT = "export it with `llmconv export-lora`, and serve that folder"
+EXPORT = "export the reference's adapter with `llmconv export-lora`, and serve that folder"
 WRONG_TERM = "gets another term from the adapter than in PEFT"
 _TERM_ERROR = 1e-4  # of the term's length: two float32 products
 _WEIGHT_ERROR = 1e-6  # of the row's length: the reference's term is a difference of two weights

@@ -12,10 +12,9 @@ import numpy as np
 
 from llmconv.options import ValidateOptions
 from llmconv.results import QuantizationCost, ValidationResult
-from llmconv.text import figure, listing
+from llmconv.text import figure
 from llmconv.trtllm.config import Quantization
 from llmconv.validate.executor.rounding import StaticScale
-from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import Bounds, generous_mean_kl
@@ -108,26 +107,12 @@ def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
     findings.at_most("checkpoint_faults", len(failed), 0)
     for fix in on_cpu.fixes if failed else ():
         findings.explain([f"In {on_cpu.subject_dir}: {cause}" for cause in on_cpu.causes], fix)
+    if on_cpu.verdict == "inconclusive":
+        cause = f"In {on_cpu.subject_dir}: {' '.join(on_cpu.causes)}"
+        findings.doubts.append((cause, "; ".join(on_cpu.fixes)))
     if on_cpu.quantization:
         kl = figure(on_cpu.quantization.kl)
         findings.notes.append(f"Simulated on the CPU, {on_cpu.subject_dir} costs a KL of {kl}.")
-
-
-def doubt_other_origin(golden: Golden, subject: Subject, findings: Findings) -> None:
-    """For codes whose noise could hide a faint adapter that only the subject has."""
-    manifest, reference = subject.manifest, golden.description
-    made_from = manifest.inputs if manifest else []
-    if not manifest or not made_from or made_from[0].digest != reference.inputs[0].digest:
-        return
-    known = {record.digest for record in reference.inputs}
-    extras = [f"the adapter {each.location}" for each in made_from if each.digest not in known]
-    if (trained_on := manifest.options.get("trained_on")) != reference.trained_on:
-        extras.append(f"--trained-on {trained_on or 'unset'}")
-    if extras:
-        cause = (
-            f"Unlike the reference, it was made with {listing(extras)}; its noise can hide that."
-        )
-        findings.doubts.append((cause, "validate it against the inputs that it was made from"))
 
 
 def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None:
@@ -199,5 +184,5 @@ def check_cost(
         findings.explain(
             ["Nothing is wrong with it, but this scheme costs this model more than the budget."],
             "choose a finer scheme with `llmconv compare`, calibrate on your own data, "
-            "or accept the cost with --max-kl",
+            "or accept the cost with a higher --max-kl or a lower --min-top1",
         )
