@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import sys
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -24,6 +25,8 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run si
 threadpool_limits(1)  # numpy's idle BLAS thread would spin on the other worker's core
 transformers.logging.disable_progress_bar()
 gc.set_threshold(50_000)  # as the command does
+# A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MARKERS = [
     "slow: more cases of a check that `make test` already has (make test-slow)",
