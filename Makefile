@@ -25,7 +25,7 @@ test-slow: bytecode
 
 test-pinned: bytecode setup-pinned
 	LLMCONV_OTHER_PYTHON="$(abspath $(BIN))/python" \
-		$(PINNED)/bin/pytest -q $(WORKERS) -m '$(OFFLINE) and not any_libraries' $(ARGS)
+		$(PINNED)/bin/pytest -q $(WORKERS) -m '$(OFFLINE) and not slow and not any_libraries' $(ARGS)
 
 test-hub: setup
 	$(BIN)/pytest -m hub $(ARGS)
