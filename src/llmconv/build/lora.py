@@ -44,12 +44,12 @@ def demand_of(
             raise InputError(
                 f"TensorRT-LLM would not apply {adapter.folder.label} as it was trained",
                 cause=fault,
-                fix=command("llmconv", "export-lora", *words, _as_trained(adapter.folder)),
+                fix=command("llmconv", "export-lora", *words, as_trained(adapter.folder)),
             )
     return LoraDemand(max(a.rank for a in adapters), sum(a.gpu_bytes(config) for a in adapters))
 
 
-def _as_trained(folder: Folder) -> str:
+def as_trained(folder: Folder) -> str:
     """The PEFT folder that this one is, or was exported from."""
     manifest = read_manifest(folder)
     return manifest.inputs[-1].location if manifest and manifest.inputs else folder.label

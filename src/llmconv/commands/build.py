@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.build.flags import warn_of_unknown_flags
-from llmconv.build.lora import LoraDemand, demand_of, lora_folders
+from llmconv.build.lora import LoraDemand, as_trained, demand_of, lora_folders
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
 from llmconv.build.toolchain import Toolchain, check_machine
@@ -24,7 +24,7 @@ from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult
-from llmconv.store.manifest import InputSnapshot, Manifest, Provenance, read_manifest
+from llmconv.store.manifest import InputSnapshot, Manifest, Provenance
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
@@ -149,8 +149,7 @@ class BuildJob(PlannedJob[BuildResult]):
         adapters, checking = lora_folders(self.options.lora_dir), traced_back(self._reference())
         if adapters:
             with listening(Silent()):
-                manifest = read_manifest(adapters[0])
-            origin = manifest.inputs[-1].location if manifest else adapters[0].label
+                origin = as_trained(adapters[0])
             checking["adapter_dir"] = [*checking.get("adapter_dir", ()), origin]
             checking["lora_dir"] = adapters[0].label
         return BuildResult(

@@ -1,5 +1,9 @@
 """Whether a checkpoint was converted from a model. It reads a few rows, and is no validation."""
 
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
 from llmconv.convert.plan import plan_checkpoint
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening
@@ -8,7 +12,10 @@ from llmconv.options import ConvertOptions
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.weights.layout import read_spans
-from llmconv.weights.source import FLOAT_NAMES, Array
+from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.validate.executor.decoded import Decoded
 
 _SAMPLED_ROWS = 4
 _SETTINGS = ("rotary_base", "scaling_type")  # what bases of the same weights are known to differ in
@@ -39,6 +46,7 @@ def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> st
             return f"its {setting}"
     source, found_one = plan.source(model.weights), False
     for rank, file in enumerate(plan.files):
+        codes = None if only else cache(partial(_decoded, checkpoint, rank))
         for name, tensor in file.tensors.items():
             if only and not any(only in span.tensor for span in tensor.spans):
                 continue
@@ -47,35 +55,39 @@ def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> st
             samples = (range(row, row + 1) for row in range(step - 1, info.rows, step))
             for rows in info.blocks() if only or len(info.shape) == 1 else samples:
                 values = widen(read_spans(tensor, source, rows), info.dtype)
-                if not _holds(checkpoint, rank, name, rows, values, may_be_codes=not only):
+                if not _holds(checkpoint.ranks[rank], codes, name, rows, values):
                     return name
     return None if found_one else only
 
 
 def _holds(
-    checkpoint: Checkpoint, rank: int, name: str, rows: range, values: Array, may_be_codes: bool
+    rank: TensorSource, codes: "Callable[[], Decoded] | None", name: str, rows: range, values: Array
 ) -> bool:
+    """`codes` is None where only floats will do."""
     import numpy as np
 
-    stored = checkpoint.ranks[rank].tensors.get(name)
+    stored = rank.tensors.get(name)
     if stored is None:
         return False
     if stored.dtype not in FLOAT_NAMES:
-        return may_be_codes and _are_rounded_from(checkpoint, rank, name, rows, values)
+        return codes is not None and _are_rounded_from(codes(), name, rows, values)
     if rows.stop > stored.rows or stored.columns != values.shape[1]:
         return False
-    found = checkpoint.ranks[rank].read_float32(name, rows).reshape(values.shape)
+    found = rank.read_float32(name, rows).reshape(values.shape)
     return np.allclose(found, values, rtol=2**-20, atol=0)
 
 
-def _are_rounded_from(
-    checkpoint: Checkpoint, rank: int, name: str, rows: range, values: Array
-) -> bool:
-    import torch
-
+def _decoded(checkpoint: Checkpoint, rank: int) -> "Decoded":
+    """This imports torch, which a float checkpoint does without."""
     from llmconv.validate.executor.quantized import decoded_rank
 
-    codes, module = decoded_rank(checkpoint, rank), name.removesuffix(".weight")
+    return decoded_rank(checkpoint, rank)
+
+
+def _are_rounded_from(codes: "Decoded", name: str, rows: range, values: Array) -> bool:
+    import torch
+
+    module = name.removesuffix(".weight")
     if name not in codes.matrices or codes.tensors[name].shape[1:] != values.shape[1:]:
         return False
     weights = torch.tensor(values)
