@@ -1,10 +1,14 @@
 """validate --url on servers that are down, slow or odd, and its care of the key."""
 
+import html
 import json
 import re
 import socket
 import threading
+import traceback
+from base64 import b64encode
 from pathlib import Path
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 import pytest
@@ -163,6 +167,52 @@ def test_the_key_is_never_shown_or_sent_on(world, fails, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r\nX-More: 1")
     message, mock = fails(lambda *_: None, code=2)
     assert (KEY in message, mock.requests) == (False, [])
+
+
+ODD_KEY = 'Ab/cd+EF01&23456789"secretXYZ='
+DISGUISES = {
+    "percent": lambda key: quote(key, safe=""),
+    "percent twice": lambda key: quote(quote(key, safe=""), safe=""),
+    "every character": lambda key: "".join(f"%{ord(c):02X}" for c in key),
+    "json twice": lambda key: json.dumps(json.dumps(key).replace("/", "\\/")),
+    "unicode escapes": lambda key: "".join(f"\\u{ord(c):04x}" for c in key),
+    "html twice": lambda key: html.escape("".join(f"&#x{ord(c):x};" for c in key)),
+    "backslashes": lambda key: "\\".join(key),
+    "base64": lambda key: b64encode(f"Bearer {key}".encode()).decode(),
+    "base64 in a url": lambda key: "?t=" + quote(b64encode(key.encode()), safe=""),
+    "hex": lambda key: key.encode().hex(),
+    "utf-16": lambda key: key.encode("utf-16-le").decode(),
+    "upper case": str.upper,
+    "cut": lambda key: key[:12] + "...",
+    "masked": lambda key: "*" * 20 + key[-4:],
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_a_disguised_key_is_hidden(disguise):
+    server = transport.Transport(parse_address("http://localhost"), ODD_KEY, 1)  # it sends nothing
+    said = server.shown(f"invalid token {DISGUISES[disguise](ODD_KEY)} for this model")
+    assert said == "invalid token [key] for this model"
+
+
+def test_an_escaped_key_is_in_no_output(world, cli, monkeypatch):
+    assert world.check(options={"report": "r.json"}).verified
+    monkeypatch.setenv("OPENAI_API_KEY", ODD_KEY)
+    page = f"<p>invalid token {quote(ODD_KEY, safe='')}</p>".encode()
+    for status in (200, 400, 401, 503):
+        with serving(world.mock(intercept=lambda *_, s=status: (s, page, {}))) as url:
+            words = ["validate", "--golden", world.golden, "--url", url, "--report", "r.json"]
+            with pytest.raises(llmconv.RunError) as raised:
+                llmconv.validate(golden=world.golden, url=url)
+            ran = cli(*words, "--json", code=4)
+        debugging = "".join(traceback.format_exception(raised.value))
+        for text in (ran.out, debugging, Path("r.json").read_text()):
+            assert ("invalid token [key]" in text, "23456789" in text) == (True, False)
+
+
+def test_a_key_of_common_words_hides_no_ordinary_message():
+    server = transport.Transport(parse_address("http://localhost"), "token-abc123", 1)
+    assert server.shown("Bad token: token-abc123") == "Bad token: [key]"
 
 
 def test_a_key_that_would_cross_the_network_in_the_clear(monkeypatch, caplog):

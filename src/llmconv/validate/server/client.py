@@ -95,8 +95,7 @@ class Server:
         try:
             return self._reply(_COMPLETIONS, request | {"prompt": list(ids)})
         except Refusal as refusal:
-            # llama.cpp fails on an answer that is not UTF-8, as after half of a character.
-            if refusal.status == 500 and PART_OF_A_CHARACTER in refusal.found:
+            if refusal.is_of_a_split_character:
                 return Reply(tokens=None, text=PART_OF_A_CHARACTER)
             raise
 

@@ -15,6 +15,8 @@ from llmconv.errors import InputError, RunError
 from llmconv.files.documents import Json, parse_json
 from llmconv.text import byte_size, printable
 from llmconv.validate.server.address import KEY_VARIABLE, Address
+from llmconv.validate.server.redaction import without_key
+from llmconv.validate.server.replies import PART_OF_A_CHARACTER
 from llmconv.version import __version__
 
 MOST_BYTES = 8_000_000
@@ -23,6 +25,7 @@ LONGEST_PAUSE = 15  # whatever Retry-After asks for
 _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 300
 _MOST_SHOWN = 300
+_MOST_SEARCHED = 3000  # characters; more than are shown, since hiding a long word shortens the text
 _TOO_LONG = re.compile(r"length|too long|context size|max_(num_tokens|seq_len|input_len)", re.I)
 _BUSY = {
     429: ("is limiting requests", "raise its rate limit, or try again later"),
@@ -36,14 +39,12 @@ class Refusal(RunError):
     """The server will not do this request, though it may do another."""
 
     status = 0
+    is_of_length = False
+    is_of_a_split_character = False  # llama.cpp fails on an answer that is not UTF-8
 
     @property
     def lacks_route(self) -> bool:
         return self.status in (404, 405, 501)
-
-    @property
-    def is_of_length(self) -> bool:
-        return self.status in (400, 413, 422) and bool(_TOO_LONG.search(self.found))
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Transport:
 
     def shown(self, text: object) -> str:
         """The server's words as one short, inert line. Some servers quote the key in an error."""
-        hidden = str(text).replace(self._key, "[key]") if self._key else str(text)
+        hidden = without_key(str(text)[:_MOST_SEARCHED], self._key) if self._key else str(text)
         line = printable(hidden[:_MOST_SHOWN]).replace("\n", "\\n")
         return line + "..." * (len(hidden) > _MOST_SHOWN)
 
@@ -177,17 +178,14 @@ class Transport:
             found=self._evidence(response),
             fix="see the server's log, and check --url and --served-model",
         )
+        said = _message(response)[:_MOST_SHOWN]  # hiding the key may hide a telling word
         refusal.status = response.status
+        refusal.is_of_length = response.status in (400, 413, 422) and bool(_TOO_LONG.search(said))
+        refusal.is_of_a_split_character = response.status == 500 and PART_OF_A_CHARACTER in said
         raise refusal
 
     def _evidence(self, response: _Response) -> str:
-        """The status, and the message from wherever this server nests it."""
-        try:
-            said = parse_json(response.body, "")
-        except InputError:
-            said = response.body.decode(errors="replace").strip()
-        for key in ("error", "detail", "message"):
-            said = said.get(key, said) if isinstance(said, dict) else said
+        said = _message(response)
         return f"HTTP {response.status}" + (f": {self.shown(said)}" if said else "")
 
     def _unreachable(self, error: Exception) -> RunError:
@@ -204,6 +202,17 @@ class Transport:
             cause="it is down, it is still loading, or the address is wrong",
             fix="start it, wait until its /health answers, and check --url",
         )
+
+
+def _message(response: _Response) -> str:
+    """From wherever this server nests it."""
+    try:
+        said = parse_json(response.body, "")
+    except InputError:
+        said = response.body.decode(errors="replace").strip()
+    for key in ("error", "detail", "message"):
+        said = said.get(key, said) if isinstance(said, dict) else said
+    return str(said or "")
 
 
 def _retry_after(response: _Response) -> float:
