@@ -1,14 +1,18 @@
 """Golden files, and the cache of recorded references."""
 
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from support.models import (
+    edit_json,
     make_adapter,
     make_model,
+    make_tokenizer,
 )
 
 import llmconv
@@ -128,3 +132,47 @@ def test_the_cache_is_bounded_and_may_be_damaged_or_unwritable(cli, base, monkey
     assert not was_reused(cli, *words)
     monkeypatch.setenv("XDG_CACHE_HOME", str(base / "config.json"))
     assert not was_reused(cli, *words)
+
+
+def test_a_cached_recording_with_one_wrong_value_is_recorded_again(cli, base):
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    words = ["validate", "--model-dir", base, "--merged-dir", base, "--prompts", "p.jsonl"]
+    cli(*words)
+    (path,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("*.safetensors")
+    logits = load_golden(path).traces["exact"].logits.tobytes()
+    path.write_bytes(path.read_bytes().replace(logits, bytes(4) + logits[4:]))
+    assert [was_reused(cli, *words), was_reused(cli, *words)] == [False, True]
+
+
+def test_a_tokenizer_that_fails_to_load_is_not_cached_and_proves_nothing(cli, base, monkeypatch):
+    def fail(*_, **__):
+        raise ImportError("install sentencepiece")
+
+    make_tokenizer(base, chat_template="{{ messages }}")
+    edit_json(base / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    cli("convert", "--model-dir", base)
+    words = ["validate", "--model-dir", base, *CHECKPOINT, "--prompts", "p.jsonl"]
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.AutoTokenizer, "from_pretrained", fail)
+        cli(*words)  # equal files need not load
+        Path("trt_ckpt/tokenizer/chat_template.jinja").write_text("another")
+        assert cli(*words, "--json", code=1).json["verdict"] == "inconclusive"
+    assert "chat template is not the reference's" in cli(*words, code=1).out
+
+
+def test_what_a_killed_run_left_of_a_golden_file_is_removed(base, monkeypatch):
+    def die(*_):
+        os._exit(137)
+
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    recording = {"model_dir": base, "prompts": "p.jsonl", "output": "golden", "force": True}
+    llmconv.golden(**recording)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", die)
+        child = multiprocessing.get_context("fork").Process(target=llmconv.golden, kwargs=recording)
+        child.start()
+        child.join()
+    assert (child.exitcode, bool(list(Path().glob(".golden*")))) == (137, True)
+    llmconv.golden(**recording)
+    assert list(Path().glob(".golden*")) == []

@@ -56,10 +56,8 @@ def test_a_stage_runs_again_only_when_something_changed(base, adapter, monkeypat
 
 
 def test_a_mismatch_stops_the_run_and_is_never_skipped(cli, doubles):
-    cli("run", PATH, "--until", "validate")
-    with (OUT / "trt_ckpt/rank0.safetensors").open("r+b") as file:  # the size stays as it was
-        file.seek(-4000, 2)
-        file.write(bytes(4000))
+    llmconv.golden(model_dir="base", prompts="ci/p.jsonl", output="ci/bare")
+    PATH.write_text("adapter_dir: ../lora\nvalidate: {golden: bare}\n")
     for _ in range(2):
         stages = cli("run", PATH, "--json", code=1).json["stages"]
         assert [stage["verdict"] for stage in stages] == [

@@ -1,7 +1,9 @@
 """What a failure says, and the reports."""
 
+import errno
 import html
 import json
+import os
 import shlex
 from html.parser import HTMLParser
 from pathlib import Path
@@ -10,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 from support.models import edited_tensors, make_adapter, make_tokenizer
+from support.moments import when
 
 import llmconv
 from llmconv.validate.judge import comparison
@@ -18,6 +21,13 @@ REPORTS = ["r.json", "r.xml", "r.md", "r.html"]
 FLAGS = [word for name in REPORTS for word in ("--report", name)]
 VALIDATE = ["validate", "--model-dir", "base", "--checkpoint-dir", "trt_ckpt"]
 WIDE = ["--max-kl", 99, "--max-logit-error", 99, "--min-top1", 0, "--max-hidden-error", 99]
+
+
+def validate(**options):
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    return llmconv.validate(
+        model_dir="base", checkpoint_dir="trt_ckpt", prompts="p.jsonl", **options
+    )
 
 
 def spoil(factor=1.5):
@@ -155,21 +165,62 @@ def test_an_error_turns_an_earlier_green_report_red(cli, base, monkeypatch, word
     assert verdicts() == {"verified"}
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(comparison, "compare", lambda *_: 1 / 0)
-    Path("mine.json").write_text('{"verdict": 1}')
-    cli(*VALIDATE, *FLAGS, "--report=mine.json", "--report", "new.md", *words, code=code)
+    cli(*VALIDATE, *FLAGS, "--report=new.md", *words, code=code)
     assert verdicts() == {"error"}
     assert f"(exit {code})" in Path("r.md").read_text()
-    assert (Path("mine.json").read_text(), Path("new.md").exists()) == ('{"verdict": 1}', False)
+    assert not Path("new.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mine.json", '{"verdict": "guilty", "summary": "mine"}'),
+        ("notes.md", "## llmconv: my notes"),
+        ("base/special_tokens_map.json", "{}"),
+    ],
+)
+def test_a_report_replaces_no_other_file(refused, base, name, text):
+    Path(name).write_text(text)
+    words = ["validate", "--model-dir", base, "--merged-dir", base, "--report", name]
+    assert "is not a report" in refused(*words)
+    assert Path(name).read_text() == text
+
+
+def test_a_report_replaces_no_file_that_arrives_during_the_run(base):
+    llmconv.convert(model_dir=base)
+    arrival = when("reference: float32", lambda: Path("r.md").write_text("mine"))
+    with arrival, pytest.raises(llmconv.InputError):
+        validate(report="r.md")
+    assert Path("r.md").read_text() == "mine"
+
+
+def test_a_report_is_written_through_a_link_but_not_over_a_pipe(refused, base):
+    llmconv.convert(model_dir=base)
+    Path("empty.md").touch()
+    Path("link.md").symlink_to("empty.md")
+    validate(report="link.md")
+    assert Path("empty.md").read_text().startswith("## llmconv: verified")
+    os.mkfifo("pipe.md")
+    assert "cannot be written as a file" in refused(*VALIDATE, "--report", "pipe.md")
+
+
+def test_a_full_disk_leaves_no_green_report(cli, base, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    llmconv.convert(model_dir=base)
+    validate(report=REPORTS)
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    cli(*VALIDATE, *FLAGS, "--checkpoint-dir", "./gone", code=2)
+    assert {Path(name).read_text() for name in REPORTS} == {""}
 
 
 def test_a_report_is_red_while_the_run_could_still_be_killed(cli, base, monkeypatch):
     cli("convert", "--model-dir", base)
     cli(*VALIDATE, *FLAGS)
     seen = []
-    monkeypatch.setattr(
-        "llmconv.commands.validate.write_reports", lambda *_: seen.append(verdicts())
-    )
-    cli(*VALIDATE, *FLAGS)
+    with when("the revision v1 is ignored", lambda: seen.append(verdicts())):  # as inputs open
+        validate(report=REPORTS, revision="v1")
     assert seen == [{"error"}]
 
 
@@ -183,8 +234,23 @@ def test_a_recipe_that_fails_earlier_turns_its_report_red(cli, base):
     assert verdicts() == {"verified"}
 
 
-def test_a_recipe_that_is_refused_turns_its_report_red(cli, base):
-    Path("r.yaml").write_text("model_dir: base\nvalidate: {report: r.json}\n")
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("", ["--set", "convert.tp_size=0"]),
+        ("", ["--until", "deploy"]),
+        ("", ["--nonsense"]),
+        ("model_dir: twice", []),
+        ("\tbuild: [", []),
+    ],
+)
+def test_a_recipe_that_is_refused_turns_its_report_red(cli, base, more, words):
+    Path("p.jsonl").write_text("[5, 6, 7]")
+    recipe = "model_dir: base\nvalidate: {prompts: p.jsonl, report: r.json}\n"
+    Path("r.yaml").write_text(recipe)
     cli("run", "r.yaml", "--until", "validate")
-    cli("run", "r.yaml", "--set", "convert.tp_size=0", code=2)
+    Path("r.yaml").write_text(recipe + more)
+    cli("run", "r.yaml", *words, "--dry-run", code=2)
+    assert json.loads(Path("r.json").read_text())["verdict"] == "verified"
+    cli("run", "r.yaml", *words, code=2)
     assert json.loads(Path("r.json").read_text())["verdict"] == "error"

@@ -72,7 +72,7 @@ def test_a_recipe_clears_what_a_killed_run_left(base):
     for purpose in ("old", "partial"):
         shutil.copytree("out/trt_ckpt", f"out/.trt_ckpt.llmconv-{purpose}")
     assert not converts_again()
-    assert os.listdir("out") == ["trt_ckpt"]
+    assert sorted(os.listdir("out")) == ["llmconv-convert.json", "trt_ckpt"]
 
 
 @pytest.mark.parametrize("module", ["llmconv.options", "typer"])

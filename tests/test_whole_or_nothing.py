@@ -129,6 +129,27 @@ def test_what_is_never_replaced(refused, old, adapter):
         )
 
 
+@pytest.mark.parametrize("name", ["tokenizer/tools.jinja", "tokenizer/more/notes.txt"])
+def test_a_users_file_deep_in_an_output_is_never_replaced(refused, old, name):
+    (OUTPUT / name).parent.mkdir(exist_ok=True)
+    (OUTPUT / name).write_text("mine")
+    assert "did not write" in refused(*CONVERT, "--force")
+
+
+@pytest.mark.any_libraries
+def test_finishing_a_killed_move_keeps_the_files_that_came_since(cli, old, tmp_path, monkeypatch):
+    words = ["convert", "--model-dir", tmp_path / "base", "--output-dir", ".", "--force"]
+    assert run(*STALLING, 2, *words, cwd=OUTPUT).returncode == 137
+    monkeypatch.chdir(OUTPUT)
+    mine = [Path("notes.txt"), Path("tokenizer/notes.txt")]
+    for path in mine:
+        path.write_text("mine")
+    assert "did not write" in cli(*words, code=2).err
+    for path in mine:
+        path.unlink()
+    assert is_whole(Path())
+
+
 @pytest.mark.parametrize("refusing", ["open", "write"])
 def test_without_direct_writes_the_bytes_are_the_same(old, monkeypatch, refusing):
     real_write = os.pwrite
@@ -156,7 +177,7 @@ def test_an_output_on_another_file_system(old):
 
 @pytest.mark.any_libraries
 @pytest.mark.slow_except("2")
-@pytest.mark.parametrize("step", [1, 2, 3, 4])
+@pytest.mark.parametrize("step", [1, 2, 3, 4, 5, 6])
 def test_a_folder_that_cannot_be_renamed_recovers_from_a_kill_at_any_step(old, tmp_path, step):
     """The working directory is staged inside itself, as a mount point is."""
     words = ["convert", "--model-dir", tmp_path / "base", "--output-dir", "."]

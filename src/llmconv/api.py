@@ -236,7 +236,7 @@ def run(
     force: bool = False,
 ) -> results.RunResult:
     """Run a recipe's stages, skipping those that are up to date."""
-    given = options.RunOptions(**locals())
-    from llmconv.recipe.runner import run_recipe
+    arguments = dict(locals())
+    from llmconv.recipe.runner import run_with
 
-    return run_recipe(given)
+    return run_with(arguments)

@@ -3,11 +3,13 @@
 import inspect
 import io
 import json
+import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -27,19 +29,43 @@ class _ConvertParser(TyperCommand):
         return super().parse_args(ctx, in_our_spelling(args))
 
 
-class _ValidateParser(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = [part for word in args for part in word.split("=", 1)]
-        reports = [value for flag, value in pairwise(words) if flag == "--report"]
-        try:
-            return super().parse_args(ctx, args)
-        except Exception as error:
-            if reports and hasattr(error, "format_message"):  # wrong usage, and not --help
-                from llmconv.validate.reports import replace_with_error, report_paths
+class _ReportingParser(TyperCommand):
+    """Wrong usage must not leave an earlier green report in place."""
 
-                usage = InputError(error.format_message(), fix="llmconv validate --help")
-                replace_with_error(report_paths(reports), usage)
+    def reports_in(self, args: list[str]) -> Iterable[Path]:
+        raise NotImplementedError
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except Exception as error:
+            if hasattr(error, "format_message"):  # wrong usage, and not --help
+                from llmconv.validate.reports import replace_with_error
+
+                usage = InputError(error.format_message(), fix=f"llmconv {self.name} --help")
+                replace_with_error(self.reports_in(args), usage)
             raise
+
+
+class _ValidateParser(_ReportingParser):
+    def reports_in(self, args: list[str]) -> Iterable[Path]:
+        from llmconv.validate.reports import report_paths
+
+        return report_paths(_values_of("--report", args))
+
+
+class _RunParser(_ReportingParser):
+    def reports_in(self, args: list[str]) -> Iterable[Path]:
+        from llmconv.recipe.runner import reports_of_refused
+
+        if {"--dry-run", "--dry_run"}.isdisjoint(args):
+            for word in filter(os.path.isfile, args):
+                yield from reports_of_refused(word, _values_of("--set", args))
+
+
+def _values_of(flag: str, args: list[str]) -> list[str]:
+    joined = [word.removeprefix(f"{flag}=") for word in args if word.startswith(f"{flag}=")]
+    return joined + [value for word, value in pairwise(args) if word == flag]
 
 
 class _BuildParser(TyperCommand):
@@ -148,6 +174,7 @@ COMMANDS = (
         render.run,
         "Run every stage from a recipe, skipping those that are current.",
         "recipe.yaml --set convert.tp_size=2 --until validate",
+        _RunParser,
     ),
 )
 

@@ -11,8 +11,7 @@ from llmconv.convert.schemes import Scheme, quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.events import task
 from llmconv.files.documents import Json
-from llmconv.hf.prompt_file import read_prompts
-from llmconv.store.manifest import file_digest
+from llmconv.hf.prompt_file import digest_of, read_prompts
 from llmconv.weights.source import FLOAT_CODES, Cast
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ class Calibration:
     @property
     def settings(self) -> Json:
         """What decides the output. The file counts by its contents."""
-        return {"calibration": self._file and file_digest(self._file), "device": self._device}
+        return {"calibration": self._file and digest_of(self._entries), "device": self._device}
 
     @property
     def record(self) -> Json | None:
@@ -44,14 +43,14 @@ class Calibration:
         from llmconv.weights.torch_io import require_device
 
         sizes, tokenizer = (spec.sizes.vocabulary, spec.sizes.positions), None
-        if not self._entries or not all(entry.ids for entry in self._entries):
-            with quietly():
+        with quietly():  # transformers would warn of long samples, which are cut into pieces
+            if not self._entries or not all(entry.ids for entry in self._entries):
                 folders = [fine_tune.base_folder, *fine_tune.adapter_folders]
                 tokenizer = load_tokenizer(fine_tune.merged.config, folders)
-        if self._file:
-            self._samples = users_samples(str(self._file), self._entries, tokenizer, *sizes)
-        else:
-            self._samples = built_in_samples(tokenizer, *sizes)
+            if self._file:
+                self._samples = users_samples(str(self._file), self._entries, tokenizer, *sizes)
+            else:
+                self._samples = built_in_samples(tokenizer, *sizes)
         require_device(self._device)
 
     def measure(

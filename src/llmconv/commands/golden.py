@@ -5,7 +5,7 @@ from llmconv.commands.reference import LiveReference
 from llmconv.errors import InputError
 from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
-from llmconv.store.output import check_file_destination, claimed_file, write_whole_file
+from llmconv.store.output import check_file_destination, claimed_file
 from llmconv.validate.golden.file import Coverage, is_golden
 from llmconv.validate.golden.prompts import LengthLimits
 
@@ -17,27 +17,21 @@ class GoldenJob(Job[GoldenResult]):
         self._reference = LiveReference(options)
 
     def _check_output(self) -> None:
-        options, output = self.options, self.options.output
-        check_file_destination(output, [options.prompts] if options.prompts else [])
-        if output.exists() and output.stat().st_size:
-            if not is_golden(output):
-                raise InputError(
-                    f"{output} exists and is not a golden file, so it is never replaced",
-                    fix="choose another --output, or remove it yourself",
-                )
-            if not options.force:
-                raise InputError(f"{output} already exists", fix="pass --force to replace it")
+        output = self.options.output
+        check_file_destination(output, "a golden file", is_golden)
+        if is_golden(output) and not self.options.force:
+            raise InputError(f"{output} already exists", fix="pass --force to replace it")
 
     def run(self) -> GoldenResult:
         output = self.options.output
-        with claimed_file(output):
+        with claimed_file(output) as write:
             self._check_output()  # another run may have finished in the meantime
             golden = self._reference.golden(
                 lambda facts: (LengthLimits(facts.positions, facts.positions), Coverage())
             )
             data = golden.to_bytes()
             self._check_output()
-            write_whole_file(output, data)
+            write(data)
         return GoldenResult(
             output=output,
             prompts=len(golden.rows.prompts),

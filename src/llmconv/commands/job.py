@@ -41,12 +41,12 @@ class FolderJob(Job[R]):
         return Destination(self.options.output_dir, self.options.force, self.provenance.inputs)
 
     def is_up_to_date(self) -> bool:
-        """Whether the output is whole, and was written from the same inputs and options."""
+        """Whether the output's manifest has the same inputs and options."""
         output = self.options.output_dir
         clear_leftovers(Destination(output, self.options.force, ()))
         with listening(Silent()):
             manifest = read_manifest(local_folder(output)) if output.is_dir() else None
-        return bool(manifest and not manifest.stale_files(output) and self.would_write(manifest))
+        return bool(manifest and self.would_write(manifest))
 
     def would_write(self, manifest: Manifest) -> bool:
         return manifest.key == self.provenance.key

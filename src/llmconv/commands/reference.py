@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmconv.commands.fine_tune import FineTune, warn_of_own_class
 from llmconv.errors import MachineError
 from llmconv.events import note
-from llmconv.hf.prompt_file import read_prompts
+from llmconv.hf.prompt_file import PromptEntry, digest_of, read_prompts
+from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.options import ReferenceOptions
-from llmconv.store.manifest import Provenance
+from llmconv.store.manifest import Provenance, unchanged
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import cache
 from llmconv.validate.golden.facts import ModelFacts, refuse_classifier
@@ -22,12 +24,24 @@ if TYPE_CHECKING:
 
 # What a subject needs of a reference with these facts. It raises if the two cannot be compared.
 Needs = Callable[[ModelFacts], tuple[LengthLimits, Coverage]]
+PromptReader = Callable[[Path], list[PromptEntry]]
+
+# Their versions decide a recording. The last four decide how much of a tokenizer works.
+_LIBRARIES = (
+    "torch", "transformers", "peft", "bitsandbytes", "tokenizers",
+    "sentencepiece", "protobuf", "tiktoken", "jinja2",
+)  # fmt: skip
 
 
 class LiveReference:
-    def __init__(self, options: ReferenceOptions, fine_tune: FineTune | None = None) -> None:
+    def __init__(
+        self,
+        options: ReferenceOptions,
+        fine_tune: FineTune | None = None,
+        read: PromptReader = read_prompts,
+    ) -> None:
         self._options = options
-        self._entries = read_prompts(options.prompts) if options.prompts else None
+        self._entries = read(options.prompts) if options.prompts else None
         self.fine_tune = fine_tune or FineTune(options)
         model = self.fine_tune.merged
         refuse_classifier(model.config)
@@ -47,19 +61,24 @@ class LiveReference:
         )
         return f"{base}{adapters}, in transformers on {place}"
 
+    @property
+    def key(self) -> str:
+        """Covers all that decides a recording."""
+        settings = {
+            "prompts": digest_of(self._entries or ()),
+            "device": self._options.device,
+            "trained_on": self.fine_tune.trained_on,
+            "packages": [package_version(name) for name in _LIBRARIES],
+        }
+        return Provenance("reference", self.fine_tune.snapshots, settings).key
+
     def golden(self, needs: Needs) -> Golden:
-        key = self._cache_key()
-        for path, golden in () if self._options.no_cache else cache.recordings(key):
-            if self._serves(golden, *needs(golden.facts)):
-                note("the reference is reused from the cache; --no-cache records it again")
-                cache.mark_used(path)
-                inputs = [snapshot.record() for snapshot in self.fine_tune.snapshots]
-                described = golden.description.model_copy(update={"inputs": inputs})
-                return replace(golden, description=described)
-        golden = self._record(needs)
-        for snapshot in self.fine_tune.snapshots:
-            snapshot.check_unchanged()
-        if not self._options.no_cache:
+        with unchanged(*self.fine_tune.snapshots):
+            key = self.key
+            if not self._options.no_cache and (cached := self._from_cache(key, needs)):
+                return cached
+            golden = self._record(needs)
+        if not self._options.no_cache and not self._lacks_its_tokenizer(golden):
             cache.keep(key, golden)
         return golden
 
@@ -85,15 +104,20 @@ class LiveReference:
             inputs = [snapshot.record() for snapshot in self.fine_tune.snapshots]
             return record(self.model, self._entries, limits, coverage, inputs)
 
-    def _cache_key(self) -> str:
-        libraries = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes")
-        settings = {
-            "prompts": [(e.text, e.messages, e.tools, e.ids) for e in self._entries or ()],
-            "device": self._options.device,
-            "trained_on": self.fine_tune.trained_on,
-            "packages": [package_version(name) for name in libraries],
-        }
-        return Provenance("reference", self.fine_tune.snapshots, settings).key
+    def _from_cache(self, key: str, needs: Needs) -> Golden | None:
+        for path, golden in cache.recordings(key):
+            if self._serves(golden, *needs(golden.facts)):
+                note("the reference is reused from the cache; --no-cache records it again")
+                cache.mark_used(path)
+                inputs = [snapshot.record() for snapshot in self.fine_tune.snapshots]
+                described = golden.description.model_copy(update={"inputs": inputs})
+                return replace(golden, description=described)
+        return None
+
+    def _lacks_its_tokenizer(self, golden: Golden) -> bool:
+        """The tokenizer did not load this time, but it may the next."""
+        files = tokenizer_files([snapshot.folder for snapshot in self.fine_tune.snapshots])
+        return golden.description.tokenizer is None and files.vocabulary_owner is not None
 
     def _serves(self, golden: Golden, limits: LengthLimits, coverage: Coverage) -> bool:
         """Whether it has the runs that are needed, on the prompts that would be chosen now."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from llmconv.build.plan import BuildPlan
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import Job
-from llmconv.commands.reference import LiveReference
+from llmconv.commands.reference import LiveReference, PromptReader
 from llmconv.commands.subjects import open_subject
 from llmconv.commands.validate_server import validate_server
 from llmconv.convert.families import MODEL_TYPES
@@ -16,11 +16,13 @@ from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
 from llmconv.events import remembering_warnings, warn, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
+from llmconv.hf.prompt_file import read_prompts
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult
-from llmconv.store.manifest import MANIFEST, InputSnapshot, Provenance, file_digest, timestamp
-from llmconv.text import command
+from llmconv.store.fingerprints import fingerprint
+from llmconv.store.manifest import MANIFEST, InputSnapshot, Provenance, timestamp, unchanged
+from llmconv.text import command, listing
 from llmconv.trtllm.engine import open_engine
 from llmconv.trtllm.machine import package_version, require_gpus, visible_gpus
 from llmconv.validate.golden.facts import ModelFacts
@@ -42,7 +44,9 @@ if TYPE_CHECKING:
 
 def validate_with(arguments: dict[str, Any]) -> ValidationResult:
     """Even a bad option must not leave an earlier green report in place."""
-    with red_on_failure(report_paths(arguments["report"])), remembering_warnings():
+    reports = report_paths(arguments["report"])
+    with remembering_warnings(), red_on_failure(reports):
+        mark_unfinished(reports)
         options = ValidateOptions(**arguments)
         return ValidateJob(options).run() if options.url is None else validate_server(options)
 
@@ -53,16 +57,20 @@ class ValidateJob(Job[ValidationResult]):
         options: ValidateOptions,
         fine_tune: FineTune | None = None,
         after: Plan | BuildPlan | None = None,
+        read: PromptReader = read_prompts,
     ) -> None:
         """`after` plans the checkpoint or engine that is yet to be written."""
         self.options, self._after = options, after
         self._engine_limits: LengthLimits | None = None
-        self._files = [path for path in (options.golden, options.prompts) if path]
-        check_reports(options.report, self._files)
+        check_reports(options.report)
         if after is None:
-            _ = self._folder  # a mistyped subject is reported before the Hub is asked for a model
+            _ = self._subjects  # a mistyped subject is reported before the Hub is asked for a model
+        # Taken before the file is loaded, so that a later edit never passes for what was read.
+        self._golden_fingerprint = options.golden and fingerprint(options.golden)
         self._reference: Golden | LiveReference = (
-            load_golden(options.golden) if options.golden else LiveReference(options, fine_tune)
+            load_golden(options.golden)
+            if options.golden
+            else LiveReference(options, fine_tune, read)
         )
 
     def record_also_for(self, later: "ValidateJob") -> None:
@@ -85,34 +93,48 @@ class ValidateJob(Job[ValidationResult]):
     def _lora(self) -> Folder | None:
         return local_folder(self.options.lora_dir) if self.options.lora_dir else None
 
+    @cached_property
+    def _subjects(self) -> tuple[InputSnapshot, ...]:
+        return tuple(InputSnapshot.of("subject", f) for f in (self._folder, self._lora) if f)
+
     @property
     def provenance(self) -> Provenance:
         """All that decides the verdict."""
+        live = self._reference if isinstance(self._reference, LiveReference) else None
         settings = self.options.values(Scope.MANIFEST) | {
-            "prompts": None,  # these two count by their contents
+            "prompts": None,  # these two count by their contents, as part of the reference
             "golden": None,
-            "files": [file_digest(path) for path in self._files],
+            "reference": live.key if live else self._golden_fingerprint,
             "report": [str(path.resolve()) for path in self.options.report],
             "packages": [package_version(name) for name in ("torch", "transformers", "peft")],
         }
         if self.options.engine_dir:
             gpus = [gpu.compute_capability for gpu in visible_gpus()]
             settings["toolchain"] = [package_version("tensorrt_llm"), *gpus[:1]]
-        reference = self._reference
-        live = reference.fine_tune.snapshots if isinstance(reference, LiveReference) else ()
-        subjects = (InputSnapshot.of("subject", f) for f in (self._folder, self._lora) if f)
-        return Provenance("validation", (*live, *subjects), settings)
+        return Provenance("validation", self._subjects, settings)
 
     def check_machine(self) -> None:
         if isinstance(self._after, BuildPlan):
             require_gpus(self._after.config.mapping.world_size, "validating the engine")
 
     def run(self) -> ValidationResult:
+        reference = self._reference
+        live = reference.fine_tune.snapshots if isinstance(reference, LiveReference) else ()
+        with unchanged(*self._subjects, *live):
+            subject = open_subject(self._folder, self._lora, self.options)
+            # A quantized engine is judged by its checkpoint, which is then an input too.
+            with unchanged(InputSnapshot.of("subject", (subject.simulated_by or subject).folder)):
+                result = self._judge(subject)
+        result = replace(
+            result, created=timestamp(), version=__version__, warnings=warnings_so_far()
+        )
+        write_reports(self.options.report, result)
+        return result
+
+    def _judge(self, subject: "Subject") -> ValidationResult:
         from llmconv.validate.judge.comparison import compare
         from llmconv.validate.judge.lora import precision_unmerged
 
-        mark_unfinished(self.options.report)
-        subject = open_subject(self._folder, self._lora, self.options)
         golden, precision = self._golden_for(subject)
         _warn_of_other_origin(subject, golden)
         if subject.lora:
@@ -121,15 +143,11 @@ class ValidateJob(Job[ValidationResult]):
         reference = str(self._reference) if live else f"the golden file {self.options.golden}"
         weights = self._weights_for(subject, golden)
         result = compare(golden, subject, precision, self.options, reference, weights)
-        result = replace(
-            result,
-            next_command=_next_command(subject, golden) if result.verified else None,
-            created=timestamp(),
-            version=__version__,
-            warnings=warnings_so_far(),
+        if result.verified:
+            result = _unless_files_are_lost(subject, result)
+        return replace(
+            result, next_command=_next_command(subject, golden) if result.verified else None
         )
-        write_reports(self.options.report, result)
-        return result
 
     def _weights_for(self, subject: "Subject", golden: Golden) -> "ReferenceRows | None":
         """Codes and adapters' terms are compared with the reference's own values, if at hand."""
@@ -186,6 +204,21 @@ class ValidateJob(Job[ValidationResult]):
             needs(reference.facts)
             return reference, found["precision"]
         return reference.golden(needs), found["precision"]
+
+
+def _unless_files_are_lost(subject: "Subject", result: ValidationResult) -> ValidationResult:
+    """The checks pass over a missing tokenizer, since other tools' folders often have none."""
+    folder, written = subject.folder, subject.manifest.files if subject.manifest else {}
+    lost = [name for name in written if not folder.has(name) and not name.endswith(".log")]
+    if not lost:
+        return result
+    return replace(
+        result,
+        verdict="mismatch",
+        summary=f"mismatch: {folder.label} has lost files since it was written",
+        causes=(f"Its manifest lists {listing(lost, 5)}, which it lacks.",),
+        fixes=("copy the whole folder again, or write it again with --force",),
+    )
 
 
 def _warn_of_other_origin(subject: "Subject", golden: Golden) -> None:

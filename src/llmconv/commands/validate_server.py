@@ -12,7 +12,7 @@ from llmconv.store.manifest import timestamp
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import Coverage, load_golden
 from llmconv.validate.golden.prompts import LengthLimits
-from llmconv.validate.reports import check_reports, mark_unfinished, write_reports
+from llmconv.validate.reports import check_reports, write_reports
 from llmconv.version import __version__
 
 
@@ -30,9 +30,8 @@ def validate_server(options: ValidateOptions) -> ValidationResult:
             cause="a server does not return hidden states",
             fix="leave it out",
         )
-    check_reports(options.report, [path for path in (options.golden, options.prompts) if path])
+    check_reports(options.report)
     reference = load_golden(options.golden) if options.golden else LiveReference(options)
-    mark_unfinished(options.report)
     with closing(Transport(address, key, options.timeout)) as transport:
         # A server that is down is reported before minutes go into recording the reference.
         server = connect(transport, options.served_model)

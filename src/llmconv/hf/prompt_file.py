@@ -1,11 +1,13 @@
 """Prompts or samples: lines of text, or JSON Lines of text, chat messages or token ids."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmconv.errors import InputError
 from llmconv.files.documents import parse_json, read_text
+from llmconv.store.fingerprints import hashed
 
 _KEYS = ("input_ids", "token_ids", "ids", "tokens", "messages", "text", "prompt")
 _FORMS = (
@@ -42,6 +44,12 @@ def read_prompts(path: Path) -> list[PromptEntry]:
     if whole is not None:
         return [_entry(str(path), whole)]
     return [_entry(where, parse_json(line, where)) for where, line in lines]
+
+
+def digest_of(entries: Iterable[PromptEntry]) -> str:
+    """Of what was read. The file may have been edited since, or have been a pipe."""
+    # As text, since a chat template may print a message's keys in their order.
+    return hashed([repr((entry.text, entry.messages, entry.tools, entry.ids)) for entry in entries])
 
 
 def token_ids(entry: PromptEntry, tokenizer: Any) -> list[int]:

@@ -1,6 +1,7 @@
 """A recipe's adapters for run time. Each is exported and validated by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,18 @@ from llmconv.commands.lora_target import Target
 from llmconv.commands.validate import ValidateJob
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError
+from llmconv.events import note
+from llmconv.files.folders import local_folder
 from llmconv.hf.model import Model
 from llmconv.recipe.loading import Recipe
-from llmconv.recipe.stages import run_stage
+from llmconv.recipe.reports import EXPORTS, report_of_adapter
+from llmconv.recipe.stages import VALIDATIONS, StageRunner
 from llmconv.results import ServedAdapter, StageResult
+from llmconv.store.manifest import MANIFEST, InputSnapshot, read_manifest
 from llmconv.store.output import Destination
-from llmconv.validate.reports import mark_unfinished
+from llmconv.validate.reports import check_reports, is_report
 
-_STAGES = ("export-lora", "validate", "validate-engine")
+_STAGES = ("export-lora", *VALIDATIONS)
 
 
 class ServedAdapters:
@@ -35,18 +40,23 @@ class ServedAdapters:
         exporting = options.ExportLoraOptions(
             checkpoint_dir=checkpoint,
             adapter_dir=recipe.serve_adapters,
-            output_dir=recipe.output_dir / "trt_lora",
+            output_dir=recipe.output_dir / EXPORTS,
             force=True,
             **recipe.sections["export_lora"],
         )
         self._jobs = plan_exports(Target(exporting, (plan, model)))
         for job in self._jobs:
             Destination(job.options.output_dir, True, ()).check()
+        check_reports(self.reports)
         self._results: dict[tuple[str, str], StageResult] = {}
 
     @property
     def folders(self) -> list[Path]:
         return [job.options.output_dir for job in self._jobs]
+
+    @property
+    def inputs(self) -> list[InputSnapshot]:
+        return [InputSnapshot.of("adapter", job.adapter.folder) for job in self._jobs]
 
     @property
     def demand(self) -> LoraDemand:
@@ -56,22 +66,19 @@ class ServedAdapters:
 
     @property
     def reports(self) -> Iterator[Path]:
-        for job, stage in product(self._jobs, _STAGES[1:]):
-            if (job.name, stage) not in self._results:
-                yield from self._settings(job, stage)["report"]
+        for job, stage in product(self._jobs, VALIDATIONS):
+            yield from self._settings(job, stage)["report"]
 
-    def after(self, stage: str, force: bool) -> None:
+    def after(self, stage: str, runner: StageRunner) -> None:
         """Do for each adapter what follows from this stage of the base."""
-        output = self._recipe.output_dir
         if stage == "convert":
-            for_each(
-                [job for job in self._jobs if force or not job.is_up_to_date()], ExportJob.check
-            )
+            outdated = [j for j in self._jobs if not runner.is_current("export-lora", j, j.name)]
+            for_each(outdated, ExportJob.check)
         for job in self._jobs:
             if stage == "convert":
-                result = run_stage("export-lora", job, output, force, job.name)
-            elif stage in _STAGES and not self._has_failed(job):
-                result = run_stage(stage, self._validation(job, stage), output, force, job.name)
+                result = runner.run("export-lora", job, job.name)
+            elif stage in VALIDATIONS and not self._has_failed(job):
+                result = runner.run(stage, self._validation(job, stage), job.name)
             else:
                 continue
             self._results[job.name, result.stage] = result
@@ -92,9 +99,7 @@ class ServedAdapters:
 
     def _has_failed(self, job: ExportJob) -> bool:
         result = self._results.get((job.name, "validate"))
-        if failed := result is not None and result.verdict != "verified":
-            mark_unfinished(self._settings(job, "validate-engine")["report"])
-        return failed
+        return result is not None and result.verdict != "verified"
 
     def _validation(self, job: ExportJob, stage: str) -> ValidateJob:
         subject = {"checkpoint_dir": self._checkpoint}
@@ -105,10 +110,34 @@ class ServedAdapters:
         values: dict[str, Any] = (
             self._recipe.fine_tune | inputs | subject | self._settings(job, stage)
         )
-        return ValidateJob(options.ValidateOptions(**values, lora_dir=job.options.output_dir))
+        checking = options.ValidateOptions(**values, lora_dir=job.options.output_dir)
+        return ValidateJob(checking, read=self._recipe.read_prompts)
 
     def _settings(self, job: ExportJob, stage: str) -> dict[str, Any]:
         """The stage's, with reports of its own. A golden file is the base's, and cannot serve."""
-        settings = self._recipe.sections[stage.replace("-", "_")]
-        reports = [path.with_stem(f"{path.stem}-{job.name}") for path in settings.get("report", ())]
-        return settings | {"report": reports, "golden": None}
+        reports = [report_of_adapter(path, job.name) for path in self._recipe.reports(stage)]
+        return self._recipe.sections[stage.replace("-", "_")] | {"report": reports, "golden": None}
+
+
+def remove_dropped_adapters(
+    recipe: Recipe,
+    served: ServedAdapters | None,
+    inputs: Sequence[InputSnapshot],
+    runner: StageRunner,
+) -> None:
+    """`build --lora-dir` offers every export in the folder, so only the served ones may stay."""
+    kept, inputs = (served.folders, [*inputs, *served.inputs]) if served else ([], inputs)
+    exports = recipe.output_dir / EXPORTS
+    for folder in sorted(path.parent for path in exports.glob(f"[!.]*/{MANIFEST}")):
+        if folder.is_symlink() or any(own.exists() and own.samefile(folder) for own in kept):
+            continue
+        if (manifest := read_manifest(local_folder(folder))) and manifest.kind == "lora":
+            Destination(folder, True, tuple(inputs)).remove()
+            note(f"{folder.name} is not in serve_adapters, so its export was removed")
+            for stage in _STAGES:
+                runner.record(stage, folder.name).unlink(missing_ok=True)
+            for path in (path for stage in VALIDATIONS for path in recipe.reports(stage)):
+                if is_report(own_report := report_of_adapter(path, folder.name)):
+                    own_report.unlink()
+            with suppress(OSError):  # it holds more
+                exports.rmdir()

@@ -1,9 +1,10 @@
 """Reads a recipe file into the commands' own options. An error points at the line."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import yaml
 from llmconv import options
 from llmconv.errors import InputError
 from llmconv.files.documents import Json, read_text
+from llmconv.hf.prompt_file import PromptEntry, read_prompts
 from llmconv.option_types import (
     FOLDER,
     FOLDER_OR_ID,
@@ -66,6 +68,11 @@ class Recipe:
     sections: dict[str, Json]
     build_is_optional: bool
     serve_adapters: tuple[str | Path, ...]
+    # Several validations may name one file, and a pipe can be read only once.
+    read_prompts: Callable[[Path], list[PromptEntry]]
+
+    def reports(self, stage: str) -> tuple[Path, ...]:
+        return tuple(self.sections[stage.replace("-", "_")].get("report", ()))
 
 
 def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
@@ -95,18 +102,29 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     top.pop("format", None)
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
     served = top.pop("serve_adapters", ())
-    return Recipe(top, output, sections, sections["build"].pop("optional", False), served)
+    optional = sections["build"].pop("optional", False)
+    return Recipe(top, output, sections, optional, served, cache(read_prompts))
 
 
-def reports_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:
-    """The report files, as far as they can be read from a recipe that is refused."""
-    for name in ("validate", "validate_engine"):
+def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:
+    """Every value of a refused recipe, as a path, so that its reports can be found.
+
+    Each line is read by itself, since the whole may not be valid YAML.
+    """
+    given: Json = {}
+    for index, (_, value) in enumerate(overrides):
+        _override(given, {}, (str(index),), value)
+    values = list(given.values())
+    with suppress(InputError):
+        for line in read_text(path).split("\n") if os.path.isfile(path) else ():
+            with suppress(yaml.YAMLError):
+                for token in yaml.scan(line.strip()):
+                    if isinstance(token, yaml.ScalarToken):
+                        values.append(token.value.rstrip(",]}"))  # a list may span lines
+    declared = _SECTIONS["validate"]["report"]
+    for value in filter(None, values):
         with suppress(InputError):
-            section, declared = _read(path, overrides)[0].get(name), _SECTIONS[name]["report"]
-            if isinstance(section, dict) and section.get("report"):
-                yield from _relative_to(
-                    path.parent, declared, declared.parse(section["report"], name)
-                )
+            yield from _relative_to(path.parent, declared, declared.parse(value))
 
 
 def _read(path: Path, overrides: Iterable[tuple[str, object]]) -> tuple[Json, Lines]:

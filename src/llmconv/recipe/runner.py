@@ -1,8 +1,8 @@
 """Runs a recipe: prepares a job for every stage, checks this machine, then runs them in order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +13,62 @@ from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
-from llmconv.errors import MachineError
+from llmconv.errors import InputError, MachineError
 from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
 from llmconv.options import STAGES, RunOptions
-from llmconv.recipe.adapters import ServedAdapters
-from llmconv.recipe.loading import Recipe, load_recipe, reports_named_in
-from llmconv.recipe.stages import run_stage
+from llmconv.recipe.adapters import ServedAdapters, remove_dropped_adapters
+from llmconv.recipe.loading import Recipe, files_named_in, load_recipe
+from llmconv.recipe.reports import HeldReports, report_of_adapter, with_those_of_adapters
+from llmconv.recipe.stages import VALIDATIONS, StageRunner
 from llmconv.results import RunResult, StageResult
 from llmconv.store.output import Destination
 from llmconv.text import counted
 from llmconv.trtllm.engine import open_engine
-from llmconv.validate.reports import mark_unfinished, red_on_failure
+from llmconv.validate.reports import red_on_failure
 
 Jobs = dict[str, FolderJob[Any] | ValidateJob]
 _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
 
 
-def run_recipe(given: RunOptions) -> RunResult:
-    with red_on_failure(() if given.dry_run else reports_named_in(given.recipe, given.overrides)):
+def run_with(arguments: dict[str, Any]) -> RunResult:
+    """Even a bad option or a refused recipe must not leave an earlier green report in place."""
+    on_refusal = reports_of_refused(arguments["recipe"], arguments["overrides"])
+    with red_on_failure(() if arguments["dry_run"] else on_refusal):
+        given = RunOptions(**arguments)
         recipe = load_recipe(given.recipe, given.overrides)
-    # The reports of the stages that have not passed yet. An earlier run may have left them green.
-    pending = {"adapters": ()} | {
-        stage: recipe.sections[stage.replace("-", "_")].get("report", ())
-        for stage in (() if given.dry_run else ("validate", "validate-engine"))
-    }
-    reports = chain.from_iterable(pending.values())  # read only after a failure
-    with red_on_failure(reports), remembering_warnings():
-        return _run(given, recipe, pending)
+    named = [] if given.dry_run else [path for s in VALIDATIONS for path in recipe.reports(s)]
+    with remembering_warnings():
+        reports = HeldReports(named)
+        runner = StageRunner(recipe.output_dir, given.force, reports)
+        with red_on_failure(reports.unsettled):
+            try:
+                result = _run(given, recipe, runner)
+            finally:
+                runner.check_outputs()
+    if not (result.failed or runner.has_written):
+        # The stages that did not run still have the outputs that their reports describe.
+        names = [adapter.name for adapter in result.adapters]
+        own = {*named, *(report_of_adapter(path, name) for path in named for name in names)}
+        reports.restore(own.difference(reports.settled))
+    return result
 
 
-def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResult:
+def reports_of_refused(recipe: object, overrides: object) -> Iterator[Path]:
+    """The files that may be this recipe's reports. Each argument is read as far as it is valid."""
+    declared = {option.name: option for option in RunOptions.declared()}
+    path, settings = Path(), ()
+    with suppress(InputError):
+        path = declared["recipe"].parse(recipe)
+        settings = declared["overrides"].parse(overrides)
+    yield from with_those_of_adapters(files_named_in(path, settings))
+
+
+def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
     stages = STAGES if fine_tune.adapters else STAGES[1:]
     wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
     jobs, served = _prepare(recipe, fine_tune, wanted)
-    if served and not given.dry_run:
-        pending["adapters"] = served.reports
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
     skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
 
@@ -57,6 +76,9 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
     will_run = "validate-engine" not in skipped
     if will_run and isinstance(checkpoint_job, ValidateJob) and isinstance(engine_job, ValidateJob):
         checkpoint_job.record_also_for(engine_job)
+
+    if not given.dry_run and (served or not recipe.serve_adapters):
+        remove_dropped_adapters(recipe, served, fine_tune.snapshots, runner)
 
     results = {}
     for stage in stages:
@@ -66,14 +88,11 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
             size = getattr(jobs[stage], "nbytes", None)
             result = StageResult(stage=stage, verdict="planned", bytes=size)
         else:
-            result = run_stage(stage, jobs[stage], recipe.output_dir, given.force)
-            if stage in pending:
-                pending[stage] = ()
+            result = runner.run(stage, jobs[stage])
             if result.verdict in ("mismatch", "inconclusive"):
                 skipped = dict.fromkeys(stages, f"{stage} did not pass")
-                mark_unfinished(chain.from_iterable(pending.values()))
             elif served:
-                served.after(stage, given.force)
+                served.after(stage, runner)
         results[stage] = result
 
     summary = "The recipe fits its model. Nothing was run." if given.dry_run else _summary(results)
@@ -133,14 +152,14 @@ def _prepare(
         served = ServedAdapters(recipe, checkpoint, convert.plan, fine_tune.merged)
     if "validate" in wanted:
         checking = validating("validate", checkpoint_dir=checkpoint)
-        jobs["validate"] = ValidateJob(checking, fine_tune, after=convert.plan)
+        jobs["validate"] = ValidateJob(checking, fine_tune, convert.plan, recipe.read_prompts)
     if "build" in wanted:
         building = options.BuildOptions(checkpoint_dir=checkpoint, **writing("build", engine))
         building = replace(building, lora_dir=tuple(served.folders if served else ()))
         jobs["build"] = build = BuildJob(building, convert.plan, served.demand if served else None)
     if "validate-engine" in wanted:
         checking = validating("validate_engine", engine_dir=engine)
-        jobs["validate-engine"] = ValidateJob(checking, fine_tune, after=build.plan)
+        jobs["validate-engine"] = ValidateJob(checking, fine_tune, build.plan, recipe.read_prompts)
     return jobs, served
 
 

@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from llmconv.errors import InputError, MachineError, RunError, too_many_files
 from llmconv.files.documents import json_bytes, parse_as, read_json
 from llmconv.store.manifest import MANIFEST, InputSnapshot, Manifest
 from llmconv.text import byte_size, listing
+from llmconv.weights.files import leaves_folder
 
 _HIDDEN = ".llmconv-"
 _NOT_CONTENT = ("lost+found", ".DS_Store")
@@ -44,17 +45,10 @@ class Destination:
                 f"{_nearest_existing(path)} is a file, so the folder {self.label} cannot be made",
                 fix="choose another --output-dir",
             )
-        for item in self.inputs:
-            if _holds(path, item):
-                raise InputError(
-                    f"{self.label} holds the input {item.folder.label}, so it cannot be the output",
-                    fix="choose another --output-dir",
-                )
-        contents = _contents(path)
-        if not contents or (path / f"{_HIDDEN}whole").is_dir():
+        self._check_holds_no_input()
+        if not _contents(path) or (path / f"{_HIDDEN}whole").is_dir():
             return
-        ours = _written_by_us(path)
-        if foreign := [name for name in contents if name not in ours and not name.startswith("._")]:
+        if foreign := list(_foreign(path, _written_by_us(path))):
             raise InputError(
                 f"{self.label} holds files that llmconv did not write, so it is never replaced",
                 found=listing(foreign, 3),
@@ -65,6 +59,24 @@ class Destination:
                 f"{self.label} already exists",
                 fix="pass --force to replace it, or choose another --output-dir",
             )
+
+    def remove(self) -> None:
+        """Delete the files that llmconv wrote. The folder stays if it holds any others."""
+        self._check_holds_no_input()
+        path = self.path
+        with disk_errors(self.label), _unwritable(self.label):
+            _remove_files(path, _written_by_us(path) - {MANIFEST})
+            (path / MANIFEST).unlink()  # last, so that a killed run can be repeated
+        with suppress(OSError):
+            path.rmdir()
+
+    def _check_holds_no_input(self) -> None:
+        for item in self.inputs:
+            if _holds(self.path, item):
+                raise InputError(
+                    f"{self.label} holds the input {item.folder.label}, so it cannot be the output",
+                    fix="choose another --output-dir",
+                )
 
 
 @dataclass(frozen=True)
@@ -119,18 +131,18 @@ class Staging:
 
     def _move_in(self) -> None:
         """Replace the destination's files one by one. Repeating this after a crash is safe."""
-        whole, final = self.hidden("whole"), self.destination.path
+        whole, old, final = self.hidden("whole"), self.hidden("old"), self.destination.path
         if (whole / MANIFEST).exists():
-            waiting = set(os.listdir(whole))
-            arrived = _written_by_us(whole) - waiting
-            for name in sorted(set(_contents(final)) - arrived, key=_arrival_order, reverse=True):
-                if (final / name).is_dir() and not (final / name).is_symlink():
-                    shutil.rmtree(final / name)
-                else:
-                    (final / name).unlink()
-            for name in sorted(waiting, key=_arrival_order):
+            if (final / MANIFEST).exists():  # it goes first, but still says which files are ours
+                old.mkdir(exist_ok=True)
+                (final / MANIFEST).rename(old / MANIFEST)
+            new = _written_by_us(whole)
+            arrived = {name for name in new if not (whole / name).exists()}
+            _remove_files(final, _written_by_us(old) - arrived)
+            for name in sorted(new - arrived, key=_arrival_order):
+                (final / name).parent.mkdir(parents=True, exist_ok=True)
                 (whole / name).rename(final / name)
-        whole.rmdir()
+        shutil.rmtree(whole)
 
 
 @contextmanager
@@ -166,32 +178,40 @@ def clear_leftovers(destination: Destination) -> None:
 
 
 @contextmanager
-def claimed_file(path: Path) -> Iterator[None]:
-    """Keep other runs from this file while its contents are being worked out."""
-    with ExitStack() as stack:
-        with _unwritable(path):
-            stack.enter_context(_parents_of(path))
-            stack.enter_context(_locked(path.with_name(f".{path.name}{_HIDDEN}lock"), path))
-        yield
+def claimed_file(label: Path) -> Iterator[Callable[[bytes], None]]:
+    """Keep other runs from this file, and give the function that replaces it in a single step."""
+    path = Path(os.path.realpath(label)) if label.is_symlink() else label  # a link stays a link
+    partial, lock = (path.with_name(f".{path.name}{_HIDDEN}{end}") for end in ("partial", "lock"))
 
-
-def write_whole_file(path: Path, data: bytes) -> None:
-    """Replace one file in a single step."""
-    partial = path.with_name(f".{path.name}{_HIDDEN}{os.getpid()}")
-    with disk_errors(path), _unwritable(path), _parents_of(path):
-        try:
+    def write(data: bytes) -> None:
+        with disk_errors(label), _unwritable(label):
             partial.write_bytes(data)
             _sync(partial)
             partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+
+    with ExitStack() as stack:
+        with disk_errors(label), _unwritable(label):
+            stack.enter_context(_parents_of(path))
+            stack.enter_context(_locked(lock, label))
+        stack.callback(partial.unlink, missing_ok=True)
+        yield write
 
 
-def check_file_destination(path: Path, inputs: Iterable[Path]) -> None:
-    if path.is_dir() or not _nearest_existing(path.absolute().parent).is_dir():
+def write_whole_file(path: Path, data: bytes) -> None:
+    with claimed_file(path) as write:
+        write(data)
+
+
+def check_file_destination(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """A file may replace only an empty one, or an earlier one of its own kind."""
+    is_special = os.path.exists(path) and not path.is_file()  # a folder, pipe or device
+    if is_special or not _nearest_existing(path.absolute().parent).is_dir():
         raise InputError(f"{path} cannot be written as a file", fix="choose another name")
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise InputError(f"{path} is an input, so it cannot be written", fix="choose another name")
+    if os.path.exists(path) and path.stat().st_size and not is_of_kind(path):
+        raise InputError(
+            f"{path} exists and is not {kind}, so it is never replaced",
+            fix="choose another name, or remove it yourself",
+        )
 
 
 @contextmanager
@@ -289,12 +309,32 @@ def _holds(path: Path, item: InputSnapshot) -> bool:
 
 
 def _written_by_us(folder: Path) -> set[str]:
-    """The top-level names that the folder's manifest lists, and the manifest itself."""
+    """The files that the folder's manifest lists, and the manifest itself."""
     try:
         files = parse_as(Manifest, read_json(folder / MANIFEST), MANIFEST).files
     except InputError:
         return set()
-    return {MANIFEST, *(name.split("/")[0] for name in files)}
+    return {MANIFEST, *(name for name in files if not leaves_folder(name))}
+
+
+def _foreign(root: Path, ours: Collection[str], prefix: str = "") -> Iterator[str]:
+    """Whatever else is in the folder, at any depth."""
+    for name in _contents(root / prefix):
+        entry = prefix + name
+        is_folder = (root / entry).is_dir() and not (root / entry).is_symlink()
+        if is_folder and any(own.startswith(f"{entry}/") for own in ours):
+            yield from _foreign(root, ours, f"{entry}/")
+        elif (is_folder or entry not in ours) and not name.startswith("._"):
+            yield entry
+
+
+def _remove_files(root: Path, names: Iterable[str]) -> None:
+    """Also removes the subfolders that this leaves empty."""
+    for name in sorted(names, key=_arrival_order, reverse=True):
+        (root / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):
+                (root / parent).rmdir()
 
 
 def _contents(path: Path) -> list[str]:

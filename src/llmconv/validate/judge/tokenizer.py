@@ -37,6 +37,9 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
         findings.count(_TEMPLATE, [], _COPY)
     elif theirs is None:
         findings.skip(*names, because="the reference has no tokenizer that loads")
+        if described.tokenizer_files:
+            cause = "Its tokenizer files are not the reference's, and those do not load."
+            findings.doubts.append((cause, f"install what that tokenizer needs, or {_COPY}"))
     elif (ours := _loaded(folder)) is None:
         findings.count(_TOKENIZER, ["Its tokenizer is incomplete, or does not load."], _COPY)
         findings.skip(_TEMPLATE, because="the subject's tokenizer does not load")

@@ -1,6 +1,7 @@
 """A validation's result as JSON, JUnit XML, Markdown or one HTML page."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,27 +25,35 @@ _RENDERERS: dict[str, Callable[[ValidationResult], str]] = {
     ".html": html.render,
 }
 
+_VERDICT = rb"(verified|mismatch|inconclusive|error)"
 _REPORT_OPENING = re.compile(
-    rb'\{\s*"verdict": "\w+",\s*"summary"|## llmconv: |<\?xml.*name="llmconv validate|'
-    rb"<!doctype html>.*<title>llmconv: ",
+    rb'\{\s*"verdict": "%b",\s*"summary"|## llmconv: %b\s|<\?xml.*name="llmconv validate|'
+    rb"<!doctype html>.*<title>llmconv: %b<" % (_VERDICT, _VERDICT, _VERDICT),
     re.DOTALL,
 )
-_NEVER_REPLACED = re.compile(r"(\w*config|llmconv|tokenizer|vocab|.*\.index)\.json|README\.md")
 
 
-def check_reports(paths: Sequence[Path], inputs: Sequence[Path]) -> None:
+def is_report(path: Path) -> bool:
+    """Whether this is a report that llmconv wrote. No other file is ever replaced by one."""
+    with suppress(OSError):
+        if path.suffix.lower() in _RENDERERS and path.is_file():
+            with path.open("rb") as file:
+                return bool(_REPORT_OPENING.match(file.read(1024)))
+    return False
+
+
+def check_reports(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.suffix.lower() not in _RENDERERS:
             raise InputError(
                 f"the extension of the report {path} names no format",
                 fix=f"use {listing(_RENDERERS)}",
             )
-        check_file_destination(path, inputs)
-        if path.exists() and _NEVER_REPLACED.fullmatch(path.name):
-            raise InputError(f"the report would replace {path}", fix="choose another name")
+        check_file_destination(path, "a report of llmconv's", is_report)
 
 
 def write_reports(paths: Sequence[Path], result: ValidationResult) -> None:
+    check_reports(paths)  # a file may have arrived there in the meantime
     for path in paths:
         write_whole_file(path, _RENDERERS[path.suffix.lower()](result).encode())
 
@@ -92,12 +101,9 @@ def replace_with_error(paths: Iterable[Path], error: LlmconvError) -> None:
         warnings=warnings_so_far(),
         **nothing,
     )
-    for path in paths:
-        with suppress(OSError, LlmconvError):  # the first error is the one to tell
-            if path.suffix.lower() in _RENDERERS and path.is_file() and _is_a_report(path):
-                write_reports([path], result)
-
-
-def _is_a_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_REPORT_OPENING.match(file.read(1024)))
+    for path in filter(is_report, paths):
+        try:
+            write_reports([path], result)
+        except LlmconvError:
+            with suppress(OSError):  # the first error is the one to tell
+                os.truncate(path, 0)  # this works on a full disk, and in a read-only folder
