@@ -80,8 +80,12 @@ def accuracy(modelopt_python: str, scratch: Path) -> None:
 
 def memory(layers: int, scratch: Path) -> None:
     measure([sys.executable, HERE / "models.py", "falcon", layers, scratch])
-    for scheme in ("fp8", "int4"):  # with no tokenizer, it is calibrated on 16 x 128 random ids
+    samples = scratch / "samples.jsonl"  # the model has no tokenizer, so these are 16 x 128 ids
+    ids = torch.randint(transformers.FalconConfig().vocab_size, (16, 128)).tolist()
+    samples.write_text("\n".join(map(json.dumps, ids)))
+    for scheme in ("fp8", "int4"):
         paths = ["--model-dir", scratch / "base", "--output-dir", scratch / scheme]
+        paths += ["--calibration", samples]
         seconds, peak = measure([*LLMCONV, "convert", *paths, "--quantize", scheme])
         print(f"Falcon, {layers} layers, {scheme}: {peak:.0f} MB, {seconds:.0f} s", flush=True)
 

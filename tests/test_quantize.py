@@ -1,6 +1,8 @@
 """What --quantize writes, held against transformers and against NVIDIA's own output."""
 
 import json
+import logging
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from support.models import (
     FAMILIES,
     MIXTURES,
     contents,
+    edit_json,
     edited_tensors,
     load,
     make_adapter,
@@ -253,7 +256,32 @@ def test_experts_bad_samples_and_broken_weights_are_refused(refused, model, tmp_
     broken = make_quantizable(tmp_path / "broken")
     with edited_tensors(broken / "model.safetensors") as tensors:
         tensors["model.layers.1.mlp.down_proj.weight"][3, 4] = torch.nan
-    assert "NaN" in refused("convert", "--model-dir", broken, "--quantize", "int4")
+    write_samples(tmp_path / "s")
+    assert "NaN" in refused("convert", "--model-dir", broken, *flags)
+
+
+@pytest.mark.slow_except("*convert --quantize*")
+@pytest.mark.parametrize("tokenizer", ["missing", "damaged"])
+@pytest.mark.parametrize(
+    "words",
+    ["convert --quantize fp8", "convert --kv-cache-dtype fp8", "merge --quantize fp8", "compare"],
+)
+def test_calibration_needs_a_tokenizer_or_ids(refused, model, words, tokenizer):
+    shutil.copytree(model, "base")
+    if tokenizer == "damaged":
+        make_tokenizer(Path("base"))
+        edit_json(Path("base/tokenizer.json"), model={"type": "BPE", "merges": [["no", "such"]]})
+    said = refused(*words.split(), "--model-dir", "base")
+    assert "no tokenizer that loads" in said
+    assert '--calibration a file with {"input_ids"' in said
+
+
+def test_a_long_sample_gets_no_warning_from_transformers(model, caplog, monkeypatch):
+    make_tokenizer(shutil.copytree(model, Path("base")), model_max_length=16)
+    Path("long.txt").write_text("the a " * 150)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    convert("base", quantize="fp8", calibration="long.txt")
+    assert caplog.messages == []
 
 
 def test_a_recipe_quantizes_again_only_when_its_samples_change(model):
@@ -297,7 +325,7 @@ def test_compare_measures_what_validate_then_finds(cli, model, tmp_path):
 
 
 def test_compare_says_why_a_scheme_does_not_fit(cli, base):
-    out = cli("compare", "--model-dir", base).out
+    out = cli("compare", "--model-dir", base, "--calibration", write_samples(Path("s"))).out
     assert "\n  fp8 " in out
     assert "no int4: mlp.fc is [96, 128]" in out
 
@@ -308,7 +336,8 @@ def test_a_merged_folder_in_fp8(cli, refused, tmp_path, family):
     model = make_quantizable(tmp_path / "base", family)
     live = make_adapter(tmp_path / "lora", model, strength=0.03).merge_and_unload()
     cache = ["--kv-cache-dtype", "fp8"] * (family != "phi3")
-    cli("merge", "--adapter-dir", "lora", "--quantize", "fp8", *cache, "--output-dir", "fp8")
+    quantizing = ["--quantize", "fp8", *cache, "--calibration", write_samples(Path("samples"))]
+    cli("merge", "--adapter-dir", "lora", *quantizing, "--output-dir", "fp8")
     stored, name = load_file("fp8/model.safetensors"), "model.layers.1.self_attn.o_proj"
     decoded = stored[f"{name}.weight"].float() * stored[f"{name}.weight_scale"]
     assert torch.allclose(decoded, live.get_submodule(name).weight, rtol=0.07, atol=1e-4)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +17,6 @@ from llmconv.text import counted
 _LONGEST = 512
 _FEWEST_TOKENS = 256
 _MOST_TOKENS = 1 << 16  # their hidden states stay in memory, and more would change little
-_RANDOM_SAMPLES, _RANDOM_LENGTH = 16, 128
 
 
 @dataclass(frozen=True)
@@ -52,25 +50,24 @@ def users_samples(
     used = Samples(source, whole.ids[:: math.ceil(whole.tokens / _MOST_TOKENS)])
     share = f", spread evenly over its {whole.tokens:,}" if used.tokens < whole.tokens else ""
     note(f"calibrating on {counted(used.tokens, 'token')} of {source}{share}")
-    if used.tokens < _FEWEST_TOKENS:
+    if used.tokens < _FEWEST_TOKENS:  # they may still do; `validate` finds scales that overrun
         warn("so few tokens give scales that other text will overrun; use a few thousand")
     return used
 
 
 def built_in_samples(tokenizer: Any, vocab_size: int, positions: int) -> Samples:
-    advice = "samples of your own data, passed with --calibration, are better"
     if tokenizer is None:
-        warn(f"the model has no tokenizer that loads, so it is calibrated on random ids; {advice}")
-        draw = random.Random(-1).random
-        ids = [
-            [int(draw() * vocab_size) for _ in range(_RANDOM_LENGTH)]
-            for _ in range(_RANDOM_SAMPLES)
-        ]
-        return Samples("random ids", _in_pieces(ids, positions))
+        raise InputError(
+            "the model has no tokenizer that loads, so there is nothing to calibrate on",
+            cause="the scales are measured on text, and made-up token ids would give wrong ones",
+            fix="put its tokenizer files beside it, "
+            'or pass --calibration a file with {"input_ids": [...]} on each line',
+        )
     texts = [tokenizer.encode(text) for text in DOCUMENTS]
     texts += [_chat(question, answer, tokenizer) for question, answer in CHATS]
     ids = [[token for token in text if token < vocab_size] for text in texts]
     samples = Samples("built-in text", _in_pieces(ids, positions))
+    advice = "samples of your own data, passed with --calibration, are better"
     note(f"calibrating on {counted(samples.tokens, 'token')} of a built-in text; {advice}")
     return samples
 
