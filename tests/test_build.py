@@ -54,7 +54,6 @@ def test_the_dry_runs_command_can_be_pasted(cli, doubles):
 
 
 def test_a_build(cli, doubles):
-    base = read_json(Path("trt_ckpt/llmconv.json"))["inputs"][0]["location"]  # it has no tokenizer
     ran = cli("build", "--", "--workers", "2")
     (call,) = doubles.calls("build")
     expected = {
@@ -67,10 +66,10 @@ def test_a_build(cli, doubles):
     assert expected.items() <= flags_of(call["arguments"]).items()
     assert "rank 2 of 2: built" in ran.err
     assert (
-        f"trtllm-serve trt_engine --backend tensorrt --tokenizer {base} --max_batch_size 8 "
+        "trtllm-serve trt_engine --backend tensorrt --tokenizer HF_MODEL --max_batch_size 8 "
         "--max_num_tokens 1280 --fail_fast_on_attention_window_too_large\n" in ran.out
     )
-    assert f"has no tokenizer, so the serve command names {base}" in ran.err
+    assert "has no tokenizer, so the serve command takes it from HF_MODEL" in ran.err
     assert sorted(path.name for path in Path().iterdir()) == ["trt_ckpt", "trt_engine"]
     assert "Total time of building all engines" in Path("trt_engine/build.log").read_text()
     manifest = read_json(Path("trt_engine/llmconv.json"))
@@ -167,6 +166,7 @@ BAD_CHECKPOINTS = {
     ),
     "silently drop": lambda: change_tensors(lambda t: t.update({"lm_head.bias": torch.ones(66)})),
     "does not match its config": lambda: edit_json(CONFIG, intermediate_size=64),
+    "disagree on the attention windows": lambda: edit_json(CONFIG, llmconv_attention_windows=[8]),
     "does not add up": lambda: edit_json(CONFIG, mapping={"world_size": 2}),
     "lacks qwen_type": lambda: edit_json(CONFIG, architecture="Qwen2ForCausalLM"),
     "head size of 16": lambda: llmconv.convert(model_dir=make_model(Path("small")), force=True),
@@ -217,9 +217,21 @@ def test_pipeline_stages_cannot_gather_context_logits(cli, refused):
         assert "cannot gather context logits" in refused(*words.split())
 
 
-def test_a_position_table_cannot_be_exceeded(refused):
-    llmconv.convert(model_dir=make_model(Path("gpt2"), "gpt2", hidden_size=128), force=True)
-    assert "160 positions" in refused("build", "--max-seq-len", 161)
+@pytest.mark.parametrize("kind", ["learned_absolute", "rope_gpt_neox", "alibi"])
+def test_only_alibi_goes_beyond_the_models_positions(kind):
+    if kind == "alibi":
+        plan = planned({"max_seq_len": 8193}, position_embedding_type=kind)
+        assert plan.limits.max_seq_len == 8193
+    else:
+        with pytest.raises(llmconv.InputError, match="8192 positions"):
+            planned({"max_seq_len": 8193}, position_embedding_type=kind)
+
+
+def test_reduce_fusion_is_refused_only_where_trtllm_build_would_obey_it():
+    scaled = {"options": {"extra_args": ["--reduce_fusion", "enable"]}, "residual_multiplier": 0.2}
+    assert "--reduce_fusion" in planned(architecture="GraniteForCausalLM", **scaled).flags
+    with pytest.raises(llmconv.InputError, match="residual_multiplier"):
+        planned(**scaled)
 
 
 @needs_shared
@@ -236,7 +248,8 @@ def test_nvidias_own_checkpoint_passes_the_checks(cli):
     ("version", "settings", "said"),
     [
         ("1.3.0", {}, "trtllm-serve MERGED_DIR"),
-        ("0.14.0", {}, "older than 0.21"),
+        ("1.1.0", {}, "1.2 or later"),
+        ("1.2.0rc4", {}, "1.2 or later"),
         ("1.2.1", {"gpus": 0}, "needs an NVIDIA GPU"),
     ],
 )
@@ -276,10 +289,14 @@ def test_a_failed_build_keeps_its_log_and_the_old_engine(cli, doubles):
         log.unlink()
 
 
-def test_another_converters_surplus_tensors_are_tolerated(cli, doubles):
+def test_another_converters_surplus_tensors_must_be_redundant(cli, refused, doubles):
     Path("trt_ckpt/llmconv.json").unlink()
     doubles.set(says="Provided but not required tensors: {'embed_positions'}")
     assert json.loads(cli("build", "--json").out)["log"] == "trt_engine/build.log"
+    doubles.set(says="Provided but not required tensors: {'embed_positions', 'x.bias'}")
+    assert "would be wrong" in cli("build", "--force", code=4).err
+    BAD_CHECKPOINTS["silently drop"]()
+    assert "lm_head.bias" in refused("build", "--force")
 
 
 @pytest.mark.parametrize(("stop", "code"), [(None, 4), (signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -143,9 +143,11 @@ def test_visible_devices(doubles, monkeypatch, chosen, seen):
     assert [(gpu.name, gpu.sm, gpu.total_bytes >> 30) for gpu in visible_gpus()] == seen
 
 
-def test_only_1_2_installs_beside_us(cli, doubles):
+def test_an_older_release_serves_no_stage(doubles):
     doubles.install("1.1.0")
-    assert "only TensorRT-LLM 1.2 installs beside llmconv" in cli("build").err
+    found = findings()
+    for stage in ("build, validate an engine", "validate --runtime trtllm"):
+        assert "needs TensorRT-LLM 1.2 or later" in found[stage].detail
 
 
 def test_no_log_level_hides_the_warnings_that_we_act_on(cli, doubles, monkeypatch):

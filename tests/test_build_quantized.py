@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.checkpoints import converted_once, edit_config, planned
-from support.models import make_model
+from support.models import edited_tensors, make_model
 from support.processes import SHARED, needs_shared
 
 import llmconv
@@ -125,15 +125,60 @@ def test_what_builds_but_has_consequences(caplog, changes, flags, said):
 
 
 @needs_shared
-def test_nvidias_checkpoints_pass_and_stored_layouts_are_warned_of(cli):
-    warned = {
-        folder.parent.name: "layout of the GPU"
+def test_nvidias_checkpoints_pass_and_only_stored_layouts_are_bound_to_a_gpu(cli):
+    is_bound = {
+        folder.parent.name: "suit only GPUs of compute capability 7.5 to 8.9"
         in cli("build", "--dry-run", "--checkpoint-dir", folder).err
         for folder in QUANTIZED.glob("*/checkpoint")
         if (folder / "rank0.safetensors").exists()
     }
-    assert set(warned.values()) == {True, False}
-    assert warned == {name: "-stored" in name for name in warned}
+    assert set(is_bound.values()) == {True, False}
+    assert is_bound == {name: "-stored" in name for name in is_bound}
+
+
+def store_int8(order):
+    """Rounds trt_ckpt's matrices as --use_weight_only does, and stores `order` of their codes."""
+    edit_config(**scheme("W8A16"))
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        for name in [name for name in tensors if ".layers." in name and tensors[name].ndim == 2]:
+            weight = tensors[name].float()
+            scale = weight.abs().amax(1) / 128
+            codes = (weight / scale[:, None]).round().clamp(-128, 127)
+            tensors[name] = order(codes).reshape(weight.T.shape).to(torch.int8)
+            tensors[name.removesuffix("weight") + "per_channel_scale"] = scale.bfloat16()
+
+
+def for_hopper(codes):
+    taken = [8 * (slot % 4 // 2) + 2 * (slot // 4) + slot % 2 for slot in range(16)]
+    words = codes.reshape(-1, 16)[:, taken].reshape(-1, 4)[:, [0, 2, 1, 3]]
+    return (words + 128).to(torch.uint8).view(torch.int8)
+
+
+def for_ampere(codes):
+    blocks = for_hopper(codes).reshape(len(codes) // 2, 2, -1, 64)
+    return blocks.transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("order", "right", "wrong", "gpu"),
+    [(for_hopper, "9.0", "8.0", "A100"), (for_ampere, "8.0", "9.0", "H100")],
+)
+def test_stored_codes_build_only_on_their_own_gpus(cli, doubles, order, right, wrong, gpu):
+    store_int8(order)
+    doubles.set(capability=wrong)
+    assert "would compute garbage" in cli("build", code=3).err
+    assert llmconv.inspect("trt_ckpt", gpu=gpu).next_command is None
+    doubles.set(capability=right)
+    cli("build")
+
+
+def test_stored_codes_of_no_known_order_are_refused(refused):
+    store_int8(torch.t)
+    assert "do not show which" in refused("build", "--dry-run")
+    edit_config(**scheme("W4A16_GPTQ"))
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        tensors["transformer.layers.0.attention.qkv.zero"] = torch.zeros(1, 256)
+    assert "do not show which" in refused("build", "--dry-run")
 
 
 @needs_shared

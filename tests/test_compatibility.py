@@ -56,7 +56,8 @@ def test_a_recipe_of_format_1(base, adapter):
 
 def test_a_recipe_that_quantizes_and_serves_adapters():
     make_adapter(Path("alice"), make_quantizable(Path("base").absolute()))
-    result = llmconv.run(shutil.copy(SAMPLES / "recipe-1-served.yaml", "."), dry_run=True)
+    recipe = shutil.copy(SAMPLES / "recipe-1-served.yaml", ".")
+    result = llmconv.run(recipe, overrides={"convert.dtype": "float16"}, dry_run=True)  # for Triton
     assert [(each.name, each.stages[0].verdict) for each in result.adapters] == [
         ("alice", "planned")
     ]

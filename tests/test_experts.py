@@ -203,7 +203,6 @@ def test_layouts_that_the_class_cannot_take(refused, family, flags, named):
     [
         ("mixtral", 4, [], "multiples of 8"),
         ("qwen2_moe", 1, ["--", "--moe_plugin", "disable"], "shared expert"),
-        ("granite", 2, ["--", "--reduce_fusion", "enable"], "residual_multiplier"),
     ],
 )
 def test_builds_that_would_fail_or_be_wrong(refused, family, tp_size, flags, named):
@@ -230,10 +229,10 @@ def test_a_stack_is_never_held_whole(monkeypatch):
     assert max(sizes) == 64  # the rows of one expert's largest matrix
 
 
-def test_gemma3_with_rope_scaling_warns_at_every_step(cli):
+def test_gemma3_with_rope_scaling_raises_no_alarm(cli):
     base = make_model(Path("base"), "gemma3_text")
     scaling = {"rope_type": "linear", "factor": 8.0}
     edit_json(base / "config.json", "rope_parameters", rope_theta=1e6, rope_scaling=scaling)
     steps = [["convert", "--model-dir", base], ["build", "--dry-run"]]
     for words in [*steps, ["validate", "--model-dir", base, "--checkpoint-dir", "trt_ckpt"]]:
-        assert any("local" in warning for warning in cli(*words, "--json").json["warnings"])
+        assert cli(*words, "--json").json["warnings"] == []

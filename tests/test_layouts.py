@@ -11,6 +11,8 @@ from support.sparse import REAL_MODELS, sparse_model
 def test_falcon_7b_is_told_to_use_stages(cli, refused):
     sparse_model(Path("model"), *REAL_MODELS["falcon-7b"])
     assert "use --pp-size 2" in refused("convert", "--model-dir", "model", "--tp-size", 2)
+    # Three stages would pad its 65,024 tokens wrongly.
+    assert "use --pp-size 2" in refused("convert", "--model-dir", "model", "--tp-size", 3)
     plan = cli("convert", "--model-dir", "model", "--pp-size", 3, "--dry-run", "--json").json
     assert (plan["attention"], plan["query_heads"], plan["kv_heads"]) == ("MQA", 71, 1)
     assert [(rank["first_layer"], rank["last_layer"]) for rank in plan["ranks"]] == [
@@ -32,7 +34,7 @@ def test_llama_70b_is_told_the_valid_sizes(refused):
         ("gptj", ["--pp-size", 2], "no pipeline parallelism"),
         ("phi3", ["--pp-size", 2], "no pipeline parallelism"),
         ("gpt_neox", ["--pp-size", 2], "no pipeline parallelism"),
-        ("llama", ["--pp-size", 3], "from 1 to 2"),
+        ("llama", ["--pp-size", 3], "--pp-size among 1\n"),
         ("llama", ["--tp-size", 0], "above zero"),
         ("llama", ["--embedding-sharding-dim", 2], "one of 0, 1"),
         ("llama", ["--dtype", "int8"], "bfloat16, float16, float32"),

@@ -29,13 +29,13 @@ RIGHT_AS_THEY_ARE = {
     "all-linear": {},
     "rsLoRA with mixed ranks": {"use_rslora": True, "rank_pattern": {"k_proj": 2, "up_proj": 6}},
     "q and v of one layer": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
+    "up_proj alone": {"target_modules": ["q_proj", "up_proj"]},
 }
 MISREAD = {
     "alpha_pattern": (
         {"alpha_pattern": {"o_proj": 9}, "rank_pattern": {"v_proj": 2}},
         "ignores alpha",
     ),
-    "up_proj alone": ({"target_modules": ["q_proj", "up_proj"]}, "drops up_proj"),
 }
 UNSERVABLE = {
     "DoRA": ({"use_dora": True}, "DoRA"),
@@ -243,11 +243,16 @@ def test_names_stay_apart_and_one_folder_can_be_replaced(made, refused):
     assert "given twice" in refused(*words, "--adapter-dir", "./alice/final")
 
 
-def test_tritons_arrays_hold_pefts_terms(made):
+def test_tritons_arrays_hold_pefts_terms(made, refused):
     settings = lora(target_modules=["v_proj", "down_proj"], rank_pattern={"v_proj": 2})
     live = make_adapter(Path("lora"), made / "base", settings)
-    folder = export(made / "tp2", triton=True)
+    words = ["export-lora", "--adapter-dir", "lora", "--triton", "--checkpoint-dir", made / "tp2"]
+    assert "convert again with --dtype float16" in refused(*words)
+    llmconv.convert(model_dir=made / "base", tp_size=2, dtype="float16")
+    folder = export("trt_ckpt", triton=True)
     (rows,), (config,) = (np.load(folder / f"model.lora_{n}.npy") for n in ("weights", "config"))
+    assert rows.dtype == np.float16
+    rows = rows.astype(np.float32)
     assert (config.dtype, config.tolist()) == (
         np.int32,
         [[3, 0, 4], [6, 0, 4], [3, 1, 4], [6, 1, 4]],

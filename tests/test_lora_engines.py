@@ -1,11 +1,12 @@
 """Building for adapters, and recipes that serve them, against the doubles. No engine is run."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from support.forked import run_forked
-from support.models import edit_json, lora, make_adapter
+from support.models import edit_json, lora, make_adapter, read_json
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
@@ -85,6 +86,58 @@ def test_an_engine_must_answer_as_the_adapter_that_is_asked_for(cli, doubles):
     assert "rank 8" in cli(*words, "--adapter-dir", "bob", "--lora-dir", "trt_lora/bob", code=2).err
     doubles.set(runner="ignores the adapter")
     assert "this is the bare base" in cli(*alice, code=1).out
+
+
+def test_half_a_gated_mlp_is_dropped_only_by_an_engine_without_the_other_half(cli, doubles):
+    llmconv.convert(model_dir="base")
+    make_adapter(Path("raw"), Path("base").absolute(), lora(target_modules=["gate_proj"]))
+    cli("build", "--lora-dir", "raw", "--gather-context-logits")
+    words = ["validate", "--prompts", "prompts", "--engine-dir", "trt_engine"]
+    words += ["--adapter-dir", "raw", "--lora-dir", "raw"]
+    cli(*words)
+    config = Path("trt_engine/config.json")
+    built = read_json(config)["build_config"]
+    built["lora_config"]["lora_target_modules"].remove("mlp_gate")
+    edit_json(config, build_config=built)
+    assert "this engine drops mlp_h_to_4h" in cli(*words, code=1).out
+
+
+def test_uneven_stages_take_no_adapters(cli, refused, doubles):
+    deep = make_quantizable(Path("deep").absolute(), num_hidden_layers=3, vocab_size=132)
+    make_adapter(Path("raw"), deep)
+    llmconv.convert(model_dir=deep, pp_size=2)
+    cli("build")
+    config = Path("trt_engine/config.json")
+    with_plugin = {"plugin_config": {"lora_plugin": "auto"}}
+    edit_json(config, build_config=read_json(config)["build_config"] | with_plugin)
+    Path("r.yaml").write_text("model_dir: deep\nserve_adapters: [raw]\nconvert: {pp_size: 2}")
+    for words in (
+        "export-lora --adapter-dir raw",
+        "validate --adapter-dir raw --checkpoint-dir trt_ckpt --lora-dir raw",
+        "validate --model-dir deep --engine-dir trt_engine",
+        "build --dry-run --lora-dir raw",
+        "build --dry-run -- --lora_plugin auto",
+        "run r.yaml --dry-run",
+    ):
+        said = refused(*words.split())
+        assert "3 layers in 2 stages" in said
+        assert "--tp-size 2 --pp-size 1" in said
+    llmconv.convert(model_dir=deep, pp_size=3, force=True)
+    cli("build", "--dry-run", "--lora-dir", "raw")
+
+
+def test_adapters_whose_names_differ_only_in_symbols_or_case():
+    llmconv.convert(model_dir="base")
+    folders = [shutil.copytree("alice", name) for name in ("C++", "C#", "ALICE")]
+    exports = llmconv.export_lora(adapter_dir=[*folders, "alice", "bob"]).adapters
+    assert len({export.name.lower() for export in exports}) == 5
+    assert [export.name.partition("-")[0] for export in exports] == [
+        "C",
+        "C",
+        "ALICE",
+        "alice",
+        "bob",
+    ]
 
 
 def test_a_recipe_builds_once_while_its_adapters_fit(cli, doubles):

@@ -236,7 +236,7 @@ def test_nvidias_spellings(theirs, ours):
         ("--quantize fp8 --calibration missing", "missing"),
         (
             "--quantize int4 --group-size 128 --tp-size 2",
-            "--group-size 64, or --tp-size 1 --pp-size 2",
+            "--group-size 64, or --tp-size 1, or",
         ),
         ("--quantize int8 --tp-size 4", "use --tp-size 2 --pp-size 2, or --quantize fp8"),
     ],

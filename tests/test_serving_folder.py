@@ -31,7 +31,7 @@ AS_TUNED = {
 def tuned(tmp_path_factory):
     """Windows that differ by layer, and an adapter with its own chat template and stop ids."""
     folder = tmp_path_factory.mktemp("tuned")
-    base, adapter = make_model(folder / "base", "gemma2"), folder / "lora"
+    base, adapter = make_model(folder / "base", "gemma2", head_dim=128), folder / "lora"
     make_tokenizer(base, chat_template="the base's")
     make_adapter(adapter, base)
     make_tokenizer(adapter, chat_template=TEMPLATE)
@@ -93,11 +93,12 @@ def test_a_dry_runs_command_works_with_windows_and_its_engine_is_served_with_the
     ran = cli("build", "--dry-run")
     assert "crash" not in ran.err
     assert run("sh", "-c", ran.out).returncode == 0
-    command = llmconv.inspect("trt_engine").facts["serve_command"].replace("HF_MODEL", "lora")
+    command = llmconv.inspect("trt_engine").facts["serve_command"]
+    assert "No such file" in run("sh", "-c", command).stderr
     assert "has no tokenizer" in caplog.text
     assert "has no generation_config.json" in caplog.text
     shutil.copy("base/config.json", "lora")
-    assert served(command) == AS_TUNED | {"stop_ids": None}
+    assert served(command.replace("HF_MODEL", "lora")) == AS_TUNED
 
 
 def test_a_checkpoint_of_the_first_release(cli):
@@ -124,9 +125,9 @@ def test_a_checkpoint_of_the_first_release(cli):
 def test_an_old_checkpoint_never_gets_another_models_tokenizer(cli, change, said):
     as_the_first_release_wrote_it()
     change()
-    warnings = " ".join(cli("build", "--json").json["warnings"])
-    assert said in warnings
-    assert "--tokenizer must be the tuned model's folder" in warnings
+    result = cli("build", "--json").json
+    assert said in " ".join(result["warnings"])
+    assert "--tokenizer HF_MODEL " in result["serve_command"]
     assert not Path("trt_engine/tokenizer").exists()
 
 
@@ -142,12 +143,20 @@ def test_a_tokenizer_beside_another_converters_weights(cli):
     assert read_json(Path("trt_engine/generation_config.json"))["eos_token_id"] == [2, 16]
 
 
-def test_an_earlier_serve_yaml_and_a_broken_one(cli, refused):
+def test_a_wrong_serve_yaml_and_a_broken_one(cli, refused, tuned):
     cli("build")
     options = Path("trt_engine/serve.yaml")
     options.write_text("kv_cache_config:\n  max_attention_window: [8, 160]\n")
-    assert "enable_block_reuse: false" in cli("inspect", "trt_engine").err
-    for text in ("kv_cache_config: [", "kv_cache_config: {max_attention_window: [0]}", "[1]"):
+    assert "enable_block_reuse: false" in llmconv.inspect("trt_engine").facts["cannot_serve"]
+    validating = ["validate", "--golden", tuned / "golden", "--engine-dir", "trt_engine"]
+    assert "enable_block_reuse: false" in refused(*validating)
+    options.write_text("reviewed: true")
+    facts = llmconv.inspect("trt_engine").facts
+    assert facts["serve_command"] is None
+    assert "max_attention_window: [8, 160]" in facts["cannot_serve"]
+    broken = ["kv_cache_config: [", "kv_cache_config: {max_attention_window: [0]}", "[1]"]
+    unbuildable = ["reviewed: 2025-31-12", "a: !!bool maybe", "[" * 2000 + "]" * 2000]
+    for text in [*broken, *unbuildable, "kv_cache_config: &a [*a]"]:
         options.write_text(text)
         assert "trt_engine/serve.yaml" in refused("inspect", "trt_engine")
 

@@ -1,24 +1,12 @@
 """When prompts go through unfused attention, which is large and knows no windows."""
 
 from llmconv.build.flags import Flags
-from llmconv.errors import InputError
-from llmconv.text import listing
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.gpus import is_blackwell_server
 
-HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _UNFUSED_HEAD_SIZES = (112, 144, 224)
 _FUSED_ON_BLACKWELL_SERVERS = (32, 64, 80, 128, 256)
-
-
-def check_head_size(config: CheckpointConfig) -> None:
-    if (size := graph_of(config).head_size) not in HEAD_SIZES:
-        raise InputError(
-            f"TensorRT-LLM's attention kernels do not take a head size of {size}",
-            cause=f"they take {listing(HEAD_SIZES)}",
-            fix="serve this model with transformers; no build flag changes the head size",
-        )
 
 
 def why_unfused(config: CheckpointConfig, flags: Flags, sm: int | None = None) -> str | None:

@@ -7,9 +7,9 @@ from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.options import BuildOptions
 from llmconv.text import byte_size
-from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.memory import unfused_attention_bytes
+from llmconv.trtllm.shapes import check_length
 
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_LONGEST = 8192
@@ -72,7 +72,7 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
         )
     if answer:
         note(f"--max_output_len {answer} is an old spelling; it gives --max_seq_len {total}")
-    _check_positions(config, total)
+    check_length(config, total)
     return Limits(batch, prompt, total, tokens, batch_is_default, input_is_default)
 
 
@@ -105,18 +105,3 @@ def _inconsistent(larger: str, smaller: str, cause: str) -> InputError:
     return InputError(
         f"{larger} is more than {smaller}", cause=cause, fix="lower the first, or raise the second"
     )
-
-
-def _check_positions(config: CheckpointConfig, total: int) -> None:
-    positions = config.max_position_embeddings
-    if total <= positions:
-        return
-    tabled = config.position_embedding_type in ("learned_absolute", "long_rope")
-    # Beyond the rotary table the kernel computes the angles, and only some classes scale those.
-    scales_alike = config.scaling_type == "linear" and graph_of(config).scales_rope_past_table
-    if tabled or (config.scaling_type and not scales_alike):
-        raise InputError(
-            f"--max-seq-len {total} is more than the model's {positions} positions",
-            fix=f"use --max-seq-len {positions} or less",
-        )
-    warn(f"--max-seq-len {total} is more than the model's {positions} positions")

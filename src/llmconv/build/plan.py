@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmconv.build.attention import check_head_size, why_unfused
+from llmconv.build.attention import why_unfused
 from llmconv.build.flags import (
     PLUGINS,
     Flags,
@@ -12,19 +12,26 @@ from llmconv.build.flags import (
     modernise,
     parse_flags,
 )
-from llmconv.build.layout import check_stages
 from llmconv.build.limits import Limits, choose_limits, shrunk_for_unfused
 from llmconv.build.lora import LoraDemand, with_lora
-from llmconv.build.quantized import check_scheme, warn_of_prompt_attention, warn_of_stored_layout
+from llmconv.build.quantized import (
+    ATTENTION_IN_16_BITS,
+    attends_in_fp8,
+    check_scheme,
+    warn_of_prompt_attention,
+)
 from llmconv.errors import InputError, LlmconvError, MachineError
-from llmconv.events import warn
+from llmconv.events import note, warn
 from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of, unmodelled
-from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import WAITS_FOR_LOGITS
+from llmconv.trtllm.gpus import HOPPER_SM, Kernels, layout_for, require_kernels
 from llmconv.trtllm.memory import kv_bytes_of, logit_bytes, unfused_attention_bytes
+from llmconv.trtllm.shapes import check_head_size
+from llmconv.trtllm.stages import check_stages
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class BuildPlan:
     weight_bytes: int  # of the largest rank, on its GPU
     is_unfused: bool = False
     lora: LoraDemand | None = None
+    stored_layout: str | None = None  # the GPUs that its codes suit, if they do not suit all
 
     @property
     def flags(self) -> Flags:
@@ -85,7 +93,14 @@ class BuildPlan:
 
 def check_checkpoint(checkpoint: Checkpoint) -> None:
     config, label = checkpoint.config, checkpoint.folder.label
-    warn_of_stored_layout(checkpoint)
+    if (manifest := checkpoint.manifest) and manifest.attention_windows != config.windows:
+        raise InputError(
+            f"the config and the manifest of {label} disagree on the attention windows",
+            found=f"{config.windows or 'none'} in the config, "
+            f"and {manifest.attention_windows or 'none'} in the manifest",
+            cause="one of them was edited after the conversion",
+            fix=CONVERT_AGAIN,
+        )
     if part := unmodelled(config):
         warn(f"{label} uses {part}, so llmconv cannot check its tensors; trtllm-build will")
         return
@@ -99,10 +114,11 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
             fix=CONVERT_AGAIN,
         )
     if ignored := checkpoint.ignored_tensors():
-        message = f"{label} has tensors that TensorRT-LLM would silently drop"
-        if checkpoint.manifest:
-            raise InputError(message, found=listing(ignored, 3), fix=CONVERT_AGAIN)
-        warn(f"{message}: {listing(ignored, 3)}")
+        raise InputError(
+            f"{label} has tensors that TensorRT-LLM would silently drop",
+            found=listing(ignored, 3),
+            fix=CONVERT_AGAIN,
+        )
 
 
 def plan_build(
@@ -118,19 +134,37 @@ def plan_build(
         flags["--gather_context_logits"] = []
     flags |= with_lora(extra, lora) if lora else extra
     check_plugins(flags, config.dtype, config.quantization.quant_algo)
-    check_stages(config, flags)
+    plan = BuildPlan(config, limits, flags, weight_bytes, lora=lora)
+    check_stages(config, plan.windows, flags.get("--lora_plugin", ["disable"]) != ["disable"])
+    _check_gathering(config, flags)
     _check_class_limits(config, flags)
     check_head_size(config)
     check_scheme(config, flags)
-    plan = BuildPlan(config, limits, flags, weight_bytes, lora=lora)
+    if graph_of(config).caps_attention and attends_in_fp8(config, flags):
+        note("prompts' attention stays in 16 bits: only Hopper has an FP8 kernel with a soft cap")
+        plan = replace(plan, settings=ATTENTION_IN_16_BITS | flags)
     if reason := why_unfused(config, flags):
         plan = _unfused(plan, reason, InputError)
     warn_of_prompt_attention(config, plan.settings)
     return plan
 
 
-def for_gpu(plan: BuildPlan, sm: int) -> BuildPlan:
-    """The plan as it must be on a GPU of this compute capability."""
+def for_gpu(plan: BuildPlan, name: str, sm: int) -> BuildPlan:
+    """The plan as it must be on this GPU. Refuses a GPU on which the engine would be wrong."""
+    config, caps_attention = plan.config, graph_of(plan.config).caps_attention
+    require_kernels(Kernels(config.quantization, caps_attention), name, sm)
+    if caps_attention and sm != HOPPER_SM and attends_in_fp8(config, plan.settings):
+        raise MachineError(
+            f"the {name} has no FP8 attention kernel with a soft cap",
+            fix=f"leave out {' and '.join(ATTENTION_IN_16_BITS)}, or build on an H100 or H200",
+        )
+    if plan.stored_layout not in (None, layout_for(sm)):
+        raise MachineError(
+            f"this checkpoint's weights would compute garbage on the {name}",
+            found=f"their codes are ordered for GPUs of {plan.stored_layout}",
+            cause="NVIDIA's --use_weight_only orders them for the GPU that converts them",
+            fix="build on such a GPU, or convert the float model with `llmconv convert --quantize`",
+        )
     reason = None if plan.is_unfused else why_unfused(plan.config, plan.settings, sm)
     return _unfused(plan, reason, MachineError) if reason else plan
 
@@ -152,6 +186,20 @@ def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> Build
     return plan
 
 
+def _check_gathering(config: CheckpointConfig, flags: Flags) -> None:
+    if config.mapping.pp_size == 1:
+        return
+    if gathers_context_logits(flags):
+        raise InputError(
+            "an engine with pipeline stages cannot gather context logits",
+            cause=WAITS_FOR_LOGITS,
+            fix="leave out --gather-context-logits and --gather_all_token_logits, "
+            "or convert again with --pp-size 1",
+        )
+    if "--gather_generation_logits" in flags:
+        warn("an engine with pipeline stages may hang when it gathers logits; leave that flag out")
+
+
 def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:
     graph = graph_of(config)
     if graph.experts:
@@ -167,9 +215,9 @@ def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:
             raise InputError(
                 "a shared expert needs the MoE plugin", fix="leave out --moe_plugin disable"
             )
-    if graph.residual_scale != 1 and flags.get("--reduce_fusion") == ["enable"]:
+    # trtllm-build turns that flag off by itself, but only if the architecture's name is Granite's.
+    is_granite = config.architecture.startswith("Granite")
+    if graph.residual_scale != 1 and flags.get("--reduce_fusion") == ["enable"] and not is_granite:
         raise InputError(
             "--reduce_fusion would drop this model's residual_multiplier", fix="leave it out"
         )
-    if graph.global_layer_period > 1 and config.rotary_scaling:
-        warn(MAY_SCALE_LOCAL_LAYERS)

@@ -1,16 +1,19 @@
 """What can be built from a quantized checkpoint, whichever converter wrote it."""
 
-from math import ceil
-
 from llmconv.build.flags import Flags
 from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.quantization import ROWWISE, WEIGHT_ONLY_BITS
+from llmconv.trtllm.quantization import IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
+from llmconv.trtllm.shapes import has_no_plugin, misfit
+from llmconv.trtllm.stages import pads_alike
 
-_IN_GROUPS = ("W4A16_AWQ", "W4A16_GPTQ", "W4A8_AWQ")
+ATTENTION_IN_16_BITS: Flags = {
+    "--use_fp8_context_fmha": ["disable"],
+    "--use_paged_context_fmha": ["disable"],
+}
 _GROUP_SIZES = (64, 128)
 
 
@@ -22,7 +25,7 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
             cause="the quantized kernels take only 16-bit activations",
             fix="convert again with --dtype float16 or bfloat16",
         )
-    if algorithm in _IN_GROUPS and group_size not in _GROUP_SIZES:
+    if algorithm in IN_GROUPS and group_size not in _GROUP_SIZES:
         raise InputError(
             f"TensorRT-LLM's kernels do not take groups of {group_size}",
             fix="quantize again with --group-size 64 or 128",
@@ -38,85 +41,65 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
         _check_rowwise(config, flags)
 
 
-def misfit(config: CheckpointConfig, ranks: int, group_size: int | None = None) -> str | None:
-    """The first matrix that the scheme's kernels cannot take, when it is split over `ranks`."""
-    algorithm, is_fp8 = config.quantization.quant_algo, False
-    if algorithm in _IN_GROUPS:
-        unit = group_size or config.quantization.group_size
-    elif algorithm in WEIGHT_ONLY_BITS and not _has_no_plugin(config):
-        unit = 64
-    elif algorithm in ("FP8", ROWWISE):
-        unit, is_fp8 = 16, True
-    else:
+def stored_layout(checkpoint: Checkpoint) -> str | None:
+    """The GPUs for whose kernels NVIDIA's converter ordered the codes. None if any GPU will do."""
+    config, rank = checkpoint.config, checkpoint.ranks[0]
+    algorithm = config.quantization.quant_algo
+    bits = WEIGHT_ONLY_BITS.get(algorithm or "")
+    codes = [info for info in rank.tensors.values() if info.dtype == "I8"]
+    is_gptq = algorithm == "W4A16_GPTQ" and any(name.endswith(".zero") for name in rank.tensors)
+    if not (is_gptq or (bits and codes and not has_no_plugin(config))):
         return None
-    for name, (split, whole) in _matrices(config, ranks).items():
-        # The integer kernels' layers pad both sides of the unsplit matrix, as if both were split.
-        for side, multiple in ((split, unit * ranks), (whole, unit if is_fp8 else unit * ranks)):
-            if side % multiple:
-                return f"{name} has a side of {side}, which is not a multiple of {multiple}"
-    return None
+    from llmconv.trtllm import kernel_layouts  # it needs torch, which no other build does
+
+    if bits and (layout := kernel_layouts.proven(rank, bits)):
+        return layout
+    raise InputError(
+        f"{checkpoint.folder.label} stores its {algorithm} weights for a GPU that it does not name",
+        cause="Hopper's kernels need another order than the others', and the wrong one computes "
+        "garbage without an error; these codes do not show which they are in",
+        fix="convert the float model with `llmconv convert --quantize`, "
+        "whose output is ordered during the build",
+    )
 
 
-def warn_of_stored_layout(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config
-    algorithm, tensors = config.quantization.quant_algo, checkpoint.ranks[0].tensors
-    has_codes = any(info.dtype == "I8" for info in tensors.values())
-    laid_out = algorithm in WEIGHT_ONLY_BITS and has_codes and not _has_no_plugin(config)
-    if laid_out or algorithm == "W4A16_GPTQ":
-        warn(
-            f"{checkpoint.folder.label} stores its {algorithm} weights in the layout of the GPU "
-            "that converted them, and does not say which. Hopper's differs from the others', and "
-            "a wrong one computes garbage without an error: validate the engine, or convert "
-            "again with `llmconv convert --quantize`, whose output suits every GPU"
-        )
-
-
-def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
+def attends_in_fp8(config: CheckpointConfig, flags: Flags) -> bool:
     """trtllm-build overrides two of its own flags, by the weights' and the cache's schemes."""
     weights, cache = config.quantization.quant_algo, config.quantization.kv_cache_quant_algo
     fused, paged, in_fp8 = (
         flags.get(flag) != ["disable"]
         for flag in ("--context_fmha", "--use_paged_context_fmha", "--use_fp8_context_fmha")
     )
-    if not fused:
-        return
-    if weights == "FP8" and cache != "INT8":
-        if (paged or in_fp8) if cache else (in_fp8 and not paged):
-            warn(
-                "this engine will compute its prompts' attention in FP8 too, which costs some more "
-                "accuracy; to keep it in 16 bits, without KV block reuse, pass "
-                "-- --use_fp8_context_fmha disable --use_paged_context_fmha disable "
-                "(in a recipe, as build.extra_args)"
-            )
-    elif cache and paged:
+    if not fused or weights not in ("FP8", "NVFP4", "W4A8_AWQ") or cache == "INT8":
+        return False
+    return (paged or in_fp8) if cache else (in_fp8 and not paged)
+
+
+def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
+    weights, cache = config.quantization.quant_algo, config.quantization.kv_cache_quant_algo
+    is_paged = ["disable"] not in map(flags.get, ("--context_fmha", "--use_paged_context_fmha"))
+    if attends_in_fp8(config, flags):
+        warn(
+            "this engine will compute its prompts' attention in FP8 too, which costs some more "
+            "accuracy; to keep it in 16 bits, without KV block reuse, pass "
+            "-- --use_fp8_context_fmha disable --use_paged_context_fmha disable "
+            "(in a recipe, as build.extra_args)"
+        )
+    elif cache and is_paged:
         warn(
             f"with an {cache} KV cache and {weights or config.dtype} weights, trtllm-build turns "
             "off paged context attention, so expect no KV block reuse and no chunked prompts"
         )
 
 
-def _has_no_plugin(config: CheckpointConfig) -> bool:
-    """Plain int8, which TensorRT multiplies itself."""
-    return bool(config.other("disable_weight_only_quant_plugin"))
-
-
-def _matrices(config: CheckpointConfig, ranks: int) -> dict[str, tuple[int, int]]:
-    """Of each unsplit matrix, the side that the ranks share and the other. Only those we know."""
-    if class_of(config) is None:
-        return {}
-    graph, hidden = graph_of(config), config.hidden_size
-    queries = graph.heads * graph.head_size
-    keys = ceil(graph.kv_heads / ranks) * ranks * graph.head_size  # with their copies
-    matrices = {"attention.qkv": (queries + 2 * keys, hidden), "attention.dense": (queries, hidden)}
-    return matrices if graph.experts else matrices | {"mlp.proj": (graph.intermediate, hidden)}
-
-
 def _what_fits(config: CheckpointConfig) -> str:
-    ranks, in_groups = config.mapping.tp_size, config.quantization.quant_algo in _IN_GROUPS
+    ranks, in_groups = config.mapping.tp_size, config.quantization.quant_algo in IN_GROUPS
     for fewer in (size for size in range(ranks, 0, -1) if ranks % size == 0):
         if not misfit(config, fewer, min(_GROUP_SIZES)):
             finer = " --group-size 64" if in_groups and misfit(config, fewer) else ""
-            return f"convert again with --tp-size {fewer}{finer}"
+            stages = config.mapping.pp_size
+            unstaged = "" if pads_alike(config.vocab_size, fewer, stages) else " --pp-size 1"
+            return f"convert again with --tp-size {fewer}{unstaged}{finer}"
     return "convert again with another scheme; `llmconv inspect MODEL --gpu NAME` shows which fit"
 
 

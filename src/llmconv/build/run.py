@@ -1,6 +1,7 @@
 """Runs trtllm-build, and publishes the engine only if all of it is there."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,7 @@ from llmconv.files.documents import json_bytes
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import Destination, Staging, staged, write_whole_file
 from llmconv.text import byte_size
-from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, is_redundant
 from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files, serve_options
 from llmconv.trtllm.log import UNFUSED, explain
 from llmconv.trtllm.machine import TARGET_VERSION, cache_dir
@@ -58,8 +59,7 @@ def build_engine(
         expected = [staging.path / name for name in ("config.json", *engine_files(ranks))]
         if status != 0 or not all(path.is_file() and path.stat().st_size for path in expected):
             raise explain("trtllm-build", status, log)
-        if checkpoint.manifest:
-            _refuse_dropped_weights(log)
+        _refuse_dropped_weights(log, is_ours=checkpoint.manifest is not None)
         if new_cache.exists():
             with suppress(LlmconvError):  # a read-only home only makes the next build slower
                 write_whole_file(shared_cache, new_cache.read_bytes())
@@ -157,15 +157,21 @@ def _log_path(staging: Staging) -> Path:
     return folder / f"{output.name}.{LOG}"
 
 
-def _refuse_dropped_weights(log: Path) -> None:
+def _refuse_dropped_weights(log: Path, is_ours: bool) -> None:
+    """Other converters store tables that the build computes again, and scales that it casts."""
     for line in log.read_text(errors="replace").splitlines():
-        if any(sign in line for sign in (*_DROPPED, _MISCAST)):
+        names = re.findall(r"'([^']+)'", line)
+        is_harmless = not is_ours and names and all(map(is_redundant, names))
+        is_dropped = any(sign in line for sign in _DROPPED) and not is_harmless
+        if is_dropped or (is_ours and _MISCAST in line):
             raise RunError(
                 f"trtllm-build did not use the weights as they were written; the full log is {log}",
                 found=line[:300],
                 cause="this TensorRT-LLM reads the checkpoint differently, "
                 "so the engine would be wrong",
-                fix=f"use TensorRT-LLM {TARGET_VERSION}; if you do, report this with the log",
+                fix=f"use TensorRT-LLM {TARGET_VERSION}; if you do, report this with the log"
+                if is_ours
+                else CONVERT_AGAIN,
             )
 
 

@@ -8,9 +8,7 @@ from llmconv.build.flags import check_against_help
 from llmconv.build.plan import BuildPlan, for_gpu
 from llmconv.errors import MachineError
 from llmconv.events import warn
-from llmconv.text import byte_size, counted, listing
-from llmconv.trtllm.config import Quantization
-from llmconv.trtllm.gpus import GPU_KINDS, can_run, scheme_name
+from llmconv.text import byte_size, counted
 from llmconv.trtllm.log import output_of
 from llmconv.trtllm.machine import (
     GPU,
@@ -47,26 +45,12 @@ def check_machine(plan: BuildPlan) -> tuple[Toolchain, BuildPlan]:
     gpus = require_gpus(1, "building an engine")
     gpu = gpus[0]
     warn_of_gpu_order()
-    _check_kernels(plan.config.quantization, gpu)
-    plan = for_gpu(plan, gpu.sm)
+    plan = for_gpu(plan, gpu.name, gpu.sm)
     if gpu.total_bytes:
         _check_memory(plan, gpu, gpu.total_bytes)
     if len(gpus) < (ranks := plan.config.mapping.world_size):
         warn(f"this machine can build the engine, but running it takes {ranks} GPUs")
     return Toolchain(program, version, package_version("tensorrt") or "", gpu), plan
-
-
-def _check_kernels(quantization: Quantization, gpu: GPU) -> None:
-    scheme = quantization.quant_algo, quantization.kv_cache_quant_algo
-    if can_run(gpu.sm, *scheme):
-        return
-    able = listing(kind.name for kind in GPU_KINDS if can_run(kind.sm, *scheme))
-    other = "fp8" if can_run(gpu.sm, "FP8") else "int8"
-    raise MachineError(
-        f"the {gpu.name} cannot run {scheme_name(*scheme)}",
-        found=f"compute capability {gpu.compute_capability}",
-        fix=f"convert again with --quantize {other}" + (able and f", or build on one of {able}"),
-    )
 
 
 def _check_memory(plan: BuildPlan, gpu: GPU, memory: int) -> None:
@@ -75,8 +59,7 @@ def _check_memory(plan: BuildPlan, gpu: GPU, memory: int) -> None:
         raise MachineError(
             f"one rank's weights do not fit in the {gpu.name}",
             found=f"{byte_size(plan.weight_bytes)} of weights, {available}",
-            fix="convert again with a larger --tp-size or --pp-size, or with --quantize; "
-            + _FIND_A_LAYOUT,
+            fix="convert again with a larger --tp-size, or with --quantize; " + _FIND_A_LAYOUT,
         )
     if plan.is_unfused and plan.weight_bytes + plan.attention_bytes > memory:
         raise MachineError(

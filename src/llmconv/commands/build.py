@@ -9,6 +9,7 @@ from typing import Any
 from llmconv.build.flags import warn_of_unknown_flags
 from llmconv.build.lora import LoraDemand, as_trained, demand_of, lora_folders
 from llmconv.build.plan import check_checkpoint, plan_build
+from llmconv.build.quantized import stored_layout
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
 from llmconv.build.toolchain import Toolchain, check_machine
 from llmconv.commands.build_tokenizer import files_for_engine
@@ -28,7 +29,7 @@ from llmconv.store.manifest import InputSnapshot, Manifest, Provenance
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import Checkpoint, open_checkpoint
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import open_engine
+from llmconv.trtllm.engine import TUNED_MODEL, open_engine
 from llmconv.trtllm.lora import lora_request, require_lora
 from llmconv.trtllm.memory import loaded_bytes
 
@@ -52,6 +53,8 @@ class BuildJob(PlannedJob[BuildResult]):
             lora = demand_of(lora_folders(options.lora_dir), self._checkpoint, self._rearranged())
         weight_bytes = max(loaded_bytes(config, rank) for rank in ranks)
         self.plan = plan_build(config, options, weight_bytes, lora)
+        if not after:
+            self.plan = replace(self.plan, stored_layout=stored_layout(self._checkpoint))
 
     def _rearranged(self) -> set[str]:
         """Only llmconv's checkpoints fold or mix rows, and they hold their model's config."""
@@ -109,6 +112,8 @@ class BuildJob(PlannedJob[BuildResult]):
                 f"this command will crash on the runtime_defaults in {checkpoint}/config.json; "
                 "run `llmconv build`, which hides that key from trtllm-build, or convert again"
             )
+        if layout := self.plan.stored_layout:
+            note(f"the stored codes suit only GPUs of {layout}; `llmconv build` refuses any other")
         note("this command alone leaves out the tokenizer and settings that `llmconv build` adds")
         cache = {"--output_timing_cache": [str(output / TIMING_CACHE)]}
         return self._result(self.plan.command("trtllm-build", checkpoint, output, cache), None)
@@ -128,7 +133,7 @@ class BuildJob(PlannedJob[BuildResult]):
             self.options.timeout,
         )
         engine = open_engine(local_folder(self.options.output_dir))
-        return self._result(arguments, engine.serve_command(self._reference()["model_dir"]))
+        return self._result(arguments, engine.serve_command())
 
     def _note_memory(self) -> None:
         plan = self.plan
@@ -142,7 +147,7 @@ class BuildJob(PlannedJob[BuildResult]):
     def _reference(self) -> dict[str, Any]:
         """The options that name the model which the checkpoint was made from."""
         manifest = self._checkpoint.manifest
-        return (manifest and manifest.fine_tune_options()) or {"model_dir": "HF_MODEL"}
+        return (manifest and manifest.fine_tune_options()) or {"model_dir": TUNED_MODEL}
 
     def _result(self, arguments: list[str], serve_command: str | None) -> BuildResult:
         output, plan = self.options.output_dir, self.plan

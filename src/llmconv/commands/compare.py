@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llmconv.commands.calibration import Calibration
-from llmconv.commands.inspect_capacity import kv_bytes, weight_bytes
+from llmconv.commands.inspect_capacity import kernels_of, kv_bytes, weight_bytes
 from llmconv.commands.job import Job
 from llmconv.commands.reference import LiveReference
 from llmconv.convert.plan import Plan, plan_checkpoint
@@ -17,7 +17,6 @@ from llmconv.text import command
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.gpus import GPU_KINDS, can_run
 from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.weights.source import FLOAT_CODES, Cast
@@ -72,13 +71,12 @@ class CompareJob(Job[CompareResult]):
 
     def _measured(self, plan: Plan, golden: Golden) -> SchemeSummary:
         scheme = plan.scheme
-        algorithms = scheme.config["quant_algo"], scheme.config["kv_cache_quant_algo"]
         return SchemeSummary(
             name=str(scheme),
             flags=_flags(scheme),
             weight_bytes=weight_bytes(plan.spec, plan.layout, scheme),
             kv_cache_bytes_per_token=kv_bytes(plan.spec, plan.layout, scheme),
-            gpus=tuple(gpu.name for gpu in GPU_KINDS if can_run(gpu.sm, *algorithms)),
+            gpus=kernels_of(plan.spec, scheme).gpus,
             cost=self._cost(plan, golden),
         )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,7 +29,6 @@ from llmconv.store.manifest import InputSnapshot, Provenance
 from llmconv.store.output import staged
 from llmconv.text import counted
 from llmconv.trtllm.lora import lora_request, require_lora
-from llmconv.weights.source import FLOAT_CODES
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -65,6 +65,14 @@ def plan_exports(target: Target) -> list["ExportJob"]:
         raise InputError("no adapter was given", fix="pass --adapter-dir")
     merging = "\n".join(_merge_command(target, folder) for folder in folders)
     require_lora(target.config, options.checkpoint_dir, merging)
+    if options.triton and target.config.dtype != "float16":
+        raise InputError(
+            f"--triton needs a float16 checkpoint, and {options.checkpoint_dir} "
+            f"is {target.config.dtype}",
+            cause="Triton's templates take an adapter's weights only in float16, "
+            "and the runtime only in the engine's own dtype",
+            fix="convert again with --dtype float16, or leave out --triton",
+        )
     names = dict(zip(folders, _names(folders), strict=True))
     return for_each(folders, lambda folder: ExportJob(target, folder, names[folder]))
 
@@ -145,7 +153,7 @@ class ExportJob(FolderJob[ExportedAdapter]):
             base = self.adapter.config.get("base_model_name_or_path")
             staging.write("adapter_config.json", json_bytes(plan.config(base)))
             if triton:
-                write_triton_files(staging.path, plan, FLOAT_CODES[self._target.config.dtype])
+                write_triton_files(staging.path, plan)
             staging.publish(self.provenance.manifest(staging.path))
         return self.result()
 
@@ -179,15 +187,21 @@ def _names(folders: Sequence[Folder]) -> list[str]:
     paths = [
         Path(f.label if f.commit else os.path.abspath(f.root or f.label)).parts for f in folders
     ]
+    for index, path in enumerate(paths):
+        if path in paths[:index]:
+            raise InputError(f"{folders[index].label} is given twice", fix="give it once")
     depths = [1] * len(paths)
     while True:
-        joined = ("-".join(path[-depth:]) for path, depth in zip(paths, depths, strict=True))
-        names = [re.sub(r"[^\w.-]+", "-", name).strip("-.") or "adapter" for name in joined]
+        names = list(map(_name, paths, depths))
         counts = Counter(name.lower() for name in names)
-        clashing = [index for index, name in enumerate(names) if counts[name.lower()] > 1]
-        if not clashing:
+        if len(counts) == len(names):
             return names
-        if all(depths[index] >= len(paths[index]) for index in clashing):
-            raise InputError(f"{folders[clashing[0]].label} is given twice", fix="give it once")
-        for index in clashing:
-            depths[index] += 1
+        depths = [d + (counts[name.lower()] > 1) for d, name in zip(depths, names, strict=True)]
+
+
+def _name(path: tuple[str, ...], depth: int) -> str:
+    """C++ and C# both become C, so where the whole path does not tell, its digest does."""
+    parts = path[-depth:]
+    if depth > len(path):
+        parts = (path[-1], sha256(os.fsencode("/".join(path))).hexdigest()[:8])
+    return re.sub(r"[^\w.-]+", "-", "-".join(parts)).strip("-.") or "adapter"

@@ -7,6 +7,7 @@ from pathlib import Path
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import read_settings
 from llmconv.adapters.vetting import check_headers
+from llmconv.build.plan import for_gpu
 from llmconv.commands.build import BuildJob
 from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.inspect_capacity import (
@@ -17,7 +18,7 @@ from llmconv.commands.inspect_capacity import (
 )
 from llmconv.commands.inspect_model import describe_model
 from llmconv.convert.heads import HeadLayout
-from llmconv.errors import InputError
+from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder, is_hub_id, open_folder
@@ -41,7 +42,8 @@ from llmconv.text import command
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
 from llmconv.trtllm.classes import graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import engine_files, open_engine
+from llmconv.trtllm.engine import TUNED_MODEL, engine_files, open_engine
+from llmconv.trtllm.engine_checks import check_unvalidated_engine
 from llmconv.trtllm.memory import kv_bytes_of, loaded_bytes
 from llmconv.weights.files import find_entry
 from llmconv.weights.source import FLOAT_NAMES, main_dtype
@@ -151,16 +153,17 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
     has_codes = any(name.endswith(_WEIGHT_SCALES) for name in ranks[0])
     facts["parameters"] = None if has_codes else sum(i.elements for r in ranks for i in r.values())
     facts["attention_windows"] = checkpoint.config.windows
+    building: Json = {"checkpoint_dir": folder.label, "max_seq_len": options.max_seq_len}
     try:
         if unmodelled(checkpoint.config) is None:
             check_tensors(checkpoint)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
-        BuildJob(BuildOptions(checkpoint_dir=Path(folder.label), dry_run=True))  # plans the build
-    except InputError as error:
+        plan = BuildJob(BuildOptions(**building, dry_run=True)).plan
+        if demand and demand.sm:
+            for_gpu(plan, str(demand.gpu), demand.sm)
+    except (InputError, MachineError) as error:
         return facts | {"cannot_build": str(error)}, None
-    if demand and demand.lacks_kernels(config.quantization):
-        return facts, None
-    return facts, BuildOptions.command_line(checkpoint_dir=folder.label)
+    return facts, BuildOptions.command_line(**building)
 
 
 def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
@@ -175,9 +178,13 @@ def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
         "build": build.model_dump(exclude={"plugin_config", "lora_config"}),
         "max_lora_rank": build.lora_config.max_lora_rank if build.takes_lora else None,
         "has_tokenizer": engine.tokenizer is not None,
-        "serve_command": engine.serve_command("HF_MODEL"),
     }
-    return facts, ValidateOptions.command_line(model_dir="HF_MODEL", engine_dir=folder.label)
+    try:
+        check_unvalidated_engine(engine)
+    except InputError as error:
+        return facts | {"serve_command": None, "cannot_serve": str(error)}, None
+    facts["serve_command"] = engine.serve_command()
+    return facts, ValidateOptions.command_line(model_dir=TUNED_MODEL, engine_dir=folder.label)
 
 
 def _from_config(config: CheckpointConfig, weight_bytes: int, demand: Demand | None) -> Json:

@@ -4,7 +4,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from llmconv.convert.layouts import as_the_class_splits, most_stages, stage_layers, valid_tp_sizes
+from llmconv.convert.layouts import (
+    as_the_class_splits,
+    stage_layers,
+    valid_pp_sizes,
+    valid_tp_sizes,
+)
 from llmconv.convert.rules import Rule, ShardContext
 from llmconv.convert.schemes import USUAL_SCHEMES, Scheme, fitted, quantized_linears
 from llmconv.convert.spec import ModelSpec
@@ -12,9 +17,9 @@ from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.options import InspectOptions, Layout
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig, Quantization
-from llmconv.trtllm.engine import pads_alike
-from llmconv.trtllm.gpus import GPU_KINDS, can_run, scheme_name
+from llmconv.trtllm.gpus import GPU_KINDS, Kernels, scheme_name
 from llmconv.trtllm.memory import cache_tokens, kv_bytes_of, kv_bytes_per_token
 
 _DEFAULT_TOKENS = 4096
@@ -30,16 +35,15 @@ class Demand:
     memory: int
     max_seq_len: int
     concurrency: int
+    build_length: int  # the longest that a build may be for: the given length, or else the model's
 
     @property
     def tokens(self) -> int:
         return self.max_seq_len * self.concurrency
 
-    def lacks_kernels(self, quantization: Quantization) -> str | None:
-        weights, cache = quantization.quant_algo, quantization.kv_cache_quant_algo
-        if self.sm is None or can_run(self.sm, weights, cache):
-            return None
-        return f"the {self.gpu} cannot run {scheme_name(weights, cache)}"
+    def lacks(self, kernels: Kernels) -> str | None:
+        lacking = kernels.lacking_on(self.sm) if self.sm else None
+        return lacking and f"the {self.gpu} cannot run {lacking}"
 
     def row(self, scheme: str, tp_size: int, pp_size: int, weights: int, per_token: int) -> Json:
         tokens = cache_tokens(self.memory, weights, per_token)
@@ -84,9 +88,13 @@ def demand_of(
     if length > longest:
         warn(f"--max-seq-len {length} is more than the {longest} positions that it has")
     memory = int(gibibytes * 2**30)
-    return Demand(
-        options.gpu, kind.sm if kind else None, memory, length, options.concurrency or usual[1]
-    )
+    sm, concurrency = kind.sm if kind else None, options.concurrency or usual[1]
+    return Demand(options.gpu, sm, memory, length, concurrency, options.max_seq_len or longest)
+
+
+def kernels_of(spec: ModelSpec, scheme: Scheme) -> Kernels:
+    caps_attention = bool(spec.config.get("attn_logit_softcapping"))
+    return Kernels(Quantization.model_validate(scheme.config), caps_attention)
 
 
 def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
@@ -128,7 +136,10 @@ def kv_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
 
 def smallest_layout(spec: ModelSpec, demand: Demand) -> Json | None:
     """In 16 bits: the layout that fits with the fewest GPUs, then the fewest stages."""
-    row = next((row for row in _rows(spec, demand, Scheme(), _layouts(spec)) if row["fits"]), None)
+    if demand.lacks(kernels_of(spec, Scheme())):
+        return None
+    rows = _rows(spec, demand, Scheme(), _layouts(spec, demand))
+    row = next((row for row in rows if row["fits"]), None)
     return row and {
         "tp_size": row["tp_size"],
         "pp_size": row["pp_size"],
@@ -139,11 +150,11 @@ def smallest_layout(spec: ModelSpec, demand: Demand) -> Json | None:
 
 def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
     """Each scheme on the usual numbers of GPUs, and on every layout that is one's smallest."""
-    layouts, schemes, unavailable = _layouts(spec), [], {}
+    layouts, schemes, unavailable = _layouts(spec, demand), [], {}
     for scheme in USUAL_SCHEMES:
         try:
             fitted(scheme, spec, Layout())
-            reason = demand.lacks_kernels(Quantization.model_validate(scheme.config))
+            reason = demand.lacks(kernels_of(spec, scheme))
         except InputError as error:
             reason = error.found or error.message
         if reason:
@@ -165,7 +176,7 @@ def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -
     """A checkpoint or engine has one layout and one scheme."""
     quantization, mapping = config.quantization, config.mapping
     name = scheme_name(quantization.quant_algo, quantization.kv_cache_quant_algo) or config.dtype
-    if reason := demand.lacks_kernels(quantization):
+    if reason := demand.lacks(Kernels(quantization, graph_of(config).caps_attention)):
         return demand.table([], {name: reason})
     row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, kv_bytes_of(config))
     return demand.table([row], {})
@@ -176,13 +187,12 @@ def _name(scheme: Scheme) -> str:
     return f"{weights} + {scheme.kv_cache} cache" if scheme.kv_cache else weights
 
 
-def _layouts(spec: ModelSpec) -> list[Layout]:
+def _layouts(spec: ModelSpec, demand: Demand) -> list[Layout]:
     """Those that `build` takes, the fewest GPUs first, and then the fewest stages."""
     layouts = [
         Layout(tp_size=ranks, pp_size=stages)
         for ranks in valid_tp_sizes(spec)
-        for stages in range(1, most_stages(spec) + 1)
-        if pads_alike(spec.sizes.vocabulary, ranks, stages)
+        for stages in valid_pp_sizes(spec, ranks, demand.build_length)
     ]
     return sorted(layouts, key=lambda layout: (layout.world_size, layout.pp_size))
 

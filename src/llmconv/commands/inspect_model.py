@@ -5,13 +5,14 @@ from dataclasses import asdict
 
 from llmconv.commands.inspect_capacity import (
     demand_of,
+    kernels_of,
     kv_bytes,
     model_capacity,
     smallest_layout,
     weight_bytes,
 )
 from llmconv.convert.families import describe, model_type_of, naming_of
-from llmconv.convert.layouts import most_stages, valid_tp_sizes
+from llmconv.convert.layouts import most_stages, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import runtime_windows
 from llmconv.convert.schemes import Scheme
 from llmconv.convert.source_check import (
@@ -65,6 +66,8 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
         fitting = smallest_layout(spec, demand)
         facts["smallest_layout"] = fitting or "none fits"
         facts["capacity"] = model_capacity(spec, demand)
+        if demand.lacks(kernels_of(spec, Scheme())):
+            return facts, None
         converting |= {name: fitting[name] for name in ("tp_size", "pp_size") if fitting}
     if quantization:
         return facts, repair
@@ -72,7 +75,7 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
 
 
 def _from_spec(spec: ModelSpec, config: Json) -> Json:
-    sizes = spec.sizes
+    sizes, pp_sizes = spec.sizes, stage_counts(spec)
     shapes = {name: shape for _, name, shape in required_source_tensors(spec)}
     shared = (
         [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config, naming_of(config)) else []
@@ -91,7 +94,8 @@ def _from_spec(spec: ModelSpec, config: Json) -> Json:
         },
         "attention_windows": runtime_windows(spec),
         "tp_sizes": valid_tp_sizes(spec),
-        "max_pp_size": most_stages(spec),
+        "max_pp_size": max(pp_sizes),
+        **({"pp_sizes": pp_sizes} if len(pp_sizes) < most_stages(spec) else {}),
         "gpu_memory": {
             "weight_bytes": weight_bytes(spec, Layout(), Scheme()),
             "kv_cache_bytes_per_token": kv_bytes(spec, Layout(), Scheme()),

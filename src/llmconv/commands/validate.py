@@ -213,7 +213,7 @@ def _next_command(subject: "Subject", golden: Golden) -> str:
         lora = subject.lora and _with_its_siblings(subject.lora.folder)
         return BuildOptions.command_line(checkpoint_dir=label, lora_dir=lora)
     if subject.kind == "engine":
-        return open_engine(subject.folder).serve_command(golden.description.inputs[0].location)
+        return open_engine(subject.folder).serve_command()
     if subject.on_gpu or subject.quantization or golden.facts.model_type not in MODEL_TYPES:
         return command("trtllm-serve", label)
     return ConvertOptions.command_line(model_dir=label)

@@ -1,12 +1,9 @@
 """What a user should know of a planned checkpoint."""
 
-from llmconv.convert.layouts import valid_tp_sizes
+from llmconv.convert.layouts import most_stages_within, pads_alike, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import Plan
-from llmconv.convert.schemes import Scheme
+from llmconv.convert.schemes import suits
 from llmconv.events import note, warn
-
-# The classes whose quantized graphs are known to build.
-_TRIED = ("Llama", "Phi3", "Qwen2", "Falcon", "GPT", "GPTJ", "GPTNeoX", "OPT")
 
 
 def announce(plan: Plan) -> None:
@@ -18,8 +15,6 @@ def announce(plan: Plan) -> None:
         note(f"{experts} experts: each rank has {share} of them")
     if plan.spec.is_text_part:
         note("this model is multimodal: only its text model is converted, which takes no images")
-    for warning in plan.spec.warnings:
-        warn(warning)
     if plan.windows:
         note(
             f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
@@ -31,7 +26,7 @@ def announce(plan: Plan) -> None:
                 "windows need fused attention, which float32 lacks: "
                 "an engine's prompts must fit them"
             )
-    _warn_of_padding(plan)
+    _warn_of_refused_layout(plan)
     _explain_scheme(plan)
     if plan.config["hidden_act"] == "gelu":
         note(
@@ -39,20 +34,32 @@ def announce(plan: Plan) -> None:
         )
 
 
-def _warn_of_padding(plan: Plan) -> None:
-    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
-    vocabulary, layout = plan.spec.sizes.vocabulary, plan.layout
-    if -vocabulary % layout.tp_size != -vocabulary % layout.world_size:
-        ranks = max(size for size in valid_tp_sizes(plan.spec) if size <= layout.world_size)
-        warn(
-            f"`llmconv build` will refuse this layout: with TP {layout.tp_size} and PP "
-            f"{layout.pp_size}, TensorRT-LLM's runtime and its head pad {vocabulary} tokens "
-            f"differently; use --tp-size {ranks} --pp-size 1"
+def _warn_of_refused_layout(plan: Plan) -> None:
+    """The checkpoint itself is right in any layout. Only the runtime rules some out."""
+    spec, ranks, stages = plan.spec, plan.layout.tp_size, plan.layout.pp_size
+    if not pads_alike(spec, ranks, stages):
+        reason = (
+            f": with TP {ranks} and PP {stages}, TensorRT-LLM's runtime and its head pad "
+            f"{spec.sizes.vocabulary} tokens differently"
         )
+    elif plan.windows and stages not in stage_counts(spec):
+        reason = (
+            f" unless --max-seq-len is at most {min(plan.windows)}: with PP {stages}, "
+            "TensorRT-LLM's KV cache would give some layers the wrong window"
+        )
+    else:
+        return
+    gpus = plan.layout.world_size
+    suitable = (size for size in valid_tp_sizes(spec) if suits(plan.scheme, spec, size))
+    ranks = max((size for size in suitable if size <= gpus), default=ranks)
+    warn(
+        f"`llmconv build` will refuse this layout{reason}; "
+        f"use --tp-size {ranks} --pp-size {most_stages_within(spec, ranks, gpus)}"
+    )
 
 
 def _explain_scheme(plan: Plan) -> None:
-    scheme, architecture = plan.scheme, plan.config["architecture"]
+    scheme = plan.scheme
     if scheme.weights == "int8":
         note(
             "int8 keeps 16-bit weights, which the build quantizes for its own GPU: "
@@ -60,5 +67,3 @@ def _explain_scheme(plan: Plan) -> None:
         )
     if scheme.kv_cache and scheme.weights != "fp8":
         note("an FP8 cache without FP8 weights costs block reuse and chunked prompts in serving")
-    if scheme != Scheme() and architecture.removesuffix("ForCausalLM") not in _TRIED:
-        warn(f"it is not confirmed that TensorRT-LLM builds {architecture} with {scheme}")

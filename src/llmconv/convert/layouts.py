@@ -30,6 +30,41 @@ def stage_layers(layers: int, pp_size: int, pp_rank: int) -> range:
     return range(start, start + each + (pp_rank < over))
 
 
+def stage_counts(spec: ModelSpec, max_seq_len: int | None = None) -> list[int]:
+    """The PP sizes that keep each layer's window, in sequences of up to the model's own length.
+
+    TensorRT-LLM's KV cache gives every stage the windows of the first. So each stage must begin
+    the pattern anew, and must have a layer of every size.
+    """
+    longest = max_seq_len or spec.sizes.positions
+    windows = [min(size or longest, longest) for size in spec.windows]
+    sizes = set(windows)
+
+    def keeps_windows(stages: int, stage: int) -> bool:
+        layers = stage_layers(spec.sizes.layers, stages, stage)
+        own = windows[layers.start : layers.stop]
+        return own == windows[: len(own)] and set(own) == sizes
+
+    counts = range(1, most_stages(spec) + 1)
+    return [n for n in counts if len(sizes) < 2 or all(keeps_windows(n, at) for at in range(n))]
+
+
+def valid_pp_sizes(spec: ModelSpec, tp_size: int, max_seq_len: int | None = None) -> list[int]:
+    """Those that `build` takes with this TP size."""
+    counts = stage_counts(spec, max_seq_len)
+    return [stages for stages in counts if pads_alike(spec, tp_size, stages)]
+
+
+def pads_alike(spec: ModelSpec, tp_size: int, pp_size: int) -> bool:
+    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
+    return -spec.sizes.vocabulary % tp_size == -spec.sizes.vocabulary % (tp_size * pp_size)
+
+
+def most_stages_within(spec: ModelSpec, tp_size: int, gpus: int) -> int:
+    """The largest PP size that `build` takes with this TP size on so many GPUs; at least 1."""
+    return max((n for n in valid_pp_sizes(spec, tp_size) if n * tp_size <= gpus), default=1)
+
+
 def as_the_class_splits(spec: ModelSpec, layout: Layout) -> Layout:
     axes = spec.always_splits_embedding
     if not axes:
@@ -44,20 +79,19 @@ def as_the_class_splits(spec: ModelSpec, layout: Layout) -> Layout:
 
 def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
     sizes, valid, ranks = spec.sizes, valid_tp_sizes(spec), layout.tp_size
-    use_tp = f"use a --tp-size among {listing(valid)}"
     if sizes.experts and sizes.heads.splits_over(ranks) and not sizes.shared_expert % ranks:
         _check_experts(spec, layout)
     elif ranks not in valid:
         # Falcon-7B's 71 heads could go on 71 GPUs, so suggest pipeline stages first.
-        stages_only = most_stages(spec) > 1 and not any(1 < size <= 16 for size in valid)
+        stages = most_stages_within(spec, 1, layout.world_size)
+        stages_only = stages > 1 and not any(1 < size <= 16 for size in valid)
+        use_tp = _use_another_tp(spec, layout)
         raise InputError(
             f"this model cannot be split with --tp-size {layout.tp_size}",
             found=f"{sizes.heads}; MLP width {sizes.shared_expert or sizes.intermediate}",
             cause="the size must divide the query heads and the MLP width, and must divide the KV "
             "heads or be a multiple of them",
-            fix=f"use --pp-size {min(layout.world_size, sizes.layers)} instead, or {use_tp}"
-            if stages_only
-            else use_tp,
+            fix=f"use --pp-size {stages} instead, or {use_tp}" if stages_only else use_tp,
         )
     if not sizes.experts and (layout.expert_groups, layout.expert_slices) != (1, ranks):
         raise InputError(
@@ -67,13 +101,13 @@ def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
         raise InputError(
             f"this {family} model cannot be split with --pp-size {layout.pp_size}",
             cause=f"TensorRT-LLM's {spec.architecture} has no pipeline parallelism",
-            fix=f"leave --pp-size at 1, and {use_tp}",
+            fix=_use_another_tp(spec, layout),
         )
     if layout.pp_size > sizes.layers:
         raise InputError(
             f"this model cannot be split with --pp-size {layout.pp_size}",
             found=counted(sizes.layers, "layer"),
-            fix=f"use a --pp-size from 1 to {sizes.layers}",
+            fix=f"use a --pp-size among {listing(valid_pp_sizes(spec, ranks))}",
         )
     by_width = layout.use_parallel_embedding and layout.embedding_sharding_dim == 1
     if by_width and sizes.hidden % layout.tp_size:
@@ -81,6 +115,14 @@ def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
             f"a hidden size of {sizes.hidden} cannot be split over {layout.tp_size} ranks",
             fix="use --embedding-sharding-dim 0",
         )
+
+
+def _use_another_tp(spec: ModelSpec, layout: Layout) -> str:
+    """Lists the sizes that go with the layout's stages, or all sizes if none does."""
+    valid = valid_tp_sizes(spec)
+    if staged := [size for size in valid if layout.pp_size in valid_pp_sizes(spec, size)]:
+        return f"use a --tp-size among {listing(staged)}"
+    return f"leave --pp-size at 1, and use a --tp-size among {listing(valid)}"
 
 
 def _check_experts(spec: ModelSpec, layout: Layout) -> None:
@@ -96,5 +138,5 @@ def _check_experts(spec: ModelSpec, layout: Layout) -> None:
             "and the second the number of experts",
             fix=f"give only --moe-ep-size, among {listing(valid)}"
             if valid
-            else f"use a --tp-size among {listing(valid_tp_sizes(spec))}",
+            else _use_another_tp(spec, layout),
         )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from llmconv.convert.layouts import valid_tp_sizes
+from llmconv.convert.layouts import most_stages_within, valid_tp_sizes
 from llmconv.convert.qkv import QKV
 from llmconv.convert.rules import Linear, ShardContext
 from llmconv.convert.spec import ModelSpec
@@ -117,6 +117,10 @@ def fitted(wanted: Scheme, spec: ModelSpec, layout: Layout, dtype: str = "float1
     )
 
 
+def suits(scheme: Scheme, spec: ModelSpec, tp_size: int) -> bool:
+    return not _misfit(scheme, spec, tp_size)
+
+
 def _misfit(scheme: Scheme, spec: ModelSpec, tp_size: int) -> str:
     """The first matrix with a side that the kernels cannot take; empty if all fit."""
     if scheme.weights is None:
@@ -146,8 +150,7 @@ def _what_fits(scheme: Scheme, spec: ModelSpec, layout: Layout) -> str:
     if sizes := [n for n in valid_tp_sizes(spec) if n != ranks and not _misfit(finest, spec, n)]:
         nearest = max((size for size in sizes if size < ranks), default=sizes[0])
         way = f"--tp-size {nearest}"
-        stages = layout.world_size // nearest
-        if spec.pipeline_architecture and layout.pp_size < stages <= spec.sizes.layers:
+        if (stages := most_stages_within(spec, nearest, layout.world_size)) != layout.pp_size:
             way += f" --pp-size {stages}"
         if _misfit(scheme, spec, nearest):
             way += " --group-size 64"

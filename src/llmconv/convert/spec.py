@@ -38,7 +38,6 @@ class ModelSpec:
     # Some classes split the embedding whether or not they are asked to, along one of these axes.
     always_splits_embedding: tuple[int, ...] = ()
     is_text_part: bool = False  # of a multimodal model, whose other tensors are left out
-    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

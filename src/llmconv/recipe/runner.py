@@ -90,9 +90,7 @@ def _run(given: RunOptions, recipe: Recipe, pending: dict[str, Any]) -> RunResul
     if outcome.failed:
         return outcome
     if results["validate-engine"].verdict == "verified":
-        output, base = recipe.output_dir, fine_tune.base_folder.label
-        tokenizer = str(output / _MERGED) if fine_tune.adapters else base
-        next_command = open_engine(local_folder(output / _ENGINE)).serve_command(tokenizer)
+        next_command = open_engine(local_folder(recipe.output_dir / _ENGINE)).serve_command()
     elif given.dry_run or wanted != STAGES:
         settings = [f"{key}={'' if value is None else value}" for key, value in given.overrides]
         next_command = RunOptions.command_line(recipe=given.recipe, overrides=settings)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.files.documents import parse_as
 from llmconv.files.folders import Folder
 from llmconv.files.kinds import require_kind
@@ -45,7 +44,12 @@ class Checkpoint:
         ignored: set[str] = set()
         for rank, source in enumerate(self.ranks):
             ignored |= source.tensors.keys() - self.expected_tensors(rank).keys()
-        return sorted(n for n in ignored if not (is_computed(n) or n.endswith(OPTIONAL)))
+        return sorted(name for name in ignored if not is_redundant(name))
+
+
+def is_redundant(name: str) -> bool:
+    """Whether this tensor only repeats what the config or another tensor says."""
+    return is_computed(name) or name.endswith(OPTIONAL)
 
 
 def open_checkpoint(folder: Folder) -> Checkpoint:
@@ -69,13 +73,7 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
     ranks: list[TensorSource] = [SafetensorsFile(folder.path(name)) for name in names]
     if mapping.pp_size == 1:
         ranks = [_with_shared_head(source) for source in ranks]
-    manifest = read_manifest(folder)
-    if manifest and manifest.attention_windows != config.windows:
-        warn(
-            f"the manifest of {folder.label} has the attention windows "
-            f"{manifest.attention_windows}, but its config has {config.windows}; the config counts"
-        )
-    return Checkpoint(folder, config, graph_of(config, where), ranks, manifest)
+    return Checkpoint(folder, config, graph_of(config, where), ranks, read_manifest(folder))
 
 
 def check_tensors(checkpoint: Checkpoint, may_lack: tuple[str, ...] = ()) -> None:

@@ -1,5 +1,6 @@
 """A checkpoint's config.json, with TensorRT-LLM's defaults."""
 
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from pydantic import (
@@ -145,6 +146,10 @@ class CheckpointConfig(Section):
         return str(scaling.get("type") or scaling.get("rope_type")) if scaling else None
 
     def layers_of_stage(self, stage: int) -> range:
-        each, left_over = divmod(self.num_hidden_layers, self.mapping.pp_size)
-        counts = [each + 1] * left_over + [each] * (self.mapping.pp_size - left_over)
-        return range(sum(counts[:stage]), sum(counts[: stage + 1]))
+        return self.split_into(self.mapping.pp_size)[stage]
+
+    def split_into(self, stages: int) -> list[range]:
+        """The layers of each pipeline stage. With an uneven split, the first get one more."""
+        each, left_over = divmod(self.num_hidden_layers, stages)
+        counts = [each + 1] * left_over + [each] * (stages - left_over)
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

@@ -15,9 +15,9 @@ from llmconv.files.kinds import TOKENIZER_FOLDER, require_kind
 from llmconv.store.manifest import Manifest, read_manifest
 from llmconv.text import command, listing
 from llmconv.trtllm.config import CheckpointConfig, Section
-from llmconv.trtllm.machine import release
 
 WAITS_FOR_LOGITS = "its first rank would wait for logits that the last stage never sends"
+TUNED_MODEL = "HF_MODEL"  # in a printed command, a folder that the user must name
 SERVE_OPTIONS = "serve.yaml"  # the attention windows, as trtllm-serve takes them
 GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.+\.(model|tiktoken|tokenizer)")
@@ -76,9 +76,18 @@ class Engine:
     def windows(self) -> list[int] | None:
         """Those that the server will be given, so that what is validated is what is served."""
         if self.served_cache:
-            return self.served_cache.max_attention_window or None
-        windows = (self.manifest and self.manifest.attention_windows) or self.config.windows
-        return windows and [min(size, self.build.max_seq_len) for size in windows]
+            return self._capped(self.served_cache.max_attention_window)
+        return self.model_windows
+
+    @property
+    def model_windows(self) -> list[int] | None:
+        """Those that it was built for."""
+        return self._capped(
+            (self.manifest and self.manifest.attention_windows) or self.config.windows
+        )
+
+    def _capped(self, windows: list[int] | None) -> list[int] | None:
+        return [min(size, self.build.max_seq_len) for size in windows] if windows else None
 
     @property
     def tokenizer(self) -> Folder | None:
@@ -87,44 +96,42 @@ class Engine:
         inner = local_folder(self.folder.describe(TOKENIZER_FOLDER))
         return inner if any(map(_VOCABULARY.fullmatch, inner.names)) else None
 
-    def serve_command(self, fallback_tokenizer: str) -> str:
-        """The trtllm-serve command, with warnings of whatever the folder lacks for serving."""
-        self._warn_of_gaps(fallback_tokenizer)
-        tokenizer = own.label if (own := self.tokenizer) else fallback_tokenizer
-        words = ["trtllm-serve", self.folder.label, "--backend", "tensorrt"]
-        words += ["--tokenizer", tokenizer, "--max_batch_size", str(self.build.max_batch_size)]
+    def serve_command(self) -> str:
+        """The trtllm-serve command. It takes from TUNED_MODEL whatever the folder lacks, so it
+        fails until the user names that model, and never serves with another's tokens."""
+        self._warn_of_gaps()
+        label, tokenizer = self.folder.label, self.tokenizer
+        words = ["trtllm-serve", label, "--backend", "tensorrt"]
+        words += ["--tokenizer", tokenizer.label if tokenizer else TUNED_MODEL]
+        words += ["--max_batch_size", str(self.build.max_batch_size)]
         words += ["--max_num_tokens", str(self.build.max_num_tokens or self.build.max_seq_len)]
-        if release(self.version) >= (1, 0):  # else a window that does not fit is silently shrunk
-            words += ["--fail_fast_on_attention_window_too_large"]
+        words += ["--fail_fast_on_attention_window_too_large"]  # or it silently shrinks a window
+        line = command(*words)
         if self.served_cache:
-            return command(*words, "--extra_llm_api_options", self.folder.describe(SERVE_OPTIONS))
-        if self.windows:  # the server takes them only from a file, and JSON is YAML too
+            line = command(*words, "--extra_llm_api_options", self.folder.describe(SERVE_OPTIONS))
+        elif self.windows:  # the server takes them only from a file, and JSON is YAML too
             options = command("echo", json.dumps(serve_options(self.windows)))
-            return f"{options} | {command(*words, '--extra_llm_api_options', '/dev/stdin')}"
-        return command(*words)
+            line = f"{options} | {command(*words, '--extra_llm_api_options', '/dev/stdin')}"
+        if GENERATION_CONFIG not in self.folder.names:  # without its stop ids, answers run on
+            line = f"{command('cp', f'{TUNED_MODEL}/{GENERATION_CONFIG}', label)} && {line}"
+        return line
 
-    def _warn_of_gaps(self, fallback_tokenizer: str) -> None:
-        label, tokenizer, cache = self.folder.label, self.tokenizer, self.served_cache
-        if tokenizer is None:
+    def _warn_of_gaps(self) -> None:
+        tokenizer = self.tokenizer
+        present = {
+            "tokenizer": tokenizer,
+            GENERATION_CONFIG: GENERATION_CONFIG in self.folder.names,
+        }
+        for part in (part for part, is_present in present.items() if not is_present):
             warn(
-                f"{label} has no tokenizer, so the serve command names {fallback_tokenizer}; "
-                "--tokenizer must be the tuned model's folder, which is the merged one "
-                "if an adapter brought its own tokens or chat template"
+                f"{self.folder.label} has no {part}, so the serve command takes it from "
+                f"{TUNED_MODEL}; put the tuned model's folder in that place, which is the merged "
+                "one if there was an adapter"
             )
-        elif "auto_map" in tokenizer.optional_json("tokenizer_config.json"):
+        if tokenizer and "auto_map" in tokenizer.optional_json("tokenizer_config.json"):
             warn(
                 f"the tokenizer in {tokenizer.label} names its own code; if the server cannot "
                 "load it without, read that code and add --trust_remote_code"
-            )
-        if GENERATION_CONFIG not in self.folder.names:
-            warn(
-                f"{label} has no {GENERATION_CONFIG}, so only the tokenizer's one EOS will end "
-                f"an answer, which may run on; copy the tuned model's into {label}"
-            )
-        if cache and cache.enable_block_reuse and len(set(self.windows or ())) > 1:
-            warn(
-                "KV block reuse has reported faults with windows that differ by layer; add "
-                f"`enable_block_reuse: false` under kv_cache_config in {label}/{SERVE_OPTIONS}"
             )
 
 
@@ -132,11 +139,6 @@ def serve_options(windows: list[int]) -> Json:
     """Block reuse is on by default, and has reported faults with windows that differ by layer."""
     reuse = {"enable_block_reuse": False} if len(set(windows)) > 1 else {}
     return {"kv_cache_config": {"max_attention_window": windows, **reuse}}
-
-
-def pads_alike(vocab_size: int, tp_size: int, pp_size: int) -> bool:
-    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
-    return -vocab_size % tp_size == -vocab_size % (tp_size * pp_size)
 
 
 def engine_files(world_size: int) -> list[str]:
@@ -160,10 +162,10 @@ def open_engine(folder: Folder) -> Engine:
 def _served(folder: Folder) -> CacheOptions | None:
     if SERVE_OPTIONS not in folder.names:
         return None
-    where = folder.describe(SERVE_OPTIONS)
+    where, text = folder.describe(SERVE_OPTIONS), read_text(folder.path(SERVE_OPTIONS))
     try:
-        options = yaml.safe_load(read_text(folder.path(SERVE_OPTIONS)))
-    except yaml.YAMLError as error:
+        options = yaml.safe_load(text)
+    except Exception as error:  # PyYAML lets through whatever building a value raises
         raise InputError(
             f"{where} is not valid YAML", found=str(error)[:300], fix="correct it, or remove it"
         ) from error

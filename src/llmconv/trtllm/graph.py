@@ -53,7 +53,6 @@ class Graph:
     position_table: bool = False
     rotary_dim: int = 0
     kernel_rotary_base: float | None = None  # where the kernel is not given the table's own base
-    scales_rope_past_table: bool = True  # the kernel is told the scaling, and not only the table
     q_scaling: float = 1.0  # scores are divided by sqrt(head_size) * q_scaling
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -69,6 +68,10 @@ class Graph:
     @property
     def has_norm_bias(self) -> bool:
         return self.norm_bias and not self.rms
+
+    @property
+    def caps_attention(self) -> bool:
+        return bool(self.caps.get("attention"))
 
     @property
     def norms_after_attention(self) -> list[str]:

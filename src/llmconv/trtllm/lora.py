@@ -18,6 +18,7 @@ from llmconv.store.manifest import InputSnapshot
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.quantization import ROWWISE
+from llmconv.trtllm.stages import require_even_stages
 from llmconv.weights.files import WeightFiles, find_entry
 from llmconv.weights.source import FLOAT_NAMES
 
@@ -82,6 +83,7 @@ def require_lora(config: CheckpointConfig, label: object, fix: str = "") -> None
             cause=f"in TensorRT-LLM, {cause}",
             fix=fix or "merge each adapter, with `llmconv merge --adapter-dir ADAPTER`",
         )
+    require_even_stages(config)
 
 
 def lora_request(folder: Folder) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def lora_request(folder: Folder) -> dict[str, Any]:
 
 
 def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
-    """From its headers, for an engine that is built with this folder's own target modules."""
+    """From its headers, for an engine that targets all seven modules, as llmconv's do."""
     require_kind(folder, "adapter")
     weights = WeightFiles(folder, find_entry(folder, ADAPTER_WEIGHTS))
     settings, failures, hazards = folder.json("adapter_config.json"), [], []
@@ -111,9 +113,6 @@ def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
         hazards.append(f"it builds a saved {min(saved)} in for every request, or not at all")
     if settings.get("alpha_pattern"):
         hazards.append("it ignores alpha_pattern")
-    if len(alone := {"gate_proj", "up_proj"} & {module for _, module in keys}) == 1:
-        hazards.append(f"it drops {min(alone)} without the other half of the gated MLP")
-        keys = {place: pair for place, pair in keys.items() if place[1] not in alone}
     factors = {}
     for (layer, module), pair in sorted(keys.items()):
         if problem := _misfit(weights, pair, layer, module, config):

@@ -24,6 +24,7 @@ GET_TRTLLM = (
     f"on Linux with an Ampere or newer GPU, and Python 3.10 or 3.12:\n{INSTALL_STEPS}\n"
     f"or use NVIDIA's image nvcr.io/nvidia/tensorrt-llm/release:{TARGET_VERSION}"
 )
+WHY_NOT_OLDER = "releases before 1.2 compute some models wrongly, such as Gemma 3 from 4B up"
 GET_DRIVER = "install NVIDIA's driver 580 or later, which CUDA 13 needs"
 GET_GPU = "use an Ampere or newer GPU; no dtype makes an older one work"
 GET_MPI = "install Open MPI: apt install openmpi-bin libopenmpi-dev"
@@ -42,9 +43,7 @@ class GPU:
 
     @property
     def sm(self) -> int:
-        """The compute capability without its dot; 0 where the driver does not say."""
-        major, minor = (*release(self.compute_capability), 0, 0)[:2]
-        return 10 * major + minor
+        return sm_of(self.compute_capability)
 
     @property
     def is_supported(self) -> bool:
@@ -53,6 +52,17 @@ class GPU:
 
 def release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def sm_of(compute_capability: str) -> int:
+    """The compute capability without its dot; 0 where the driver does not say."""
+    major, minor = (*release(compute_capability), 0, 0)[:2]
+    return 10 * major + minor
+
+
+def is_too_old(version: str) -> bool:
+    """Whether this TensorRT-LLM came before 1.2.0, as that release's own candidates did."""
+    return release(version) < (1, 2) or bool(re.match(r"1\.2\.0(rc|\.dev)", version))
 
 
 def package_version(name: str) -> str | None:
@@ -121,6 +131,12 @@ def require_trtllm(purpose: str) -> str:
     version = package_version("tensorrt_llm")
     if version is None:
         raise MachineError(f"{purpose} needs TensorRT-LLM, which is not installed", fix=GET_TRTLLM)
+    if is_too_old(version):
+        raise MachineError(
+            f"{purpose} needs TensorRT-LLM 1.2 or later, and this is {version}",
+            cause=WHY_NOT_OLDER,
+            fix=GET_TRTLLM,
+        )
     return version
 
 
@@ -137,18 +153,11 @@ def require_engine_backend(purpose: str) -> tuple[str, str]:
             "`llmconv validate --merged-dir MERGED_DIR --runtime trtllm ...`; or, for an engine,\n"
             f"pip install 'tensorrt-llm=={TARGET_VERSION}'",
         )
-    if release(version) < (0, 21):
-        raise MachineError(f"TensorRT-LLM {version} is older than 0.21", fix=GET_TRTLLM)
     if program is None:
         raise MachineError(
             f"TensorRT-LLM {version} is here, but trtllm-build is not", fix=GET_TRTLLM
         )
-    if release(version) < release(TARGET_VERSION):
-        warn(
-            f"only TensorRT-LLM 1.2 installs beside llmconv: {version} pins an older transformers "
-            f"than llmconv needs, so either may fail; use {TARGET_VERSION}"
-        )
-    elif release(version) != release(TARGET_VERSION):
+    if release(version) != release(TARGET_VERSION):
         warn(f"llmconv is written for TensorRT-LLM {TARGET_VERSION}; {version} is best effort")
     return version, program
 

@@ -6,6 +6,7 @@ from llmconv.trtllm.config import CheckpointConfig, Quantization
 from llmconv.weights.source import FLOAT_CODES, TensorInfo
 
 ROWWISE, GROUPWISE = "FP8_PER_CHANNEL_PER_TOKEN", "W4A16_AWQ"
+IN_GROUPS = (GROUPWISE, "W4A16_GPTQ", "W4A8_AWQ")
 WEIGHT_ONLY_BITS = {"W8A16": 8, "W4A16": 4}
 PREQUANT = "prequant_scaling_factor"
 # NVIDIA's tools write these too. They repeat what the config or another tensor says.

@@ -9,11 +9,6 @@ from llmconv.convert.spec import Family, HFConfig, ModelSpec
 from llmconv.hf.config import with_both_rope_spellings
 from llmconv.hf.model import Naming
 
-_MAY_SCALE_BOTH = (
-    "this Gemma 3 scales rope on its global layers only, and some TensorRT-LLM releases scale the "
-    "local ones too. No check on a CPU can tell: the engine must be validated, with --engine-dir"
-)
-
 
 class Keys(gemma2.Keys):
     vocab_size: PositiveInt = 262208
@@ -39,8 +34,7 @@ def describe(hf: HFConfig) -> ModelSpec:
         raise hf.unsupported("irregular layer_types", "it makes every nth layer global")
     config = spec.config | c.model_dump(include={"rope_local_base_freq", "sliding_window"})
     config |= dict.fromkeys(("_sliding_window_pattern", "sliding_window_pattern"), period)
-    warnings = (_MAY_SCALE_BOTH,) if config["rotary_scaling"] else ()
-    return qwen3.with_qk_norm(replace(spec, config=config, warnings=warnings), plus_one=True)
+    return qwen3.with_qk_norm(replace(spec, config=config), plus_one=True)
 
 
 FAMILY = Family(Naming("Gemma3ForCausalLM", tied=True), describe)

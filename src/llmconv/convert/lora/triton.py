@@ -5,23 +5,21 @@ from pathlib import Path
 import numpy as np
 
 from llmconv.convert.lora.plan import LoraPlan
-from llmconv.weights.floats import narrow, widen
+from llmconv.weights.floats import narrow
 
 _MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj", "up_proj")
 _IDS = {name: number for number, name in enumerate(_MODULES, 1)}
 
 
-def write_triton_files(folder: Path, plan: LoraPlan, dtype: str) -> None:
-    """A row for each module: A and then B, flat and uncut. numpy has no bfloat16, so such values
-    are stored as float32, which is how Triton's client takes them."""
-    stored = "<f2" if dtype == "F16" else "<f4"
+def write_triton_files(folder: Path, plan: LoraPlan) -> None:
+    """A row for each module: A and then B, flat and uncut, in float16."""
     widest = plan.rank * max(module.inputs + module.outputs for module in plan.modules)
-    header = {"descr": stored, "fortran_order": False, "shape": (1, len(plan.modules), widest)}
+    header = {"descr": "<f2", "fortran_order": False, "shape": (1, len(plan.modules), widest)}
     with (folder / "model.lora_weights.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for module in plan.modules:
             flat = np.concatenate([module.down(plan.rank).ravel(), module.up(plan.rank).ravel()])
-            rounded = widen(narrow(flat, dtype, module.key("B")), dtype).astype(stored)
+            rounded = narrow(flat, "F16", module.key("B"))
             file.write(np.pad(rounded, (0, widest - len(flat))).tobytes())
     rows = [(_IDS[m.name.rpartition(".")[2]], m.layer, plan.rank) for m in plan.modules]
     np.save(folder / "model.lora_config.npy", np.array([rows], np.int32))

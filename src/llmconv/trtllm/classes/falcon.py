@@ -15,7 +15,7 @@ class Keys(Section):
 
 def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
     graph = plain_graph(config, reads_head_size=False).with_biases(keys.bias, keys.bias, keys.bias)
-    graph = replace(graph, final_epsilon=FIXED_EPSILON, scales_rope_past_table=False)
+    graph = replace(graph, final_epsilon=FIXED_EPSILON)
     if not (keys.parallel_attention or keys.new_decoder_architecture):
         return replace(graph, mlp_epsilon=FIXED_EPSILON)
     two_norms = keys.new_decoder_architecture and keys.num_ln_in_parallel_attn == 2

@@ -8,11 +8,6 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, Posit
 from llmconv.trtllm.config import CheckpointConfig, Section
 from llmconv.trtllm.graph import Graph, ModelClass, plain_graph
 
-MAY_SCALE_LOCAL_LAYERS = (
-    "some TensorRT-LLM releases also scale the rope of Gemma 3's local layers, which is wrong; "
-    "only validating the engine can tell"
-)
-
 
 class Keys(Section):
     attn_bias: bool = False

@@ -20,7 +20,6 @@ def _graph(config: CheckpointConfig, keys: Keys) -> Graph:
         block="parallel",
         mlp_norm="post_attention_layernorm",
         kernel_rotary_base=keys.rotary_emb_base,
-        scales_rope_past_table=False,
     )
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from llmconv.trtllm import kernel_layouts
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.quantization import (
     GROUPWISE,
@@ -14,7 +15,6 @@ from llmconv.trtllm.quantization import (
     WEIGHT_ONLY_BITS,
     is_quantized_matrix,
 )
-from llmconv.validate.executor import kernel_layouts
 from llmconv.validate.executor.decoded import Decoded, fp8_steps
 from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.torch_io import read_tensor

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from llmconv.errors import InputError
-from llmconv.events import task, warn
+from llmconv.events import task
 from llmconv.files.folders import Folder
+from llmconv.trtllm import kernel_layouts
 from llmconv.trtllm.checkpoint import Checkpoint, check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
-from llmconv.trtllm.classes.gemma import MAY_SCALE_LOCAL_LAYERS
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.lora import load_adapter, require_lora
 from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS
-from llmconv.validate.executor import kernel_layouts
 from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
@@ -111,8 +110,6 @@ class CheckpointSubject(Subject):
         )
         groups = list(batches([len(prompt.fed) for prompt in prompts]))
         trace = _execute(executor, golden, groups, f"checkpoint: {label}")
-        if graph.global_layer_period > 1 and config.rotary_scaling:
-            warn(MAY_SCALE_LOCAL_LAYERS)
         notes = tuple(self._layout_note())
         return SubjectOutput(trace, "the CPU", [len(p.ids) for p in prompts], notes=notes)
 
@@ -128,8 +125,8 @@ class CheckpointSubject(Subject):
         if bits and self._compared is not self._checkpoint.ranks and not is_plain:
             layout = kernel_layouts.of(self._checkpoint.ranks[0], bits)
             yield (
-                f"Its codes were read in the order for GPUs of {layout}. On any other it builds, "
-                "and computes garbage; `llmconv convert --quantize int8` writes a portable form."
+                f"Its codes were read in the order for GPUs of {layout}. It cannot be built for "
+                "any other; `llmconv convert --quantize int8` writes a portable form."
             )
 
 

@@ -8,10 +8,13 @@ from llmconv.files.folders import Folder
 from llmconv.text import command
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import WAITS_FOR_LOGITS, Engine, open_engine
+from llmconv.trtllm.engine import Engine, open_engine
+from llmconv.trtllm.engine_checks import check_engine
+from llmconv.trtllm.gpus import Kernels, require_kernels
 from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter, require_lora
 from llmconv.trtllm.machine import (
+    is_too_old,
     package_version,
     require_engine_backend,
     require_gpus,
@@ -35,30 +38,7 @@ class EngineSubject(Subject):
         self._timeout = timeout
         self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
         self.dtype = engine.config.dtype
-        plugins = engine.build.plugin_config
-        needs = {
-            "a paged KV cache": (engine.build.kv_cache_type or "paged").lower().endswith("paged"),
-            "the GPT attention plugin": plugins.get("gpt_attention_plugin", True),
-            "--remove_input_padding enable": plugins.get("remove_input_padding", True),
-        }
-        if lacking := next((name for name, has in needs.items() if not has), None):
-            raise InputError(
-                f"{folder.label} was built without {lacking}, which the C++ runtime needs",
-                fix="build it again with llmconv's defaults",
-            )
-        if engine.config.mapping.pp_size > 1 and engine.build.gather_context_logits:
-            raise InputError(
-                f"{folder.label} has pipeline stages and gathers context logits, so it would hang",
-                cause=WAITS_FOR_LOGITS,
-                fix="build it again without --gather-context-logits",
-            )
-        window = min(engine.windows or [engine.build.max_input_len])
-        if plugins.get("context_fmha") is False and window < engine.build.max_input_len:
-            raise InputError(
-                f"{folder.label} was built without fused attention, so its prompts ignore windows",
-                found=f"a window of {window}, and prompts of up to {engine.build.max_input_len}",
-                fix="build it again with `llmconv build`",
-            )
+        check_engine(engine)
         if lora:
             self.lora = _as_this_engine_loads(lora, engine)
 
@@ -87,14 +67,17 @@ class EngineSubject(Subject):
         ]
         for name, built, installed in versions:
             if built and installed and built != installed:
+                can_go_back = not is_too_old(self._engine.version)
                 raise MachineError(
                     f"{self.folder.label} was built with {name} {built}, "
                     f"but {installed} is installed",
                     cause="an engine runs only with the versions that built it",
-                    fix=f"install {built}, or {BUILD_AGAIN}",
+                    fix=f"install {built}, or {BUILD_AGAIN}" if can_go_back else BUILD_AGAIN,
                 )
         built_on = (self.manifest and self.manifest.gpu) or {}
+        kernels = Kernels(self.config.quantization, graph_of(self.config).caps_attention)
         for gpu in gpus:
+            require_kernels(kernels, gpu.name, gpu.sm)
             if built_on.get("compute_capability", gpu.compute_capability) != gpu.compute_capability:
                 raise MachineError(
                     f"{self.folder.label} was built for another GPU",
@@ -110,9 +93,7 @@ class EngineSubject(Subject):
         build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
         if pipelined and build.gather_generation_logits:
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
-        windows = self._engine.windows
-        windows = windows and [min(size, build.max_seq_len) for size in windows]
-        job = {"backend": "engine", "logits": not pipelined, "windows": windows}
+        job = {"backend": "engine", "logits": not pipelined, "windows": self._engine.windows}
         notes = []
         if pipelined:
             notes.append(
@@ -145,5 +126,8 @@ def _as_this_engine_loads(folder: Folder, engine: Engine) -> LoadedAdapter:
             fix=again,
         )
     used = {MODULES[module][0] for _, module in adapter.factors}
-    dropped = [f"this engine drops {name}" for name in sorted(used - {*built.lora_target_modules})]
+    applied, gated = {*built.lora_target_modules}, {"mlp_h_to_4h", "mlp_gate"}
+    if not gated <= applied:  # the MLP applies its two input projections together, or neither
+        applied -= gated
+    dropped = [f"this engine drops {name}" for name in sorted(used - applied)]
     return replace(adapter, hazards=adapter.hazards + dropped)

@@ -1,8 +1,8 @@
 """A merged folder as the subject, run by TensorRT-LLM's PyTorch backend."""
 
-from llmconv.errors import InputError, MachineError
+from llmconv.errors import InputError
 from llmconv.files.folders import Folder
-from llmconv.trtllm.machine import release, require_gpus, require_trtllm, warn_of_gpu_order
+from llmconv.trtllm.machine import require_gpus, require_trtllm, warn_of_gpu_order
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.subjects.base import SubjectOutput
 from llmconv.validate.subjects.launch import Launch, run_in_child
@@ -34,12 +34,7 @@ class PyTorchBackendSubject(MergedSubject):
         self.dtype = "bfloat16" if stated == "bfloat16" else "float16"
 
     def check_machine(self) -> None:
-        version = require_trtllm("--runtime trtllm")
-        if release(version) < (1, 0):
-            raise MachineError(
-                f"--runtime trtllm needs TensorRT-LLM 1.0 or later, and this is {version}",
-                fix="upgrade it, or build an engine and validate that",
-            )
+        require_trtllm("--runtime trtllm")
         gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
         warn_of_gpu_order()
         self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers

@@ -1,0 +1,88 @@
+"""Refuses an existing engine that would answer wrongly, hang or not start, whoever built it."""
+
+from llmconv.errors import InputError
+from llmconv.trtllm.classes import graph_of
+from llmconv.trtllm.engine import SERVE_OPTIONS, WAITS_FOR_LOGITS, Engine
+from llmconv.trtllm.gpus import NO_RIGHT_KERNEL, Kernels
+from llmconv.trtllm.machine import TARGET_VERSION, WHY_NOT_OLDER, is_too_old, sm_of
+from llmconv.trtllm.shapes import check_head_size, check_length
+from llmconv.trtllm.stages import check_stages, window_of_each_layer
+
+
+def check_engine(engine: Engine) -> None:
+    """The faults that a few short prompts might not show."""
+    config, build = engine.config, engine.build
+    _check_build_flags(engine)
+    check_head_size(config)
+    check_length(config, build.max_seq_len)
+    check_stages(config, engine.windows, build.takes_lora)
+    _check_gpu(engine)
+    cache = engine.served_cache
+    if cache and cache.enable_block_reuse and len(set(engine.windows or ())) > 1:
+        raise InputError(
+            f"{engine.folder.describe(SERVE_OPTIONS)} leaves KV block reuse on",
+            cause="block reuse has reported faults with windows that differ by layer",
+            fix="set `enable_block_reuse: false` under its kv_cache_config",
+        )
+
+
+def check_unvalidated_engine(engine: Engine) -> None:
+    """Also the faults that `validate` finds by itself, from the machine and the reference."""
+    check_engine(engine)
+    if is_too_old(engine.version):
+        raise InputError(
+            f"{engine.folder.label} was built with TensorRT-LLM {engine.version}",
+            cause=WHY_NOT_OLDER,
+            fix=f"build it again with {TARGET_VERSION}",
+        )
+    served, built = (
+        window_of_each_layer(windows or [engine.build.max_seq_len], engine.config)
+        for windows in (engine.windows, engine.model_windows)
+    )
+    if engine.model_windows and served != built:
+        raise InputError(
+            f"{engine.folder.describe(SERVE_OPTIONS)} does not have the model's attention windows",
+            found=str(engine.windows or "none"),
+            fix=f"set `max_attention_window: {engine.model_windows}` under its kv_cache_config",
+        )
+
+
+def _check_gpu(engine: Engine) -> None:
+    gpu = (engine.manifest and engine.manifest.gpu) or {}
+    sm = sm_of(gpu.get("compute_capability", ""))
+    kernels = Kernels(engine.config.quantization, graph_of(engine.config).caps_attention)
+    if sm and (lacking := kernels.lacking_on(sm)):
+        raise InputError(
+            f"{engine.folder.label} was built for the {gpu.get('name')}, "
+            f"which cannot run {lacking}",
+            found=f"compute capability {gpu['compute_capability']}",
+            cause=NO_RIGHT_KERNEL,
+            fix=kernels.way_out(sm),
+        )
+
+
+def _check_build_flags(engine: Engine) -> None:
+    folder, plugins = engine.folder, engine.build.plugin_config
+    needs = {
+        "a paged KV cache": (engine.build.kv_cache_type or "paged").lower().endswith("paged"),
+        "the GPT attention plugin": plugins.get("gpt_attention_plugin", True),
+        "--remove_input_padding enable": plugins.get("remove_input_padding", True),
+    }
+    if lacking := next((name for name, has in needs.items() if not has), None):
+        raise InputError(
+            f"{folder.label} was built without {lacking}, which the C++ runtime needs",
+            fix="build it again with llmconv's defaults",
+        )
+    if engine.config.mapping.pp_size > 1 and engine.build.gather_context_logits:
+        raise InputError(
+            f"{folder.label} has pipeline stages and gathers context logits, so it would hang",
+            cause=WAITS_FOR_LOGITS,
+            fix="build it again without --gather-context-logits",
+        )
+    window = min(engine.windows or [engine.build.max_input_len])
+    if plugins.get("context_fmha") is False and window < engine.build.max_input_len:
+        raise InputError(
+            f"{folder.label} was built without fused attention, so its prompts ignore windows",
+            found=f"a window of {window}, and prompts of up to {engine.build.max_input_len}",
+            fix="build it again with `llmconv build`",
+        )
