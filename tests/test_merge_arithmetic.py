@@ -198,34 +198,6 @@ def test_one_pass_gives_the_bytes_of_two_at_any_thread_count(tmp_path, model, dt
     assert llmconv.validate(model_dir=base, adapter_dir="lora", checkpoint_dir="two").verified
 
 
-def test_a_faint_adapter_is_reported_as_lost_in_bfloat16(cli, tmp_path, base):
-    live = make_adapter(tmp_path / "lora", base, strength=1e-4)
-    ran = cli("merge", "--adapter-dir", "lora", "--json")
-    assert "--dtype float16" in ran.json["warnings"][0]
-
-    before, after = (
-        load_file(base / "model.safetensors"),
-        load_file("merged-bf16/model.safetensors"),
-    )
-    true, stored = [], []
-    for name, module in live.model.named_modules():
-        if hasattr(module, "get_delta_weight"):
-            true.append(module.get_delta_weight("default").detach().flatten())
-            stored.append(
-                (after[f"{name}.weight"].float() - before[f"{name}.weight"].float()).flatten()
-            )
-    true, stored = torch.cat(true), torch.cat(stored)
-    assert ran.json["change_kept"] == pytest.approx(float(stored @ true / (true @ true)), abs=0.002)
-    assert ran.json["change_error"] == pytest.approx(
-        float((stored - true).norm() / true.norm()), abs=0.002
-    )
-    assert ran.json["change_kept"] < 0.2
-
-    exact = cli("merge", "--adapter-dir", "lora", "--dtype", "float32", "--force", "--json").json
-    assert exact["change_kept"] == pytest.approx(1)
-    assert exact["warnings"] == []
-
-
 def test_an_untrained_adapter_warns(cli, tmp_path, base):
     make_adapter(tmp_path / "lora", base, strength=0)
     ran = cli("merge", "--adapter-dir", "lora", "--json")

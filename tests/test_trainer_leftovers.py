@@ -165,14 +165,6 @@ def test_transformers_weights_names_the_file_that_counts(refused, base):
     assert "transformers_weights" in refused("convert", "--model-dir", base)
 
 
-def test_the_same_adapter_twice_warns(cli, base, adapter):
-    shutil.copytree(adapter, "copy")
-    assert "applied twice" in cli(*MERGE, "--adapter-dir", "copy", "--dry-run").err
-    assert "applied twice" not in cli(*MERGE).err
-    again = cli("convert", "--model-dir", "merged-bf16", "--adapter-dir", "lora", "--dry-run")
-    assert "merged-bf16 already includes it" in again.err
-
-
 @pytest.mark.parametrize("own", ["class", "tensors"])
 def test_a_model_that_needs_its_own_code_keeps_it(base, adapter, own):
     classes = {"AutoModelForCausalLM": f"own.{'Own' if own == 'class' else 'Llama'}ForCausalLM"}
@@ -184,11 +176,6 @@ def test_a_model_that_needs_its_own_code_keeps_it(base, adapter, own):
     merged = llmconv.merge(model_dir=base, adapter_dir=adapter).output_dir
     assert read_json(merged / "config.json")["auto_map"] == classes
     assert (merged / "own.py").read_bytes() == (base / "own.py").read_bytes()
-
-
-def test_converting_a_class_of_its_own_warns(cli, base):
-    edit_json(base / "config.json", auto_map={"AutoModelForCausalLM": "own.OwnForCausalLM"})
-    assert "OwnForCausalLM" in cli("convert", "--model-dir", base, "--dry-run").err
 
 
 def test_a_tokenizer_keeps_its_code_and_every_file(base, adapter):

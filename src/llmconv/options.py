@@ -149,8 +149,18 @@ class QuantizationOptions(Options):
 class MergeOptions(FineTuneOptions):
     command_name = "merge"
 
-    output_dir: Path = _output_dir("merged-bf16")
-    dtype: str = option("bfloat16", one_of(*DTYPES, aliases=_SHORT_DTYPES), "The weights' dtype.")
+    output_dir: Path = option(
+        None,  # it follows from the base, so MergeJob fills it in
+        FOLDER,
+        "The folder to write. By default merged-bf16, merged-fp16 for a base that stays in "
+        "float16, or merged-SCHEME with --quantize.",
+        COMMAND,
+    )
+    dtype: str = option(
+        "auto",
+        one_of("auto", *DTYPES, aliases=_SHORT_DTYPES),
+        "The weights' dtype. auto is bfloat16, unless that cannot hold a float16 base's values.",
+    )
     # A recipe converts its merged folder, which must therefore stay in floats.
     quantize: str | None = option(
         None, one_of("fp8"), "Write FP8 weights, for TensorRT-LLM 1.3 and later.", COMMAND

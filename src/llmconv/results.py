@@ -70,6 +70,9 @@ class ConvertResult:
     quantize: str | None = None
     group_size: int | None = None
     kv_cache_dtype: str | None = None
+    # As in MergeResult. With fp8 and int4, these are of the quantized matrices.
+    change_kept: float | None = None
+    change_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

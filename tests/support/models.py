@@ -100,6 +100,21 @@ def make_adapter(folder, base, config=None, vocab_size=None, strength=0.1, seed=
     return live
 
 
+def make_faint_adapter(folder, base, ratio, config=None, seed=1):
+    """Saves a LoRA that changes each matrix by `ratio` of its norm. Returns the float32 merge."""
+    model = load(base)
+    torch.manual_seed(seed)
+    live = peft.get_peft_model(model, config or lora(r=8, target_modules="all-linear")).eval()
+    with torch.no_grad():
+        for module in live.modules():
+            if hasattr(module, "get_delta_weight"):
+                weight = module.get_param() if hasattr(module, "get_param") else module.weight
+                up = module.lora_B["default"].weight.normal_()
+                up *= ratio * weight.norm() / module.get_delta_weight("default").norm()
+    live.save_pretrained(folder)
+    return live.merge_and_unload()
+
+
 def lora(**settings):
     return peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
 

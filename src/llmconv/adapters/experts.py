@@ -2,7 +2,8 @@
 
 Trained on transformers 4, an adapter has a LoRA pair for each such matrix. Trained on 5, it has one
 pair for a whole stack: A is [experts * rank, in] with each expert's rows together, and B is
-[out, rank * experts] with the experts' columns interleaved.
+[out, rank * experts] with the experts' columns interleaved. Unsloth calls that layout of B
+rank_major. Until September 2026 it kept each expert's columns together, as grouped_by_expert.
 """
 
 import re
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.keys import ModuleKeys
 from llmconv.adapters.terms import Edit, Stored, Term, whole_factor
+from llmconv.adapters.vetting import check_alpha_order
 from llmconv.errors import InputError
 from llmconv.hf.experts import STACKS, usual_name
 from llmconv.hf.names import unwrapped
@@ -63,11 +65,16 @@ class _ShareOfLowRank(Edit):
     experts: int
     first_row: int
     transposed: bool
+    is_grouped: bool
 
     def block(self, rows: range) -> Array:
         rank = self.down.info.rows // self.experts
-        down = whole_factor(self.down, "right")[self.expert * rank : (self.expert + 1) * rank]
-        up = whole_factor(self.up, "left")[:, self.expert :: self.experts]
+        together = slice(self.expert * rank, (self.expert + 1) * rank)
+        columns = together if self.is_grouped else slice(self.expert, None, self.experts)
+        down, up = (
+            whole_factor(self.down, "right")[together],
+            whole_factor(self.up, "left")[:, columns],
+        )
         left, right = (down.T, up.T.copy()) if self.transposed else (up, down)
         own = slice(self.first_row + rows.start, self.first_row + rows.stop)
         delta: Array = left[own].copy() @ right
@@ -124,12 +131,23 @@ def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
     for tensor, shape in ((up, (sides[0], columns)), (down, (columns, sides[1]))):
         if tensor.info.shape != shape:
             raise misfit(edit.adapter, tensor, shape)
+    check_alpha_order(edit.adapter, edit.settings, [parameter])
     scale = edit.settings.scale([parameter])
+    # At rank 1 the two layouts are the same.
+    is_grouped = columns > experts and _layout_of_b(edit, stack) == "grouped_by_expert"
     for expert in range(experts):
         for index, matrix in enumerate(STACKS[stack]):
             name = f"{module}.{expert}.{matrix}.weight"
             terms[name] = _ShareOfLowRank(
-                terms[name], up, down, scale, expert, experts, index * height, transposed
+                terms[name],
+                up,
+                down,
+                scale,
+                expert,
+                experts,
+                index * height,
+                transposed,
+                is_grouped,
             )
 
 
@@ -145,6 +163,23 @@ def _targeted_parameter(edit: ModuleEdit) -> str:
     if depth >= len(targeted):
         raise _unclear(edit, "its target_parameters do not name the stack that this pair is for")
     return targeted[-1 - depth]
+
+
+def _layout_of_b(edit: ModuleEdit, stack: str) -> str:
+    adapter = edit.adapter
+    stated = adapter.lora_b_layout(stack)
+    if stated in ("rank_major", "grouped_by_expert"):
+        return stated
+    marks = [*adapter.config, str(adapter.config.get("auto_mapping"))]
+    if stated is None and not any("unsloth" in mark for mark in marks):
+        return "rank_major"
+    raise InputError(
+        f"{adapter.config_label} does not say how the experts' columns of lora_B are ordered",
+        found=f"lora_B_layout is {stated or 'unset'}",
+        cause="Unsloth has used two orders of the same shape, and the wrong one mixes up experts",
+        fix='add "lora_B_layout": "grouped_by_expert" if it was trained with an Unsloth from '
+        'before 17 September 2026, and otherwise "lora_B_layout": "rank_major"',
+    )
 
 
 def _is_from_early_peft(edit: ModuleEdit) -> bool:

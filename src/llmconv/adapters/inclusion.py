@@ -1,19 +1,74 @@
-"""Tells whether a model's weights already include an adapter that was found in its folder."""
+"""Refuses an adapter that the base's weights already include, since it would be added twice."""
 
 import math
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from llmconv.adapters.overlay import apply_adapters
 from llmconv.adapters.terms import Edit, LowRank, Overlay
 from llmconv.errors import InputError
+from llmconv.events import Silent, listening
+from llmconv.files.folders import Folder
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
+from llmconv.store.fingerprints import sampled_digest
+from llmconv.store.manifest import InputSnapshot, read_manifest
+from llmconv.weights.source import Array
 
 _SURE = 4  # standard errors
+_FEWEST_MATRICES, _MOST_MATRICES = 4, 24
+_ORIGINAL = "pass the model that it was trained on as --model-dir"
+
+
+def refuse_repeats(base: Folder, adapters: Sequence[Adapter]) -> None:
+    """An adapter may be given twice, or be given for a folder that llmconv merged it into."""
+    held = merged_adapters(base)
+    if not held and len(adapters) < 2:
+        return  # nothing can repeat, so no file is read for a digest
+    given: dict[str, str] = {}
+    for adapter in adapters:
+        label, digest = adapter.folder.label, weights_digest(adapter)
+        if digest in held or InputSnapshot.of("adapter", adapter.folder).record().digest in held:
+            raise InputError(
+                f"{base.label} already includes the adapter {label}, so it would be applied twice",
+                found="its manifest says that this adapter was merged into it",
+                fix=f"leave out that --adapter-dir, or {_ORIGINAL}",
+            )
+        if digest in given:
+            raise InputError(
+                f"the adapter {label} would be applied twice",
+                found=f"{given[digest]} has the same weights",
+                fix="give it once",
+            )
+        given[digest] = label
+
+
+def merged_adapters(base: Folder) -> list[str]:
+    """The digests of the adapters that llmconv has merged into this folder, in any step."""
+    with listening(Silent()):
+        manifest = read_manifest(base)
+    if manifest is None:
+        return []
+    # Earlier releases recorded only a digest of each adapter's whole folder.
+    return manifest.adapters or [item.digest for item in manifest.inputs if item.role == "adapter"]
+
+
+def weights_digest(adapter: Adapter) -> str:
+    """The same for every copy of an adapter, whatever files lie beside its weights.
+
+    Until the weights of an adapter on the Hub are downloaded, its commit stands in.
+    """
+    path = adapter.folder.cached(adapter.weights.entry)
+    return sampled_digest(path) if path else str(adapter.folder.commit)
 
 
 def refuse_if_included(base: Model, adapter: Adapter, unless_sure: bool) -> None:
-    """`unless_sure` also refuses where the weights cannot tell, as with a light adapter."""
-    share, error = _share_in_weights(base, adapter)
+    """For an adapter that lies in the model's own folder.
+
+    `unless_sure` also refuses where the weights cannot tell, as with a faint adapter.
+    """
+    share, error = _share(list(_rows_of_matrices(base, adapter)))
     included = share > max(0.5, _SURE * error)
     absent = share < min(0.5, 1 - _SURE * error)
     if included or (unless_sure and not absent):
@@ -30,28 +85,56 @@ def refuse_if_included(base: Model, adapter: Adapter, unless_sure: bool) -> None
         )
 
 
-def _share_in_weights(base: Model, adapter: Adapter) -> tuple[float, float]:
-    """The least-squares s in `weights = s * change + rest`, and its standard error.
+def refuse_if_plainly_included(base: Model, adapter: Adapter) -> None:
+    """For any adapter, where another tool may have merged it.
 
-    It is near 1 after a merge. A bare base has little in common with the change, so there it is
-    near 0. Each row of the first block of each matrix counts as one observation.
+    A trained change can resemble the weights by itself, but not by just 100% in every matrix.
     """
+    matrices = list(islice(_rows_of_matrices(base, adapter), _MOST_MATRICES))
+    if len(matrices) < _FEWEST_MATRICES:
+        return
+    share, error = _share(matrices)
+    each = [_share([matrix]) for matrix in matrices]
+    agree = all(abs(own - 1) < _SURE * own_error for own, own_error in each)
+    is_sharp = statistics.median(own_error for _, own_error in each) < 0.5
+    if agree and is_sharp and abs(share - 1) < _SURE * error < 0.7 * share:
+        raise InputError(
+            f"the weights in {base.folder.label} already include the adapter in "
+            f"{adapter.folder.label}, so it would be applied twice",
+            found=f"they hold {share:.2f} ± {error:.2f} times its change",
+            fix=f"leave out that --adapter-dir, or {_ORIGINAL}",
+        )
+
+
+def _rows_of_matrices(base: Model, adapter: Adapter) -> Iterator[tuple[Array, Array]]:
+    """For each row of each changed matrix's first block: weights . change, and change . change."""
     import numpy as np
 
     overlay = apply_adapters(base, [adapter]).weights
     assert isinstance(overlay, Overlay)
-    products, squares = [], []
     for term in overlay.terms.values():
         while isinstance(term, Edit) and not isinstance(term, LowRank):
             term = term.inner
         if isinstance(term, LowRank):
             rows = next(term.info.blocks())
             weights = term.inner.block(rows)
-            change = term.block(rows) - weights
-            products.append((weights * change).sum(axis=1, dtype=np.float64))
-            squares.append((change * change).sum(axis=1, dtype=np.float64))
-    if not (total := float(sum(part.sum() for part in squares))):
+            if (change := term.block(rows) - weights).any():
+                yield (
+                    (weights * change).sum(axis=1, dtype=np.float64),
+                    (change * change).sum(axis=1, dtype=np.float64),
+                )
+
+
+def _share(matrices: Sequence[tuple[Array, Array]]) -> tuple[float, float]:
+    """The least-squares s in `weights = s * change + rest`, and its standard error.
+
+    It is near 1 after a merge. A bare base has little in common with the change, so there it is
+    near 0. Each row counts as one observation.
+    """
+    import numpy as np
+
+    if not (total := float(sum(squares.sum() for _, squares in matrices))):
         return 0, math.inf
-    product, square = np.concatenate(products), np.concatenate(squares)
-    share = float(product.sum()) / total
-    return share, float(np.linalg.norm(product - share * square)) / total
+    products, squares = map(np.concatenate, zip(*matrices, strict=True))
+    share = float(products.sum()) / total
+    return share, float(np.linalg.norm(products - share * squares)) / total

@@ -6,6 +6,11 @@ from collections.abc import Collection
 
 from llmconv.hf.model import HEAD_NAMES
 
+# A file does not say which class a matrix belongs to, so this goes by the module's name.
+LINEAR_WEIGHT = re.compile(
+    r".*\.(\w+_proj|proj|project_(in|out)|qkv|Wqkv|query_key_value|dense\w*|c_attn|c_fc|"
+    r"fc(\d|_in|_out)|linear_\w+|merger\.mlp\.\d)\.weight"
+)
 _CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 # transformers regroups a multimodal model as it loads it: language_model.model.layers on disk is

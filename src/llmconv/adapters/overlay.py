@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from llmconv.adapters import experts
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
+from llmconv.adapters.gaps import refuse_gaps
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.names import NameIndex, is_conv1d
 from llmconv.adapters.settings import Settings, read_settings
@@ -94,13 +95,16 @@ def _apply(
             if saved := edit.saved(role):
                 put(find(f"{module}.{role}", saved.name), saved)
 
-    unsaved = (name for name in before if name.endswith(".weight") and terms[name] is before[name])
-    if lost := next((n for n in unsaved if settings.saves_own_copy(n.rpartition(".")[0])), None):
-        raise InputError(
-            f"{adapter.folder.label} lacks {lost}, which its modules_to_save lists",
-            cause="the module was trained but not saved, so the merge would not be that model",
-            fix="save the adapter again with save_pretrained(), or use a trainer checkpoint",
-        )
+    held = {name for name in before if terms[name] is not before[name]}
+    held |= {
+        f"{module}.weight" for module, edit in edits.items() if edit.entry.keys.keys() != {"bias"}
+    }
+    adapted = {
+        ours: e.entry.module
+        for ours, e in edits.items()
+        if e.entry.keys.keys() - {"weight", "bias"}
+    }
+    refuse_gaps(base, adapter, settings, {n: t.info for n, t in before.items()}, held, adapted)
 
     tied = _still_tied(base, before)
     ends = [

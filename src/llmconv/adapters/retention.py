@@ -1,10 +1,7 @@
-"""Measures how much of an adapter's change survives rounding to the output dtype."""
+"""Measures how much of an adapter's change is left in an output, after its rounding."""
 
 import math
-import statistics
 from dataclasses import dataclass
-
-import numpy as np
 
 from llmconv.adapters.terms import Overlay, Stored
 from llmconv.events import warn
@@ -13,22 +10,33 @@ from llmconv.weights.floats import narrow, tuned_for_blocks, widen
 from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
 
 _SAMPLED_BLOCKS = 2
-_ENOUGH_KEPT = 0.8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Retention:
-    tensors_changed: int
-    kept: float | None  # <stored, true> / <true, true>, of the change after and before rounding
-    error: float | None  # |stored - true| / |true|
+    """Sums over the true change, which is unrounded, and the change that is stored."""
 
+    tensors_changed: int = 0
+    true_squared: float = 0
+    product: float = 0
+    error_squared: float = 0
 
-@dataclass(frozen=True)
-class _Sums:
-    changed: bool
-    true_squared: float
-    product: float
-    error_squared: float
+    def add(self, true: Array, stored: Array, weight: float) -> None:
+        """`weight` is the number of values that each of these stands for."""
+        true, error = true.ravel(), (stored - true).ravel()
+        self.true_squared += weight * float(true @ true)
+        self.product += weight * float(true @ stored.ravel())
+        self.error_squared += weight * float(error @ error)
+
+    @property
+    def kept(self) -> float | None:
+        """<stored, true> / <true, true>. None if the adapters change nothing."""
+        return self.product / self.true_squared if self.true_squared else None
+
+    @property
+    def error(self) -> float | None:
+        """|stored - true| / |true|."""
+        return math.sqrt(self.error_squared / self.true_squared) if self.true_squared else None
 
 
 def adapted_tensors(base: Model, merged: Model) -> list[str]:
@@ -44,47 +52,37 @@ def adapted_tensors(base: Model, merged: Model) -> list[str]:
     ]
 
 
-def measure_retention(base: Model, merged: Model, dtype: str) -> Retention:
+def measure_retention(base: Model, merged: Model, written: TensorSource) -> Retention:
+    """Estimate the sums from a few blocks of each tensor that the adapters apply to."""
+    retention, names = Retention(), adapted_tensors(base, merged)
     with tuned_for_blocks():
-        names = adapted_tensors(base, merged)
-        sums = [_measure(base.weights, merged.weights, name, dtype) for name in names]
-    changed = sum(item.changed for item in sums)
-    total = sum(item.true_squared for item in sums)
-    if not total:
-        if not changed and isinstance(merged.weights, Overlay):
-            warn("the adapter's change is all zero, so this is the base model; was it trained?")
-        return Retention(changed, None, None)
-    kept = sum(item.product for item in sums) / total
-    # One retrained embedding can outweigh all the LoRA matrices, so look at the median too.
-    typical = statistics.median(s.product / s.true_squared for s in sums if s.true_squared)
-    if min(kept, typical) < _ENOUGH_KEPT:
-        better = "--dtype float16 or --dtype float32" if dtype == "BF16" else "--dtype float32"
-        warn(
-            f"only {min(kept, typical):.0%} of the adapter's change survives rounding to "
-            f"{FLOAT_NAMES[dtype]}" + (f"; {better} keeps more" if dtype != "F32" else "")
-        )
-    return Retention(changed, kept, math.sqrt(sum(item.error_squared for item in sums) / total))
+        for name in names:
+            retention.tensors_changed += _add(
+                retention, base.weights, merged.weights, written, name
+            )
+    if names and not retention.tensors_changed:
+        warn("the adapter's change is all zero, so this is the base model; was it trained?")
+    return retention
 
 
-def _measure(base: TensorSource, merged: TensorSource, name: str, dtype: str) -> _Sums:
-    """Estimate the sums from a few blocks. Others are read only if those show no change."""
-
-    def rounded(values: Array) -> Array:
-        return widen(narrow(values, dtype, name), dtype)
-
-    old, new = base.tensors[name], merged.tensors[name]
+def _add(
+    retention: Retention, base: TensorSource, merged: TensorSource, written: TensorSource, name: str
+) -> bool:
+    """Returns whether the tensor changed. More blocks are read while the sample shows no change."""
+    old, new, dtype = base.tensors[name], merged.tensors[name], written.tensors[name].dtype
     blocks = list(new.blocks())
     stride = -(-len(blocks) // _SAMPLED_BLOCKS)
     sampled = blocks[::stride]
-    changed, totals = old.shape != new.shape, np.zeros(3)
+    changed = old.shape != new.shape
     for index, block in enumerate(sampled + [b for i, b in enumerate(blocks) if i % stride]):
         if changed and index >= len(sampled):
             break
         if rows := range(block.start, min(block.stop, old.rows)):
-            before, after = base.read_float32(name, rows), merged.read_float32(name, rows)
-            true, stored = (after - before).ravel(), (rounded(after) - rounded(before)).ravel()
-            changed = changed or bool(stored.any())
+            before = base.read_float32(name, rows)
+            true = merged.read_float32(name, rows) - before
+            if dtype in FLOAT_NAMES and dtype != old.dtype:  # the base's own rounding is no change
+                before = widen(narrow(before, dtype, name), dtype)
             weight = len(blocks) / len(sampled) if index < len(sampled) else 1
-            error = stored - true
-            totals += weight * np.array([true @ true, true @ stored, error @ error])
-    return _Sums(changed, *map(float, totals))
+            retention.add(true, written.read_float32(name, rows) - before, weight)
+            changed = changed or bool(true.any())
+    return changed

@@ -10,7 +10,6 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from llmconv.adapters.patterns import Patterns
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.files.documents import Document, Json, parse_as
 from llmconv.hf.names import unwrapped
 
@@ -27,6 +26,8 @@ _NEVER_MERGEABLE = {
     ),
     "its change depends on the input or the task": ("XLORA", "POLY", "LILY", "SHADOW"),
 }  # fmt: skip
+# The types that merge, each with the keys that set its scale. The tensors show the rank.
+_SCALE_KEYS = {"LORA": ("lora_alpha",), "ADALORA": ("lora_alpha", "init_r"), "IA3": ()}
 _PLAIN_INITS = ("true", "false", "gaussian", "orthogonal", "mica", "nora", "eva")
 _INIT_NAMES = {"pissa": "PiSSA", "olora": "OLoRA", "loftq": "LoftQ", "corda": "CorDA"}
 _REFUSED_OPTIONS = {
@@ -47,10 +48,9 @@ _REFUSED_OPTIONS = {
         "export the adapter in the Hugging Face layout",
     ),
 }
-# These steer training, or choose the modules, which the saved keys already show.
+# These only steer training.
 _NO_EFFECT = frozenset(
-    """task_type auto_mapping base_model_name_or_path revision inference_mode exclude_modules
-    target_modules layers_to_transform layers_pattern lora_dropout bias
+    """task_type auto_mapping base_model_name_or_path revision inference_mode lora_dropout
     fan_in_fan_out megatron_core loftq_config eva_config corda_config astra_config lora_ga_config
     velora_config monteclora_config use_qalora qalora_group_size runtime_config merge_weights
     modules_to_tie target_modules_to_tie feedforward_modules init_ia3_weights target_r tinit
@@ -77,6 +77,13 @@ class Settings(Document):
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
     target_parameters: list[str] | None = None
+    # A string is a regular expression, and a list has the endings of modules' names.
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
+    bias: str = "none"
+    lora_B_layout: str | None = None  # Unsloth's: see experts.py
 
     @cached_property
     def ranks(self) -> Patterns:
@@ -112,6 +119,9 @@ class Settings(Document):
     def saves_own_copy(self, module: str) -> bool:
         return any(f".{module}".endswith(f".{name}") for name in self.modules_to_save or ())
 
+    def is_in_a_saved_module(self, name: str) -> bool:
+        return any(f".{module}." in f".{name}." for module in self.modules_to_save or ())
+
     def token_rows(self, module: str) -> list[int] | None:
         indices = self.trainable_token_indices
         if not isinstance(indices, dict):
@@ -139,9 +149,11 @@ def read_settings(config: Json, where: str) -> Settings:
             )
     try:
         _ = settings.ranks, settings.alphas
+        for chosen in (settings.target_modules, settings.exclude_modules):
+            re.compile(chosen if isinstance(chosen, str) else "")
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(
-            f"{where} has a rank or alpha pattern that is not a regular expression",
+            f"{where} has a pattern that is not a regular expression",
             found=f"{getattr(error, 'pattern', '')}: {error}",
             fix="correct it",
         ) from error
@@ -151,15 +163,18 @@ def read_settings(config: Json, where: str) -> Settings:
             cause="some exporters, such as verl's model merger, write 0 as they do not know it",
             fix="set lora_alpha to the value that training used",
         )
-    if settings.peft_type == "LORA" and "lora_alpha" not in stated:
-        warn(
-            f"{where} has no lora_alpha, so PEFT's default of 8 is used; check it against training"
-        )
+    for key in _SCALE_KEYS[settings.peft_type]:
+        if key not in stated:
+            raise InputError(
+                f"{where} has no {key}, so the adapter's strength is unknown",
+                cause="PEFT always saves it; other exporters may leave it out",
+                fix=f"set {key} to the value that training used",
+            )
     return settings
 
 
 def _check_type(peft_type: str, where: str) -> None:
-    if peft_type in ("LORA", "IA3", "ADALORA"):
+    if peft_type in _SCALE_KEYS:
         return
     for cause, types in _NEVER_MERGEABLE.items():
         if peft_type in types:

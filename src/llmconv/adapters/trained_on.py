@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from functools import lru_cache
 
-from llmconv.adapters.names import is_conv1d
+from llmconv.adapters.names import LINEAR_WEIGHT, is_conv1d
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
 from llmconv.weights.source import Array, TensorInfo, TensorSource
@@ -15,10 +15,6 @@ from llmconv.weights.source import Array, TensorInfo, TensorSource
 _NOT_QUANTIZED = re.compile(
     r"(.*\.)?(wte|wpe|embed_(in|out|tokens|positions)|\w*embeddings?|lm_head|score|classifier)"
     r"\.weight|.*\.mm_input_projection_weight|.*\.[qk]_norm\.weight"
-)
-_LINEAR = re.compile(
-    r".*\.(\w+_proj|proj|project_(in|out)|qkv|Wqkv|query_key_value|dense\w*|c_attn|c_fc|fc(\d|_in|_out)|"
-    r"linear_\w+|merger\.mlp\.\d)\.weight"
 )
 
 
@@ -30,7 +26,7 @@ def as_trained(base: Model, trained_on: str) -> Model:
             raise _unknown(base, name)
         if len(info.shape) != 2 or _NOT_QUANTIZED.fullmatch(name):
             continue
-        if not _LINEAR.fullmatch(name):
+        if not LINEAR_WEIGHT.fullmatch(name):
             raise _unknown(base, name)
         transposed[name] = is_conv1d(name.removesuffix(".weight"), base.model_type)
     return replace(base, weights=_Rounded(base.weights, transposed, trained_on == "nf4-double"))

@@ -1,15 +1,11 @@
 """Signs that an adapter was saved wrongly, or that its training failed."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import Settings
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.hf.adapter import Adapter
-from llmconv.hf.model import Model
-from llmconv.hf.names import layer_of
-from llmconv.text import listing
 from llmconv.weights.source import FLOAT_NAMES
 
 
@@ -30,19 +26,23 @@ def check_headers(adapter: Adapter, settings: Settings) -> None:
                 fix="keep the modules in modules_to_save unquantized, and save again",
             )
     _check_gathered(adapter)
-    _warn_of_lost_order(adapter, settings)
+    for entry in sort_keys(adapter)[0]:
+        if entry.keys.keys() & {"up", "embedding_up"}:
+            check_alpha_order(adapter, settings, entry.spellings)
 
 
-def _warn_of_lost_order(adapter: Adapter, settings: Settings) -> None:
-    """The first matching pattern wins, but PEFT 0.18 and earlier sort them as they save."""
+def check_alpha_order(adapter: Adapter, settings: Settings, spellings: Sequence[str]) -> None:
+    """The first pattern that matches a module wins, but older PEFT sorts them as it saves."""
     patterns = list(settings.alpha_pattern or ())
-    if settings.peft_type != "LORA" or len(patterns) < 2 or patterns != sorted(patterns):
+    if settings.peft_type != "LORA" or adapter.peft_release >= (0, 22) or len(patterns) < 2:
         return
-    rivals = (m.module for m in sort_keys(adapter)[0] if settings.has_rival_alphas(m.spellings))
-    if module := next(rivals, None):
-        warn(
-            f"several alpha patterns in {adapter.config_label} match {module}, and the first is "
-            "used; PEFT may have sorted them, so check that training had them in this order"
+    if settings.has_rival_alphas(spellings) and patterns == sorted(patterns):
+        raise InputError(
+            f"{adapter.config_label} does not say which alpha {spellings[0]} was trained with",
+            found="several of the patterns in alpha_pattern match it",
+            cause="the first one counts, but PEFT before 0.22 may have sorted them as it saved",
+            fix="put them in the order that training had; if this is that order, "
+            "set peft_version to 0.22.0, or remove the pattern that never applied",
         )
 
 
@@ -76,41 +76,3 @@ def check_values(adapter: Adapter) -> None:
                     cause="the training run diverged, often from float16 overflow",
                     fix="use an earlier checkpoint, or train again in bfloat16",
                 )
-
-
-def warn_of_gaps(base: Model, adapter: Adapter) -> None:
-    """Warn of tensors that the config calls for and the file lacks; PEFT would not notice."""
-    config, label = adapter.config, adapter.folder.label
-    ours, theirs = base.weights.tensors, adapter.weights.tensors
-    if (
-        config.get("bias") == "lora_only"
-        and _has_linear_bias(ours)
-        and not _has_linear_bias(theirs)
-    ):
-        warn(f"{label} has bias=lora_only but holds no biases; PEFT 0.18 does not save them")
-
-    targets = config.get("target_modules")
-    covers_every_layer = (
-        isinstance(targets, list)
-        and all(layer_of(f"{name}.") is None for name in targets)
-        and config.get("layers_to_transform") is None
-        and not config.get("exclude_modules")
-    )
-    adapted = _layers(theirs)
-    endings = tuple(f".{name}.weight" for name in targets) if isinstance(targets, list) else ()
-    targeted = _layers(name for name in ours if name.endswith(endings))
-    if covers_every_layer and adapted and (skipped := sorted(targeted - adapted)):
-        warn(
-            f"{label} has no tensors for layer {listing(skipped, 4)}, though its config covers "
-            "every layer; check that it was trained on this model"
-        )
-
-
-def _has_linear_bias(names: Iterable[str]) -> bool:
-    return any(
-        name.endswith(".bias") and "norm" not in name and "ln_" not in name for name in names
-    )
-
-
-def _layers(names: Iterable[str]) -> set[int]:
-    return {layer for layer in map(layer_of, names) if layer is not None}

@@ -31,12 +31,16 @@ def merge(result: results.MergeResult) -> None:
     verb = "would change" if result.dry_run else "changed"
     if result.tensors_changed or not result.quantize:
         console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
+    _adapter_left(result)
+    console.next_command(result.next_command)
+
+
+def _adapter_left(result: results.MergeResult | results.ConvertResult) -> None:
     if result.change_kept is not None:
         console.write(
             f"  {result.change_kept:.0%} of the adapter's change survives rounding "
             f"(relative error {result.change_error:.0%})"
         )
-    console.next_command(result.next_command)
 
 
 def convert(result: results.ConvertResult) -> None:
@@ -48,6 +52,7 @@ def convert(result: results.ConvertResult) -> None:
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     heads = HeadLayout(result.query_heads, result.kv_heads, result.head_size)
     console.write(f"  {heads}; TP {result.tp_size}, PP {result.pp_size}")
+    _adapter_left(result)
     if result.dry_run or len(result.ranks) > 1:
         rows: list[tuple[object, ...]] = []
         for rank in result.ranks:

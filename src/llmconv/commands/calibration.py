@@ -1,7 +1,6 @@
 """The calibration that `convert`, `merge` and `compare` share."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -11,8 +10,8 @@ from llmconv.convert.schemes import Scheme, quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.events import task
 from llmconv.files.documents import Json
+from llmconv.hf.model import Model
 from llmconv.hf.prompt_file import digest_of, read_prompts
-from llmconv.weights.source import FLOAT_CODES, Cast
 
 if TYPE_CHECKING:
     from llmconv.weights.statistics import LayerStatistics
@@ -53,15 +52,10 @@ class Calibration:
                 self._samples = built_in_samples(tokenizer, *sizes)
         require_device(self._device)
 
-    def measure(
-        self, fine_tune: FineTune, spec: ModelSpec, scheme: Scheme, dtype: str
-    ) -> Iterator["LayerStatistics"]:
-        """The model is the merged one, with its weights rounded as the output has them."""
+    def measure(self, model: Model, spec: ModelSpec, scheme: Scheme) -> Iterator["LayerStatistics"]:
         from llmconv.calibrate.layers import Wanted, measure_layers
 
         assert self._samples is not None
-        merged = fine_tune.merged
-        model = replace(merged, weights=Cast(merged.weights, FLOAT_CODES[dtype]))
         modules = [rule.module_names(spec.sizes)[0] for rule in quantized_linears(spec).values()]
         wanted = Wanted(modules, scheme.weights == "int4", scheme.kv_cache is not None)
         return measure_layers(model, self._samples.ids, wanted, self._device)

@@ -19,7 +19,6 @@ from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits
-from llmconv.weights.source import FLOAT_CODES, Cast
 
 if TYPE_CHECKING:
     from llmconv.weights.statistics import LayerStatistics
@@ -86,8 +85,10 @@ class CompareJob(Job[CompareResult]):
         from llmconv.validate.judge.cost import cost_of
         from llmconv.validate.subjects.checkpoint import simulate_once
 
-        source = plan.source(Cast(self._fine_tune.merged.weights, FLOAT_CODES[plan.dtype]))
-        rank = PlannedRank(plan, source, encode_layers(plan, source, self._layers(plan)))
+        fine_tune = self._fine_tune
+        source = plan.source(fine_tune.rounded(plan.dtype))
+        unrounded = fine_tune.to_quantize(plan.dtype).weights
+        rank = PlannedRank(plan, source, encode_layers(plan, unrounded, self._layers(plan)))
         config = CheckpointConfig.model_validate(plan.config)
         checkpoint = Checkpoint(self._fine_tune.base_folder, config, graph_of(config), [rank], None)
         trace = simulate_once(checkpoint, golden, f"measuring {plan.scheme}")
@@ -98,7 +99,8 @@ class CompareJob(Job[CompareResult]):
             yield from self._statistics
             return
         scheme = replace(plan.scheme, kv_cache="fp8")
-        for layer in self._calibration.measure(self._fine_tune, plan.spec, scheme, plan.dtype):
+        model = self._fine_tune.to_quantize(plan.dtype)
+        for layer in self._calibration.measure(model, plan.spec, scheme):
             self._statistics.append(layer)  # it is small once the encoder has taken its products
             yield layer
 

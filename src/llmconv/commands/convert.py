@@ -1,23 +1,22 @@
 """llmconv convert."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 
 from llmconv.commands.calibration import Calibration, with_progress
-from llmconv.commands.fine_tune import FineTune, warn_of_own_class
+from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import PlannedJob
 from llmconv.convert.announce import announce
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import plan_checkpoint
-from llmconv.errors import InputError
-from llmconv.events import Silent, listening, warn
+from llmconv.events import Silent, listening
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.model import Model
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
 from llmconv.store.manifest import Provenance
-from llmconv.weights.source import FLOAT_CODES, Cast
 
 
 def convert_in_group(options: ConvertOptions) -> ConvertResult:
@@ -43,7 +42,6 @@ class ConvertJob(PlannedJob[ConvertResult]):
         self._family = model.model_type
         self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
-        warn_of_own_class(model)
         self._calibration = Calibration(options.calibration, options.device)
 
     @cached_property
@@ -64,30 +62,41 @@ class ConvertJob(PlannedJob[ConvertResult]):
         return self._result(ConvertOptions.command_line(**again))
 
     def run(self) -> ConvertResult:
-        from llmconv.convert.output import Extras, write_checkpoint  # a dry run needs no numpy
+        # A dry run needs no numpy.
+        from llmconv.adapters.retention import Retention, measure_retention
+        from llmconv.convert.output import Extras, write_checkpoint
 
         small_files = self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
-        weights = self._fine_tune.merged.weights
-        if self._fine_tune.adapters:  # start from what `merge` would write, to give the same bytes
-            weights = Cast(weights, FLOAT_CODES[self.plan.dtype])
-        extras, plan = Extras(small_files), self.plan
+        fine_tune, plan = self._fine_tune, self.plan
+        rounded = fine_tune.rounded(plan.dtype)
+        method = self._group.run_in_all(lambda: rounded.method)
+        # A fine-tune starts from what `merge` would write. The plan casts any other model itself.
+        is_tuned = fine_tune.adapters or method == "stochastic"
+        weights = rounded if is_tuned else fine_tune.merged.weights
+        extras, retention = Extras(small_files, method), Retention()
+        if not plan.scheme.stores_codes:
+            retention = self._group.run_in_all(
+                lambda: measure_retention(fine_tune.base, fine_tune.merged, rounded)
+            )
         if plan.scheme.is_calibrated:
             from llmconv.convert.encoders.layers import encode_layers
 
-            calibration = self._calibration
-            self._group.run_in_all(lambda: calibration.prepare(self._fine_tune, plan.spec))
-            statistics = calibration.measure(self._fine_tune, plan.spec, plan.scheme, plan.dtype)
-            encoded = encode_layers(
-                plan, plan.source(weights), with_progress(statistics, plan.spec)
+            calibration, model = self._calibration, fine_tune.to_quantize(plan.dtype)
+            self._group.run_in_all(lambda: calibration.prepare(fine_tune, plan.spec))
+            statistics = with_progress(
+                calibration.measure(model, plan.spec, plan.scheme), plan.spec
             )
-            extras = Extras(small_files, encoded, calibration.record)
+            change = (fine_tune.base.weights, retention) if fine_tune.adapters else None
+            encoded = encode_layers(plan, model.weights, statistics, change)
+            extras = replace(extras, encoded=encoded, calibration=calibration.record)
         threads = self.options.threads
         write_checkpoint(
             plan, weights, extras, self.destination, self.provenance, self._group, threads
         )
-        reference, output = self._fine_tune.as_reference(), self.options.output_dir
-        return self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
+        reference, output = fine_tune.as_reference(), self.options.output_dir
+        result = self._result(ValidateOptions.command_line(**reference, checkpoint_dir=output))
+        return replace(result, change_kept=retention.kept, change_error=retention.error)
 
     def _fetch_and_check(self) -> dict[str, bytes]:
         """Returns the files that go into the checkpoint beside its weights and config."""
@@ -96,17 +105,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         fine_tune = self._fine_tune
         self.destination.check()
         fine_tune.fetch()
-        try:
-            files = files_for_serving(fine_tune.merged, fine_tune.adapter_folders, self.plan.dtype)
-        except InputError as error:
-            if fine_tune.adapters:
-                raise
-            warn(f"{error.message}, so the checkpoint carries no tokenizer")
-            return {}
-        if fine_tune.adapters:
-            from llmconv.adapters.retention import measure_retention
-
-            measure_retention(fine_tune.base, fine_tune.merged, FLOAT_CODES[self.plan.dtype])
+        files = files_for_serving(fine_tune.merged, fine_tune.adapter_folders, self.plan.dtype)
         return {f"{TOKENIZER_FOLDER}/{name}": data for name, data in files.items()}
 
     def _result(self, next_command: str) -> ConvertResult:

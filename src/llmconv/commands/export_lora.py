@@ -11,7 +11,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
-from llmconv.adapters.vetting import check_values, warn_of_gaps
+from llmconv.adapters.vetting import check_values
 from llmconv.commands.fine_tune import adapter_folders
 from llmconv.commands.job import FolderJob
 from llmconv.commands.lora_target import Target
@@ -118,7 +118,6 @@ class ExportJob(FolderJob[ExportedAdapter]):
             if not self.plan.modules:
                 raise unservable(self.adapter, "it adds no low-rank term to any layer")
             target.check_tokenizer(self.adapter, model)
-        warn_of_gaps(model, self.adapter)
         self.nbytes, self._is_checked = self.plan.file.nbytes, False
 
     @cached_property

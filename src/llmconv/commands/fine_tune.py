@@ -2,27 +2,34 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llmconv.adapters import overlay
 from llmconv.adapters.classifier import with_classifier_head
-from llmconv.adapters.inclusion import refuse_if_included
+from llmconv.adapters.inclusion import (
+    refuse_if_included,
+    refuse_if_plainly_included,
+    refuse_repeats,
+)
 from llmconv.adapters.trained_on import as_trained
-from llmconv.adapters.vetting import check_values, warn_of_gaps
+from llmconv.adapters.vetting import check_values
 from llmconv.commands.trained_config import check_trained_config
 from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
-from llmconv.events import Silent, listening, warn
+from llmconv.events import Silent, listening
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
-from llmconv.hf.model import Model, named_model, own_class, tie_stored_copy
+from llmconv.hf.model import Model, named_model, tie_stored_copy
 from llmconv.hf.readings import warn_of_other_readings
-from llmconv.hf.side_files import check_beside_adapter
+from llmconv.hf.rounding import Rounded
+from llmconv.hf.side_files import check_beside_adapter, refuse_differing_copies
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import FineTuneOptions
 from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.text import counted
+from llmconv.weights.source import FLOAT_CODES
 
 
 class FineTune:
@@ -35,6 +42,7 @@ class FineTune:
 
     def __init__(self, options: FineTuneOptions) -> None:
         self._options, self._fetched = options, False
+        self._rounded: dict[str, Rounded] = {}
         self.trained_on = options.trained_on
         self.adapter_folders = adapter_folders(options.adapter_dir, options.adapter_revision)
         if options.model_dir is not None:
@@ -54,33 +62,45 @@ class FineTune:
             if not _same_place(adapter.folder, self.base_folder):
                 check_trained_config(self.stored, adapter.folder)
                 check_beside_adapter(adapter, self.stored.files)
-        _warn_of_repeats(self.snapshots)
         self.named = self.base = self.merged = named_model(
             self.stored, naming_of(self.stored.config)
         )
         if self.named.naming:
             warn_of_other_readings(self.stored)
         if self.adapters:
+            refuse_repeats(self.base_folder, self.adapters)
             self._overlay(tie_stored_copy(self.named, compare=False))
-            for adapter in self.adapters:
-                warn_of_gaps(self.base, adapter)
 
     def fetch(self) -> None:
         """Download the weights, and make the checks that need their values."""
         if self._fetched:
             return
-        self.stored.files.fetch()
+        self.stored.fetch()
         if self.adapters:
             for adapter in self.adapters:
                 adapter.weights.fetch()
                 check_values(adapter)
-                beside = _same_place(adapter.folder, self.base_folder)
-                if beside or _lies_inside(adapter.folder, self.base_folder):
-                    base = with_classifier_head(self.named, [adapter])
-                    refuse_if_included(base, adapter, unless_sure=beside)
+                refuse_differing_copies(adapter.folder, adapter.weights)
+            refuse_repeats(self.base_folder, self.adapters)  # now also those from the Hub
+            self._refuse_included_adapters()
             if self.base.head_is_embedding and not tie_stored_copy(self.named).head_is_embedding:
                 self._overlay(self.named)  # the config says "tied", but the stored head differs
         self._fetched = True
+
+    def rounded(self, dtype: str) -> Rounded:
+        """The merged tensors, as an output in this dtype holds them."""
+        if dtype not in self._rounded:
+            self._rounded[dtype] = Rounded(self.merged, self.base, FLOAT_CODES[dtype])
+        return self._rounded[dtype]
+
+    def to_quantize(self, dtype: str) -> Model:
+        """The model to calibrate and quantize, for an output whose floats have this dtype.
+
+        A fine-tune's change is not rounded first. A plain model is cast, as NVIDIA's tools do.
+        """
+        if self.adapters or self.rounded(dtype).method == "stochastic":
+            return self.merged
+        return replace(self.merged, weights=self.rounded(dtype))
 
     def as_options(self) -> dict[str, Any]:
         """The options that name the same model in another command."""
@@ -103,14 +123,16 @@ class FineTune:
         if self.trained_on:
             base = as_trained(base, self.trained_on)
         self.base, self.merged = base, overlay.apply_adapters(base, self.adapters)
+        self._rounded.clear()
 
-
-def warn_of_own_class(model: Model) -> None:
-    if name := own_class(model.config, model.naming):
-        warn(
-            f"{model.config_label} names its own class {name}, whose code is never run; "
-            f"it is taken for transformers' {model.model_type} model, which may differ"
-        )
+    def _refuse_included_adapters(self) -> None:
+        for index, adapter in enumerate(self.adapters):
+            beside = _same_place(adapter.folder, self.base_folder)
+            if beside or _lies_inside(adapter.folder, self.base_folder):
+                base = with_classifier_head(self.named, [adapter])
+                refuse_if_included(base, adapter, unless_sure=beside)
+            elif index == 0:  # a later one need not even fit the bare base
+                refuse_if_plainly_included(with_classifier_head(self.named, [adapter]), adapter)
 
 
 def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
@@ -136,22 +158,6 @@ def _same_place(first: Folder, second: Folder) -> bool:
 
 def _lies_inside(inner: Folder, outer: Folder) -> bool:
     return bool(inner.root and outer.root and outer.root.resolve() in inner.root.resolve().parents)
-
-
-def _warn_of_repeats(snapshots: Sequence[InputSnapshot]) -> None:
-    """An adapter may be given twice, or be merged into a folder that was made with it."""
-    base, *adapters = snapshots
-    with listening(Silent()):
-        manifest = read_manifest(base.folder) if adapters and base.folder.root else None
-    earlier = manifest.inputs if manifest else []
-    seen = {item.digest: f"{base.folder.label} already includes it" for item in earlier}
-    if not seen and len(adapters) < 2:
-        return  # nothing can repeat, so no file is read for a digest
-    for adapter in adapters:
-        digest = adapter.record().digest
-        if digest in seen:
-            warn(f"the adapter {adapter.folder.label} is applied twice: {seen[digest]}")
-        seen[digest] = f"the same adapter was given before, as {adapter.folder.label}"
 
 
 def adapter_folders(locations: Sequence[str | Path], given: tuple[str, ...]) -> list[Folder]:

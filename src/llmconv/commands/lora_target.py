@@ -1,6 +1,5 @@
 """The checkpoint that adapters are exported for, and whether it is the model that they know."""
 
-import re
 from functools import cached_property
 from pathlib import Path
 
@@ -10,14 +9,14 @@ from llmconv.convert.families import describe, model_type_of, naming_of
 from llmconv.convert.lora.terms import SHARED_ENDS, AdapterTerms, model_of_shapes, unservable
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError, LlmconvError
-from llmconv.events import Silent, listening, warn
+from llmconv.events import Silent, listening
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.adapter import Adapter, base_folder
 from llmconv.hf.model import Model, named_model
 from llmconv.hf.names import layer_of
 from llmconv.hf.side_files import check_beside_adapter
-from llmconv.hf.stored import BNB_REPOSITORY, StoredModel, open_stored_model
+from llmconv.hf.stored import StoredModel, float_original, open_stored_model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
 from llmconv.merge.tokens import configs_with_tokens
 from llmconv.options import ExportLoraOptions
@@ -81,7 +80,7 @@ class Target:
         if manifest and len(made_from) > 1 and made_from[0] == digest:
             raise self._other_base(adapter, f"{manifest.inputs[1].location} is merged into it")
         if made_from != [digest]:
-            base.files.fetch()
+            base.fetch()
             model = named_model(base, naming_of(base.config))
             if name := first_difference(self.checkpoint, model):
                 raise self._other_base(adapter, f"{name} is not that of {base.folder.label}")
@@ -124,7 +123,9 @@ class Target:
         )
 
     def _base_of(self, adapter: Adapter) -> StoredModel | None:
-        """The model that the adapter was trained on. None if only its name can be compared."""
+        """The model that the adapter was trained on. None if that is gone, but has the name of
+        the checkpoint's model.
+        """
         named = str(self.options.model_dir or adapter.config.get("base_model_name_or_path") or "")
         key = f"{adapter.folder.label}/{named}" if named.startswith(".") else named
         if key not in self._bases:
@@ -141,18 +142,15 @@ class Target:
                 return open_stored_model(folder, [adapter.folder.label], model_type_of)
         except LlmconvError as error:
             origin = self._planned.folder.label if self._planned else self.origin
-            if not (self._own_files or self._planned) or not origin:
+            has_config = self._own_files or self._planned
+            if not (has_config and origin and _is_same_name(named, origin, adapter.folder)):
                 raise InputError(
-                    f"the base of {adapter.folder.label} is needed, and cannot be opened",
-                    found=error.message,
-                    fix="name it with --model-dir",
+                    f"the base of {adapter.folder.label} cannot be opened, so it may be another "
+                    f"base than that of {self.options.checkpoint_dir}",
+                    found=f"its config names {named or 'none'}, and the checkpoint is of "
+                    f"{origin or 'an unknown model'}\n{error.message}",
+                    fix="pass the model that it was trained on as --model-dir",
                 ) from error
-            if named and _short_name(named) != _short_name(origin):
-                found = f"its config names {named}, and the checkpoint is of {origin}"
-                raise self._other_base(adapter, found) from error
-        warn(
-            f"the base of {adapter.folder.label} cannot be opened, so its weights were not compared"
-        )
         return None
 
     def _other_base(self, adapter: Adapter, found: str) -> InputError:
@@ -170,6 +168,14 @@ def _stop_ids(model: Model, folders: list[Folder], tokenizer: TokenizerFiles) ->
     return (generation or config).get("eos_token_id")
 
 
-def _short_name(model: str) -> str:
-    name = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
-    return (match[1] if (match := BNB_REPOSITORY.fullmatch(name)) else name).lower()
+def _is_same_name(named: str, origin: str, adapter: Folder) -> bool:
+    """Whether an adapter's config gives the whole of this Hub id or path.
+
+    A relative path was relative to where training ran: here, or beside the adapter.
+    """
+    if origin in (named, float_original(named)):
+        return True
+    starts = [Path(), *([adapter.root.absolute().parent] if adapter.root else [])]
+    return bool(named) and any(
+        (start / named).resolve() == Path(origin).resolve() for start in starts
+    )

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
+from llmconv.adapters.inclusion import merged_adapters, weights_digest
 from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
 from llmconv.commands.calibration import Calibration, with_progress
 from llmconv.commands.fine_tune import FineTune
@@ -16,6 +18,7 @@ from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
 from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model, own_class
+from llmconv.hf.rounding import Rounded
 from llmconv.merge.folder import plan_folder
 from llmconv.merge.fp8 import FP8Form, FP8Tensors
 from llmconv.option_types import Scope
@@ -23,7 +26,7 @@ from llmconv.options import ConvertOptions, InspectOptions, Layout, MergeOptions
 from llmconv.results import MergeResult
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
-from llmconv.weights.source import FLOAT_CODES, Cast, TensorSource
+from llmconv.weights.source import TensorSource, main_dtype
 
 
 class MergeJob(PlannedJob[MergeResult]):
@@ -32,9 +35,10 @@ class MergeJob(PlannedJob[MergeResult]):
     def __init__(self, options: MergeOptions, fine_tune: FineTune | None = None) -> None:
         if not options.adapter_dir and not options.quantize:
             raise InputError("no adapter was given", fix="pass --adapter-dir")
-        self.options, self._fine_tune = options, fine_tune or FineTune(options)
-        merged = _checked(self._fine_tune.merged)
-        self._plan = plan_folder(merged, self._fine_tune.adapter_folders, options.dtype)
+        self._fine_tune = fine_tune or FineTune(options)
+        self._given, self.options = options, _with_defaults(options, self._fine_tune)
+        model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
+        self._plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
         self._calibration = Calibration(options.calibration, options.device)
         if options.quantize:
             self._plan = self._plan.in_fp8(self._fp8_form)
@@ -47,6 +51,10 @@ class MergeJob(PlannedJob[MergeResult]):
             settings |= {"quantize": "fp8", "kv_cache_dtype": self.options.kv_cache_dtype}
             settings |= self._calibration.settings
         return Provenance("merged", self._fine_tune.snapshots, settings)
+
+    @property
+    def _rounded(self) -> Rounded:
+        return self._fine_tune.rounded(self.options.dtype)
 
     @cached_property
     def _spec(self) -> ModelSpec:
@@ -78,13 +86,12 @@ class MergeJob(PlannedJob[MergeResult]):
     @property
     def planned_model(self) -> Model:
         """The model that this job will write."""
-        merged = self._fine_tune.merged
-        return replace(merged, weights=Cast(merged.weights, FLOAT_CODES[self.options.dtype]))
+        return replace(self._fine_tune.merged, weights=self._rounded)
 
     def dry_run(self) -> MergeResult:
         adapted = adapted_tensors(self._fine_tune.base, self._fine_tune.merged)
-        again = self.options.values() | self._fine_tune.as_options() | {"dry_run": False}
-        return self._result(Retention(len(adapted), None, None), MergeOptions.command_line(**again))
+        again = self._given.values() | self._fine_tune.as_options() | {"dry_run": False}
+        return self._result(Retention(len(adapted)), MergeOptions.command_line(**again))
 
     def run(self) -> MergeResult:
         fine_tune, output = self._fine_tune, self.options.output_dir
@@ -92,15 +99,21 @@ class MergeJob(PlannedJob[MergeResult]):
         fine_tune.fetch()
         model = self.planned_model
         self._plan = self._plan.with_tying_settled(fine_tune.base, model)
-        dtype = FLOAT_CODES[self.options.dtype]
-        retention = measure_retention(fine_tune.base, fine_tune.merged, dtype)
         if self.options.quantize:
             self._calibration.prepare(fine_tune, self._spec)
+
         with staged(self.destination, self._plan.nbytes) as staging:
-            weights = self._in_fp8(model.weights) if self.options.quantize else model.weights
+            weights = self._in_fp8() if self.options.quantize else model.weights
+            retention = measure_retention(fine_tune.base, fine_tune.merged, weights)
             self._plan.write(staging, weights, self.options.threads)
-            calibration = self._calibration.record
-            staging.publish(self.provenance.manifest(staging.path, calibration=calibration))
+            held = merged_adapters(fine_tune.base_folder)
+            recorded = {
+                "calibration": self._calibration.record,
+                "rounding": self._rounded.method,
+                "adapters": [*held, *map(weights_digest, fine_tune.adapters)],
+            }
+            staging.publish(self.provenance.manifest(staging.path, None, **recorded))
+
         if not self.options.quantize and _can_be_converted(model):
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
         if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference either
@@ -108,10 +121,11 @@ class MergeJob(PlannedJob[MergeResult]):
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
-    def _in_fp8(self, floats: TensorSource) -> TensorSource:
+    def _in_fp8(self) -> TensorSource:
         scheme, dtype = Scheme("fp8", None, self.options.kv_cache_dtype), self.options.dtype
-        statistics = self._calibration.measure(self._fine_tune, self._spec, scheme, dtype)
-        return FP8Tensors(self._fp8_form, floats, with_progress(statistics, self._spec), dtype)
+        model = self._fine_tune.to_quantize(dtype)
+        statistics = with_progress(self._calibration.measure(model, self._spec, scheme), self._spec)
+        return FP8Tensors(self._fp8_form, self._rounded, model.weights, statistics, dtype)
 
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
         return MergeResult(
@@ -128,6 +142,29 @@ class MergeJob(PlannedJob[MergeResult]):
             next_command=next_command,
             quantize=self.options.quantize,
         )
+
+
+def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:
+    """Settle the dtype, and the folder that is named after it."""
+    dtype, suffix = options.dtype, "bf16"
+    if dtype == "auto":
+        dtype = "float16" if _stays_in_float16(fine_tune, options.dry_run) else "bfloat16"
+        suffix = "fp16" if dtype == "float16" else suffix
+    output = options.output_dir or Path(f"merged-{options.quantize or suffix}")
+    return replace(options, dtype=dtype, output_dir=output)
+
+
+def _stays_in_float16(fine_tune: FineTune, dry_run: bool) -> bool:
+    """Whether the base is in float16, and has values that bfloat16 cannot hold."""
+    files = fine_tune.stored.files
+    if main_dtype(files.tensors) != "F16":
+        return False
+    if dry_run and not all(map(fine_tune.base_folder.cached, files.file_names)):
+        return True  # as nearly all such models do; a dry run downloads no weights to find out
+    from llmconv.weights.precision import effective_precision
+
+    files.fetch()
+    return effective_precision([fine_tune.named.weights]) == "float16"
 
 
 def _checked(model: Model) -> Model:

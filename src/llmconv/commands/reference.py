@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmconv.commands.fine_tune import FineTune, warn_of_own_class
+from llmconv.commands.fine_tune import FineTune
 from llmconv.errors import MachineError
 from llmconv.events import note
+from llmconv.hf.model import Model, own_class, own_class_refusal
 from llmconv.hf.prompt_file import PromptEntry, digest_of, read_prompts
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.options import ReferenceOptions
@@ -45,7 +46,7 @@ class LiveReference:
         self.fine_tune = fine_tune or FineTune(options)
         model = self.fine_tune.merged
         refuse_classifier(model.config)
-        warn_of_own_class(model)
+        _refuse_own_class(model)
         if self.fine_tune.trained_on and package_version("bitsandbytes") is None:
             raise MachineError(
                 "the reference for --trained-on needs bitsandbytes, which is not installed",
@@ -129,3 +130,16 @@ class LiveReference:
         return (
             held.includes(coverage) and recorded == wanted and max(lengths) <= plan.longest_prompt
         )
+
+
+def _refuse_own_class(model: Model) -> None:
+    """Many newer models still name the code that transformers has since taken in, by its name."""
+    if name := own_class(model.config, model.naming):
+        from transformers.models.auto import modeling_auto as auto
+
+        tables = (
+            auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+            auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        )
+        if model.naming or name not in (table.get(model.model_type) for table in tables):
+            raise own_class_refusal(model, name)

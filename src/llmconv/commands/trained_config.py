@@ -15,7 +15,6 @@ from llmconv.files.folders import Folder
 from llmconv.hf.config import with_both_rope_spellings, with_native_keys
 from llmconv.hf.model import own_class
 from llmconv.hf.stored import StoredModel
-from llmconv.text import listing
 
 # How the model was loaded, trained or sampled from; and what the adapter's own tensors settle.
 _NO_EFFECT = re.compile(
@@ -25,8 +24,8 @@ _NO_EFFECT = re.compile(
     r"pretraining_tp|attn_implementation|vocab_size|tie_word_embeddings|transformers_weights|"
     r"(max|min)_length|do_sample|temperature|top_[kp]|model_name"
 )
-# Where one config leaves such a key to its default, the other's value is worth a warning.
-_SHAPES_THE_MODEL = re.compile(r"rope|rotary|window|alibi|softcap|scal|layer_types|bias|act")
+# A model may read such a key even if its config class does not list it.
+_SHAPES_THE_MODEL = re.compile(r"rope|rotary|window|alibi|softcap|scal|layer_types|bias|act|clip")
 _LENGTHS = ("max_position_embeddings", "n_positions")
 _ROPES_THAT_READ_THE_LENGTH = ("dynamic", "yarn", "longrope", "su")
 
@@ -58,13 +57,39 @@ def check_trained_config(base: StoredModel, adapter: Folder) -> None:
         sure = sure or differing
     else:
         sure = [k for k in differing if (k in ours and k in theirs) or k.endswith("rope_type")]
+        if differing and not sure:
+            sure = _differing_from_defaults(base, saved, differing)
     if sure:
         raise _conflict(base, where, saved, [_difference(key, ours, theirs) for key in sure])
-    if unsure := [key for key in differing if _SHAPES_THE_MODEL.search(key)]:
-        warn(
-            f"only one of {where} and {base.config_label} sets {listing(unsure, 6)}; the base's "
-            "config is used, so check that those values are the defaults"
-        )
+
+
+def _differing_from_defaults(base: StoredModel, saved: Json, keys: list[str]) -> list[str]:
+    """Of the keys that only one config sets, those whose value is not the other's default."""
+    from llmconv.hf.live.loading import load_config, quietly
+
+    try:
+        with quietly():
+            loaded = [load_config(config, base.config_label) for config in (base.config, saved)]
+            plain = load_config({"model_type": base.config["model_type"]}, base.config_label)
+    except InputError:  # the defaults are in the model's own code, so only a null is known
+        nulls = [key for key, value in (*base.config.items(), *saved.items()) if value is None]
+        return [key for key in keys if key in nulls or _SHAPES_THE_MODEL.search(key)]
+    ours, theirs = (_comparable(config.to_dict(), base.config_label) for config in loaded)
+    return [
+        key
+        for key in keys
+        if ours.get(key) != theirs.get(key)
+        and (_is_a_setting(plain, key) or _SHAPES_THE_MODEL.search(key))
+    ]
+
+
+def _is_a_setting(config: object, key: str) -> bool:
+    """Whether transformers' class knows this key, which may lie in a part such as text_config."""
+    part, _, rest = key.partition(".")
+    inner = getattr(config, part, None)
+    if rest and hasattr(inner, "to_dict"):
+        return _is_a_setting(inner, rest)
+    return hasattr(config, part)
 
 
 def _comparable(config: Json, where: str, prefix: str = "") -> Json:

@@ -150,7 +150,7 @@ class ValidateJob(Job[ValidationResult]):
         )
 
     def _weights_for(self, subject: "Subject", golden: Golden) -> "ReferenceRows | None":
-        """Codes and adapters' terms are compared with the reference's own values, if at hand."""
+        """The reference's own values, if at hand, for what a sketch is too coarse to check."""
         on_cpu = subject.simulated_by or subject
         has_codes = any(rank.holds_codes(name) for rank in on_cpu.decoded for name in rank.matrices)
         if subject.lora and not golden.has_adapter:
@@ -170,12 +170,10 @@ class ValidateJob(Job[ValidationResult]):
                     fix="pass --adapter-dir in its place",
                 )
             return None
-        has_terms = subject.lora and not on_cpu.on_gpu
-        if not (has_codes or has_terms):
-            return None
         from llmconv.validate.reference.rows import ReferenceRows
 
-        return ReferenceRows(self._reference.model)
+        live = self._reference
+        return ReferenceRows(lambda: live.model, golden.description.stochastic_in)
 
     def _golden_for(self, subject: "Subject") -> tuple[Golden, str]:
         """The reference's recording, and the precision of the subject's weights."""

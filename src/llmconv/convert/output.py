@@ -26,6 +26,7 @@ class Extras:
     """What a checkpoint holds beyond spans of the source. The first process writes it."""
 
     small_files: Mapping[str, bytes]
+    rounding: str  # nearest or stochastic
     encoded: Iterable[list["Encoded"]] | None = None  # by layer, computed as it is asked for
     calibration: Json | None = None
 
@@ -80,6 +81,7 @@ def write_checkpoint(
                     recorded = {
                         "attention_windows": plan.windows,
                         "calibration": extras.calibration,
+                        "rounding": extras.rounding,
                     }
                     staging.publish(provenance.manifest(staging.path, None, **recorded))
 

@@ -7,7 +7,7 @@ from llmconv.convert.rules import Rule, ShardContext
 from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
-from llmconv.hf.model import Model
+from llmconv.hf.model import Model, own_class, own_class_refusal
 from llmconv.hf.stored import shard_hint
 from llmconv.text import counted, listing
 
@@ -27,6 +27,8 @@ def required_source_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[
 
 
 def check_required_tensors(model: Model, spec: ModelSpec) -> None:
+    if name := own_class(model.config, model.naming):  # its tensors may be laid out otherwise too
+        raise own_class_refusal(model, name)
     tensors = as_rules_name_them(model.weights, spec).tensors
     needed = list(required_source_tensors(spec))
     for rule, name, shape in needed:

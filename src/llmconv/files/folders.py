@@ -1,7 +1,9 @@
 """An input folder: on disk, or a Hub repository whose files are fetched when first needed."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -106,12 +108,7 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
     except RunError as error:
         for config in _CONFIGS:
             if isinstance(found := try_to_load_from_cache(repo, config, revision=revision), str):
-                warn(
-                    f"the Hub cannot be reached, so the cached copy of {repo} is used; "
-                    "it may lack files, such as the tokenizer"
-                )
-                snapshot = Path(found).parent
-                return Folder(repo, local_folder(snapshot).names, snapshot, snapshot.name)
+                return _cached_folder(repo, Path(found).parent)
         if "/" not in repo or os.path.isdir(repo.split("/")[0]):
             raise InputError(
                 f"the folder {repo} does not exist",
@@ -122,5 +119,26 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
     names = frozenset(file.rfilename for file in info.siblings or ())
     if config_name := next((name for name in _CONFIGS if name in names), None):
         # By name and not by commit, so that the cache learns what the name means when offline.
-        ask_hub(lambda: hf_hub_download(repo, config_name, revision=revision), repo, revision)
+        config_path = ask_hub(
+            lambda: hf_hub_download(repo, config_name, revision=revision), repo, revision
+        )
+        with suppress(OSError):  # a read-only cache cannot be left incomplete by us either
+            _listing_of(Path(config_path).parent).write_text(json.dumps({"files": sorted(names)}))
     return Folder(repo, names, commit=info.sha)
+
+
+def _cached_folder(repo: str, snapshot: Path) -> Folder:
+    """The Hub cache holds only the files that some program has asked for.
+
+    If llmconv has seen the repository's list of files, it needs the same ones as it would online.
+    """
+    warn(f"the Hub cannot be reached, so the cached copy of {repo} is used")
+    if _listing_of(snapshot).is_file():
+        return Folder(
+            repo, frozenset(read_json(_listing_of(snapshot))["files"]), None, snapshot.name
+        )
+    return Folder(repo, local_folder(snapshot).names, snapshot, snapshot.name)
+
+
+def _listing_of(snapshot: Path) -> Path:
+    return snapshot.parent.parent / f".llmconv-{snapshot.name}.json"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llmconv.errors import InputError
 from llmconv.events import note, warn
-from llmconv.files.documents import Json
+from llmconv.files.documents import Document, Json, parse_as
 from llmconv.files.folders import Folder, open_folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, is_trainer_checkpoint, require_kind
 from llmconv.text import command, listing
@@ -17,6 +17,11 @@ _FOREIGN_KEYS = {
     r"\.lora_[ab]$": ("MLX", "merge it with mlx_lm.fuse, and pass the result to `llmconv convert`"),
     r"\.linear_(in|out)\.weight$": ("NeMo", "export it with NeMo, as a Hugging Face PEFT adapter"),
 }
+
+
+class _Layouts(Document):
+    lora_B_layout: str | None = None
+    parameters: dict[str, "_Layouts"] = {}  # noqa: RUF012
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ class Adapter:
         """Such as (0, 18). Before that release none was recorded, and () sorts below them all."""
         stated = str(self.config.get("peft_version"))
         return tuple(int(number) for number in re.findall(r"\d{1,9}", stated)[:2])
+
+    def lora_b_layout(self, stack: str) -> str | None:
+        """What Unsloth recorded for this stack of experts, or else for all of them."""
+        where = self.config_label
+        record = parse_as(_Layouts, self.config.get("unsloth_fused_expert_lora") or {}, where)
+        own = record.parameters.get(stack, _Layouts()).lora_B_layout
+        return own or record.lora_B_layout or self.config.get("lora_B_layout")
 
 
 def open_adapter(folder: Folder) -> Adapter:

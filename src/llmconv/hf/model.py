@@ -17,6 +17,18 @@ HEAD_NAMES = ("lm_head", "embed_out")
 _EMBEDDINGS = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|shared)\.weight"
 )
+# By model_type, the classes that were published as code, and that transformers then took in.
+_ADOPTED = {
+    "cohere": ("CohereForCausalLM",),
+    "falcon": ("FalconForCausalLM", "RWForCausalLM"),
+    "mpt": ("MPTForCausalLM",),
+    "phi": ("PhiForCausalLM",),
+    "phi3": ("Phi3ForCausalLM",),
+}
+_TASK = re.compile(
+    r"(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|"
+    r"(LMHead|DoubleHeads)?Model)$"
+)
 
 
 @dataclass(frozen=True)
@@ -83,17 +95,32 @@ def portable_config(config: Json, naming: Naming | None, where: str) -> Json:
 
 
 def own_class(config: Json, naming: Naming | None) -> str | None:
-    """The class in the model's own code, unless transformers has since taken that class in.
+    """The model's class, if it may compute something else than transformers' for its model_type.
 
-    Phi-3 and Falcon still name the code that they were first published with, and do not need it.
+    A class in the model's own code may do so even under the name of transformers' class.
     """
-    classes = config.get("auto_map")
-    if not isinstance(classes, dict):
-        return None
-    stated = classes.get("AutoModelForCausalLM") or architecture_of(config)
-    name = str(stated).rpartition(".")[2]
-    is_native = naming and name in (naming.architecture, "RWForCausalLM", "MPTForCausalLM")
-    return None if is_native else name
+    classes, name = config.get("auto_map"), architecture_of(config)
+    code = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+    if code:
+        name = str(code).rpartition(".")[2]
+        return None if name in _ADOPTED.get(config["model_type"], ()) else name
+    if naming is None:
+        return name if classes else None
+    # Models with Llama's arithmetic go by either name, whatever their type.
+    stems = (_TASK.sub("", naming.architecture), "Llama", "Mistral", "Gemma3Text")
+    is_native = _TASK.sub("", name).removeprefix("FSDP").lower() in map(str.lower, stems)
+    return None if is_native or not name else name
+
+
+def own_class_refusal(model: Model, name: str) -> InputError:
+    return InputError(
+        f"{model.config_label} describes a model with its own class, {name}",
+        found=f"its model_type is {model.model_type}",
+        cause=f"llmconv never runs a model's own code, which may compute something else than "
+        f"transformers' {model.model_type} model does",
+        fix="if you know that both compute the same, remove auto_map and architectures from a "
+        "copy of the config; otherwise serve it with its own code, which `llmconv merge` keeps",
+    )
 
 
 def tie_stored_copy(model: Model, compare: bool = True) -> Model:

@@ -5,7 +5,7 @@ file of their own. A merge without it would be another model.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from llmconv.errors import InputError
 from llmconv.events import warn
@@ -16,6 +16,7 @@ from llmconv.text import listing
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.pickle_names import pickled_strings
 from llmconv.weights.safetensors_file import SafetensorsFile
+from llmconv.weights.source import FLOAT_NAMES, TensorSource
 
 _WEIGHT_FILE = re.compile(r"[^/]+\.(safetensors|bin|pt|pth|ckpt)")
 # State for resuming a run, and the trainer's own copy of what it also saved for Hugging Face.
@@ -23,6 +24,8 @@ _TRAINING_STATE = re.compile(
     r"optim|scheduler|rng_state|random_states|scaler|_args\.|_states?[._]|sampler|dataloader|"
     r"_fsdp|^adapter_model\.pt$"
 )
+_MODEL_FILES = "model|pytorch_model"
+_ROUNDING_ERROR = {"BF16": 2**-8, "F16": 2**-11, "F32": 2**-24}
 _PART_OF_A_MODEL = re.compile(r"-\d+-of-\d+\.|^(hf_model_|meta_model_|consolidated)")
 # Enough to refuse a file whose contents cannot be seen: LongLoRA's, LLaVA's and the like.
 _NAMED_AS_TRAINED = re.compile(r"trainable|projector|embed|lm_head")
@@ -63,27 +66,68 @@ def check_beside_adapter(adapter: Adapter, base: WeightFiles | None) -> None:
 def check_beside_model(folder: Folder, weights: WeightFiles) -> None:
     """Models are often published in several formats, so another whole copy is harmless."""
     own = {unwrapped(name) for name in weights.tensors}
-    if weights.entry == "model.safetensors" and "model.safetensors.index.json" in folder.names:
-        warn(
-            f"{folder.label} has both model.safetensors and an index of shards; like transformers, "
-            "llmconv reads the single file, so remove it if it is from an earlier save"
-        )
     for file in _unread(folder, weights):
         if _PART_OF_A_MODEL.search(file) or file.startswith("adapter_model."):
             continue
-        names = _tensor_names(folder, file)
+        names = _tensor_names(folder, file) if folder.root else None  # it may be gigabytes
         if names and _is_whole(names, weights):
             continue
         if changes := sorted(name for name in names or () if name in own or "lora_" in name):
-            raise InputError(
-                f"{folder.describe(file)} holds other values for some of the model's weights",
-                found=listing(changes, 3),
-                cause="transformers would not read them, but they may be what was trained",
-                fix="to apply them, load them into the model and save it again; "
-                "otherwise move the file away",
-            )
+            raise _other_values(folder, file, listing(changes, 3))
         if names or _NAMED_AS_TRAINED.search(file):
             warn(f"{folder.describe(file)} is not among the model's weight files, and is not used")
+
+
+def refuse_differing_copies(folder: Folder, weights: WeightFiles) -> None:
+    """Compare every value of a second set of weights with those that are read.
+
+    Saving a fine-tune into a copy of its base can leave the base's files beside it, in another
+    format or sharding. Nothing then says which of the two is meant.
+    """
+    own = {unwrapped(name): name for name in weights.tensors}
+    for file in _unread(folder, weights):
+        is_copy = re.match(rf"({weights.entry.partition('.')[0]}|{_MODEL_FILES})\b", file)
+        # A repository's files in another format come from its publisher, and are not downloaded.
+        is_at_hand = folder.root or re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", file)
+        if not (is_copy and is_at_hand and _may_hold(folder, file, own)):
+            continue
+        other = WeightFiles(folder, file)
+        other.fetch()
+        for theirs in other.tensors:
+            ours = own.get(unwrapped(theirs))
+            if ours and not _hold_the_same(weights, ours, other, theirs):
+                raise _other_values(folder, file, f"{ours} is not the same in {weights.entry}")
+
+
+def _may_hold(folder: Folder, file: str, names: Collection[str]) -> bool:
+    return folder.root is None or not (_tensor_names(folder, file) or set()).isdisjoint(names)
+
+
+def _hold_the_same(first: TensorSource, name: str, second: TensorSource, other: str) -> bool:
+    """Whether the values are equal, or one copy is the other in a coarser dtype."""
+    import numpy as np
+
+    info, theirs = first.tensors[name], second.tensors[other]
+    if not {info.dtype, theirs.dtype} <= FLOAT_NAMES.keys():
+        return True  # an integer buffer, or a quantized variant
+    coarser = {info.dtype, theirs.dtype} - ({info.dtype} & {theirs.dtype})
+    share = max((_ROUNDING_ERROR.get(dtype, 0) for dtype in coarser), default=0)
+    floor = 2**-25 * ("F16" in coarser)  # half of float16's smallest value
+    return info.shape == theirs.shape and all(
+        np.allclose(*values, rtol=share, atol=floor, equal_nan=True)
+        for rows in info.blocks()
+        for values in [(first.read_float32(name, rows), second.read_float32(other, rows))]
+    )
+
+
+def _other_values(folder: Folder, file: str, found: str) -> InputError:
+    return InputError(
+        f"{folder.describe(file)} holds other values for some of the weights in {folder.label}",
+        found=found,
+        cause="transformers would not read them, but they may be what was trained",
+        fix="move the files of the older save away; if this file holds only what training "
+        "changed, load it into the model and save that again",
+    )
 
 
 def _unread(folder: Folder, read: WeightFiles) -> Iterator[str]:
@@ -94,10 +138,9 @@ def _unread(folder: Folder, read: WeightFiles) -> Iterator[str]:
 
 def _tensor_names(folder: Folder, file: str) -> set[str] | None:
     """Empty if the file holds no weights. None if it may, and their names are not known."""
-    if folder.root is None:
-        return None  # it is not downloaded just to be looked at
-    path = folder.root / file
-    if not path.is_file():
+    if folder.root is None and re.match(rf"({_MODEL_FILES}|adapter_model)\b", file):
+        return None  # a whole second copy is not downloaded just to be looked at
+    if not (path := folder.path(file)).is_file():
         return set()
     if file.endswith(".safetensors"):
         try:

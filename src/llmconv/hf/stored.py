@@ -16,7 +16,7 @@ from llmconv.files.folders import Folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, is_trainer_checkpoint
 from llmconv.hf.config import read_config
 from llmconv.hf.quantization import find_quantization
-from llmconv.hf.side_files import check_beside_model
+from llmconv.hf.side_files import check_beside_model, refuse_differing_copies
 from llmconv.text import command, listing
 from llmconv.weights.files import WeightFiles, find_entry, leaves_folder
 
@@ -35,6 +35,12 @@ class StoredModel:
     @property
     def config_label(self) -> str:
         return self.folder.describe("config.json")
+
+    def fetch(self) -> None:
+        """Download the weights, and make the checks that need their values."""
+        self.files.fetch()
+        if "transformers_weights" not in self.config:  # that key says which files count
+            refuse_differing_copies(self.folder, self.files)
 
 
 def open_stored_model(

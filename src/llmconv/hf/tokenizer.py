@@ -17,6 +17,7 @@ _COMPANION = re.compile(
 )
 _CONFIG = "tokenizer_config.json"
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_BATCH_SETTINGS = ("truncation", "padding")
 _MORE_TEMPLATES = "additional_chat_templates"
 # Classes that in transformers 4 rebuild the post-processor from these two flags.
 _ADDED_ENDS = {"add_bos_token": 0, "add_eos_token": -1}
@@ -34,7 +35,13 @@ class TokenizerFiles:
         )
 
     def json(self, name: str) -> Json:
-        return self.owners[name].json(name) if name in self.owners else {}
+        if name not in self._parsed:  # tokenizer.json may be tens of megabytes
+            self._parsed[name] = self.owners[name].json(name) if name in self.owners else {}
+        return self._parsed[name]
+
+    @cached_property
+    def _parsed(self) -> dict[str, Json]:
+        return {}
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -57,18 +64,38 @@ class TokenizerFiles:
                 fix="save the tokenizer again with save_pretrained()",
             ) from error
 
+    @cached_property
+    def added_tokens(self) -> dict[str, bool]:
+        """Each token that is matched whole, and whether it is special."""
+        listed = [*self.json(_CONFIG).get("added_tokens_decoder", {}).values()]
+        listed += self.json("tokenizer.json").get("added_tokens", ())
+        unmarked = dict.fromkeys(self.json("added_tokens.json"), True)
+        return unmarked | {token["content"]: bool(token.get("special")) for token in listed}
+
     @property
     def size(self) -> int:
         return max(self.ids.values(), default=-1) + 1
 
     @property
     def chat_template(self) -> str | None:
-        if "chat_template.jinja" in self.owners:
-            text: object = read_text(self.owners["chat_template.jinja"].path("chat_template.jinja"))
-        else:
-            stated = (self.json(name).get("chat_template") for name in (_CONFIG, _TEMPLATES[1]))
-            text = next(filter(None, stated), self.inherited_template)
+        """As text to compare. A config may hold a list of named templates."""
+        text = self._stated_template
         return str(text).replace("\r\n", "\n").removesuffix("\n") if text else None
+
+    @property
+    def default_chat_template(self) -> str | None:
+        stated = self._stated_template
+        if isinstance(stated, list):
+            named = (each for each in stated if isinstance(each, dict))
+            stated = next((t.get("template") for t in named if t.get("name") == "default"), None)
+        return stated if isinstance(stated, str) else None
+
+    @property
+    def _stated_template(self) -> object:
+        if "chat_template.jinja" in self.owners:
+            return read_text(self.owners["chat_template.jinja"].path("chat_template.jinja"))
+        stated = (self.json(name).get("chat_template") for name in (_CONFIG, _TEMPLATES[1]))
+        return next(filter(None, stated), self.inherited_template)
 
     def special_token(self, role: str) -> str | None:
         token = self.json(_CONFIG).get(role) or self.json("special_tokens_map.json").get(role)
@@ -80,10 +107,13 @@ class TokenizerFiles:
         files = {name: _clean_bytes(folder, name) for name, folder in sorted(self.owners.items())}
         if _CONFIG in files:
             files[_CONFIG] = json_bytes(self._portable_config())
+        # Training leaves its last batch's settings here, and a server would cut prompts to them.
+        if any((fast := self.json("tokenizer.json")).get(key) for key in _BATCH_SETTINGS):
+            files["tokenizer.json"] = json_bytes(fast | dict.fromkeys(_BATCH_SETTINGS))
         return files
 
     def _portable_config(self) -> Json:
-        config = self.json(_CONFIG)
+        config = dict(self.json(_CONFIG))
         if self.inherited_template:
             config.setdefault("chat_template", self.inherited_template)
         if isinstance(extra := config.get("extra_special_tokens"), list):

@@ -22,7 +22,7 @@ from llmconv.merge.tokens import (
 from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.layout import OutputFile, OutputTensor, Span
-from llmconv.weights.source import FLOAT_CODES, Cast, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
 
 SHARD_BYTES = 5_000_000_000
@@ -87,6 +87,7 @@ class MergedFolder:
 
 
 def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> MergedFolder:
+    """`merged` has the tensors as they will be written, most of them in `dtype`."""
     folders = [merged.folder, *adapters]
     tokenizer = tokenizer_files(folders)
     check_vocabulary(merged, tokenizer)
@@ -99,10 +100,9 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
     companions = carried_files(folders, config, tokenizer) | tokenizer.contents()
     if generation:
         companions[GENERATION_CONFIG] = json_bytes(generation)
-    tensors = dict(Cast(merged.weights, FLOAT_CODES[dtype]).tensors)
     head = merged.head if merged.embedding else None
     tied = merged.says_tied and merged.head_is_embedding
-    return MergedFolder(tensors, head, tied, config, companions)
+    return MergedFolder(dict(merged.weights.tensors), head, tied, config, companions)
 
 
 def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> dict[str, bytes]:
@@ -111,7 +111,9 @@ def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> 
     config = {key: value for key, value in merged.config.items() if key != "auto_map"}
     planned = plan_folder(replace(merged, config=config), adapters, dtype)
     config = {k: v for k, v in sorted(planned.config.items()) if k != "tie_word_embeddings"}
-    stops = {k: config[k] for k in ("bos_token_id", "eos_token_id") if config.get(k) is not None}
+    places = (config.get("text_config") or {}, config)
+    keys = ("bos_token_id", "eos_token_id")
+    stops = {key: place[key] for place in places for key in keys if place.get(key) is not None}
     generation = parse_json(planned.companions.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
     return planned.companions | {
         "config.json": json_bytes(config),

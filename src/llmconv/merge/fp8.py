@@ -62,23 +62,28 @@ class FP8Form:
 
 
 class FP8Tensors(TensorSource):
-    """Creating it reads every matrix once, to find its scale."""
+    """Creating it reads every matrix once, to find its scale.
+
+    The matrices are quantized from `unrounded`. All other tensors are those of `floats`.
+    """
 
     def __init__(
         self,
         form: FP8Form,
         floats: TensorSource,
+        unrounded: TensorSource,
         statistics: Iterable["LayerStatistics"],
         dtype: str,
     ) -> None:
         from llmconv.weights import fp8
 
-        self._floats, self.tensors = floats, form.tensors(floats.tensors)
+        self._floats, self._unrounded = floats, unrounded
+        self.tensors = form.tensors(floats.tensors)
         self._scales: dict[str, Array] = {}
         for layer, measured in zip(form.layers, statistics, strict=True):
             for group in form.groups:
                 peak = max(
-                    fp8.peak_of(floats.read_float32(name, rows), name)
+                    fp8.peak_of(unrounded.read_float32(name, rows), name)
                     for name in (f"{layer}{module}.weight" for module in group)
                     for rows in floats.tensors[name].blocks()
                 )
@@ -94,8 +99,17 @@ class FP8Tensors(TensorSource):
         if name in self._scales:
             return self._scales[name][None]
         if f"{name}_scale" in self._scales:
-            return fp8.encode(self._floats.read_float32(name, rows), self._scales[f"{name}_scale"])
+            values = self._unrounded.read_float32(name, rows)
+            return fp8.encode(values, self._scales[f"{name}_scale"])
         return self._floats.read(name, rows)
+
+    def read_float32(self, name: str, rows: range | None = None) -> Array:
+        from llmconv.weights import fp8
+
+        if f"{name}_scale" not in self._scales:
+            return super().read_float32(name, rows)
+        codes = self.read(name, range(self.tensors[name].rows) if rows is None else rows)
+        return fp8.decode(codes, self._scales[f"{name}_scale"])
 
     def is_stored(self, name: str) -> bool:
         is_computed = name in self._scales or f"{name}_scale" in self._scales

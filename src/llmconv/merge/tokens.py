@@ -8,6 +8,7 @@ from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
+from llmconv.hf.turn_end import turn_end_id
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -35,36 +36,47 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
 def configs_with_tokens(
     config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles
 ) -> tuple[Json, Json]:
-    """The model config and the generation config, with the adapters' end-of-sequence ids.
+    """The model config and the generation config, with every id that ends an answer.
 
-    The earlier ids stay beside a new one, since the model may still end a text with them.
+    The base's ids stay beside a new one, since the model may still end a text with them.
     """
     generation, before = folders[0].optional_json(GENERATION_CONFIG), tokenizer_files(folders[:1])
-    old = generation.get("eos_token_id", config.get("eos_token_id"))
-    stops, new = _ids(old), []
-    token = tokenizer.special_token("eos_token")
-    if token in tokenizer.ids and token != before.special_token("eos_token"):
-        new = [tokenizer.ids[token]]
+    in_config = _ids_in(config)
+    old = _ids(generation.get("eos_token_id")) or in_config
+    stops, new = old, []
+    eos = _ids(tokenizer.ids.get(token := tokenizer.special_token("eos_token") or ""))
+    if eos and token != before.special_token("eos_token"):
+        new = eos
         stops = _joined(new, stops, before, tokenizer)
+    dropped: set[int] = set()
     for folder in folders[1:]:
         stated = folder.optional_json(GENERATION_CONFIG)
         generation |= stated
-        if (ids := _ids(stated.get("eos_token_id"))) and ids != _ids(old):
-            # A shorter list of the same ids drops the others on purpose.
-            earlier = [] if set(ids) < set(stops) else stops
+        if (ids := _ids(stated.get("eos_token_id"))) and ids != old:
+            if set(ids) < set(stops):  # a shorter list of the same ids drops the others on purpose
+                dropped, stops = dropped | set(stops), []
             new = new or ids
-            stops = _joined(ids + [i for i in new if i not in ids], earlier, before, tokenizer)
-    if not new:
+            stops = _joined(ids + [i for i in new if i not in ids], stops, before, tokenizer)
+    # A config's id may be its class's default, which is an ordinary word in this vocabulary.
+    special = {
+        tokenizer.ids[token] for token, is_special in tokenizer.added_tokens.items() if is_special
+    }
+    in_config += [i for folder in folders[1:] for i in _ids_in(folder.optional_json("config.json"))]
+    others = [i for i in in_config if i in special - dropped]
+    stops = list(dict.fromkeys([*stops, *_ids(turn_end_id(tokenizer)), *eos, *others]))
+    is_stated = not generation or _ids(generation.get("eos_token_id")) == stops
+    if not stops or (stops == old and not new and is_stated):
         return config, generation
-    every = stops if len(stops) > 1 or isinstance(old, list) else stops[0]
-    if every != old:
-        note(f"eos_token_id is now {every}, with the adapter's")
+    was_a_list = isinstance((generation or config).get("eos_token_id"), list)
+    every = stops if len(stops) > 1 or was_a_list else stops[0]
+    if stops != old:
+        note(f"eos_token_id is now {every}, so that an answer ends where it did in training")
     # generate() reads the generation config. Where there is one, a single id may stay single.
-    single = generation and len(new) == 1 and not isinstance(old, list)
-    return (
-        config | {"eos_token_id": new[0] if single else every},
-        generation and generation | {"eos_token_id": every},
-    )
+    if not generation or isinstance(config.get("eos_token_id"), list) or len(new) > 1:
+        config = config | {"eos_token_id": every}
+    elif new:
+        config = config | {"eos_token_id": new[0]}
+    return config, generation and generation | {"eos_token_id": every}
 
 
 def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles) -> Json:
@@ -81,6 +93,13 @@ def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: Tokenizer
         warn("this classifier has no pad_token_id; set it in config.json to score padded batches")
         return config
     return config | {"pad_token_id": pad}
+
+
+def _ids_in(config: Json) -> list[int]:
+    """A multimodal model may name its ids only in the config of its text model."""
+    text = config.get("text_config")
+    inner = _ids_in(text) if isinstance(text, dict) else []
+    return list(dict.fromkeys(_ids(config.get("eos_token_id")) + inner))
 
 
 def _ids(stated: object) -> list[int]:

@@ -13,6 +13,7 @@ from llmconv.commands.fine_tune import FineTune
 from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
+from llmconv.convert.schemes import Scheme
 from llmconv.errors import InputError, MachineError
 from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
@@ -68,7 +69,7 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
     stages = STAGES if fine_tune.adapters else STAGES[1:]
     wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
-    jobs, served = _prepare(recipe, fine_tune, wanted)
+    jobs, served = _prepare(recipe, fine_tune, wanted, given.dry_run)
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
     skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
 
@@ -119,7 +120,7 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
 
 
 def _prepare(
-    recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...]
+    recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...], dry_run: bool
 ) -> tuple[Jobs, ServedAdapters | None]:
     """Each job is planned from the plan of the one before, so every input fault shows now."""
     merged, checkpoint, engine = (recipe.output_dir / n for n in (_MERGED, _CHECKPOINT, _ENGINE))
@@ -135,16 +136,20 @@ def _prepare(
         return options.ValidateOptions(**reference | values | subject)
 
     if fine_tune.adapters:
-        merging = options.MergeOptions(**recipe.fine_tune, **writing("merge", merged))
+        merging = options.MergeOptions(
+            **recipe.fine_tune, **writing("merge", merged), dry_run=dry_run
+        )
         jobs["merge"] = merge = MergeJob(merging, fine_tune)
     if "convert" not in wanted:
         return jobs, None
-    if fine_tune.adapters:
-        converting = options.ConvertOptions(model_dir=merged, **writing("convert", checkpoint))
+    settings = writing("convert", checkpoint)
+    if fine_tune.adapters and not Scheme(settings.get("quantize")).stores_codes:
+        converting = options.ConvertOptions(model_dir=merged, **settings)
         convert = ConvertJob(converting, after=merge.planned_model)
-    else:
-        converting = options.ConvertOptions(**recipe.fine_tune, **writing("convert", checkpoint))
-        convert = ConvertJob(converting, fine_tune)
+    else:  # codes come from the float32 merge, and not from the rounded folder
+        if fine_tune.adapters and settings.get("dtype", "auto") == "auto":
+            settings["dtype"] = "bfloat16" if merge.options.dtype == "bfloat16" else "float16"
+        convert = ConvertJob(options.ConvertOptions(**recipe.fine_tune, **settings), fine_tune)
     jobs["convert"], served = convert, None
     if recipe.serve_adapters:
         served = ServedAdapters(recipe, checkpoint, convert.plan, fine_tune.merged)

@@ -50,6 +50,8 @@ class Manifest(Document):
     attention_windows: list[int] | None = None
     weights_precision: str | None = None
     gpu: dict[str, str] | None = None
+    rounding: str | None = None  # nearest or stochastic. Earlier releases had only the first
+    adapters: list[str] | None = None  # a digest of each adapter that is in a merged folder
     calibration: Json | None = None  # the samples' source, sizes and digest, and the device
 
     def fine_tune_options(self) -> Json:

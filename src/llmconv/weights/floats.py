@@ -49,8 +49,12 @@ def recast(stored: Array, source: str, dtype: str, name: str) -> Array:
     return narrow(widen(stored, source), dtype, name)
 
 
-def narrow(values: Array, dtype: str, name: str) -> Array:
-    """Round float32 to nearest, ties to even. A value that does not fit is an error."""
+def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> Array:
+    """Round float32 values. A value that does not fit is an error.
+
+    With 16 bits of `noise` for each value, the rounding is stochastic. Without, it is to the
+    nearest value, and ties go to the even one.
+    """
     # A NaN makes both ends NaN, and fails the comparison too.
     largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if not largest < _OVERFLOW[dtype]:
@@ -66,14 +70,19 @@ def narrow(values: Array, dtype: str, name: str) -> Array:
             cause="the training run diverged, or the file is damaged",
             fix="use an earlier checkpoint, or fetch the file again",
         )
-    if dtype == "F16":
-        return float16.from_float32(values)
-    if dtype != "BF16":
+    if dtype not in ("F16", "BF16"):
         return values.astype(storage_type(dtype), copy=False)
     bits = values.view(np.uint32)
-    rounded = bits >> 16
-    rounded &= 1
-    rounded += 0x7FFF
-    rounded += bits
+    if dtype == "F16":
+        if noise is not None:  # this cuts the values to float16's precision, before the cast
+            values = ((bits + (noise >> 3)) & 0xFFFFE000).view(np.float32).clip(-65504, 65504)
+        return float16.from_float32(values)
+    if noise is None:
+        rounded: Array = bits >> 16
+        rounded &= 1
+        rounded += 0x7FFF
+        rounded += bits
+    else:
+        rounded = bits + noise
     rounded >>= 16
     return rounded.astype(np.uint16)

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.weights.source import Array
 
 LARGEST = 448  # that e4m3 can hold
-_SMALLEST_NORMAL_FLOAT16 = 2**-14
+_SMALLEST_NORMAL_FLOAT16, _SMALLEST_FLOAT16 = 2**-14, 2**-24
 
 
 def peak_of(values: Array, name: str) -> float:
@@ -26,10 +25,8 @@ def scale_for(peak: float, dtype: str) -> Array:
     """[1]: the scale that maps `peak` to the largest code. `dtype` is the model's."""
     scale = np.array([peak or LARGEST], np.float32) / np.float32(LARGEST)
     if dtype == "float16" and scale[0] < _SMALLEST_NORMAL_FLOAT16:
-        warn(
-            "some FP8 scales are too small for float16, to which an engine rounds them; "
-            "--dtype bfloat16 avoids that"
-        )
+        # An engine rounds its scales to the model's dtype, which holds one this small coarsely.
+        scale = np.ceil(scale / _SMALLEST_FLOAT16) * _SMALLEST_FLOAT16
     return scale
 
 
@@ -42,3 +39,8 @@ def encode(values: Array, scale: Array) -> Array:
     """The codes, as bytes. Multiplying by 1 / scale would round some ties the other way."""
     scaled = torch.from_numpy(values / scale).clamp_(-LARGEST, LARGEST)  # e4m3 has no infinity
     return scaled.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
+def decode(codes: Array, scale: Array) -> Array:
+    values: Array = torch.from_numpy(codes).view(torch.float8_e4m3fn).float().numpy() * scale
+    return values

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -141,12 +141,14 @@ class Parts(TensorSource):
 
 
 class Cast(TensorSource):
-    """Another source with its floats rounded to one dtype."""
+    """Another source with its floats rounded to the nearest value of one dtype."""
 
-    def __init__(self, source: TensorSource, dtype: str) -> None:
+    def __init__(self, source: TensorSource, dtype: str, spared: Collection[str] = ()) -> None:
         self._source = source
         self.tensors = {
-            name: TensorInfo(dtype, info.shape) if info.dtype in FLOAT_NAMES else info
+            name: TensorInfo(dtype, info.shape)
+            if info.dtype in FLOAT_NAMES and name not in spared
+            else info
             for name, info in source.tensors.items()
         }
 

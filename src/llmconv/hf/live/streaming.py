@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from llmconv.files.documents import Json
 from llmconv.hf.live.experts import LazyStack, takes_one_expert_at_a_time
 from llmconv.hf.live.loading import load_config, unusable
-from llmconv.hf.live.structure import decoder_layers
+from llmconv.hf.live.structure import decoder_layers, stored_buffers, stored_shapes
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.weights.torch_io import row_blocks
 
@@ -31,10 +31,9 @@ class StreamedModel:
     def __init__(self, module: Any, weights: Weights) -> None:
         self.module, self.weights, self.device = module, weights, torch.device("cpu")
         self.layers = decoder_layers(module)
-        self.shapes = {
-            name: tuple(parameter.shape)
-            for name, parameter in module.named_parameters(remove_duplicate=False)
-        }
+        self.shapes = stored_shapes(module)
+        for name, buffer in stored_buffers(module).items():  # they are small, and stay in memory
+            buffer.copy_(weights.load(name, self.shapes[name]))
         self.order_of_use: dict[str, None] = {}  # the parameters that have been needed so far
         self._embedding = module.get_input_embeddings()
         self._streamed = {parameter: name for name, parameter in module.named_parameters()}

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from llmconv.hf.names import unwrapped
+from llmconv.hf.names import is_old_buffer, unwrapped
 
 
 def decoder_layers(model: Any) -> Any:
@@ -29,6 +29,22 @@ def mlp_of(layer: nn.Module) -> nn.Module | None:
 
 def name_of(module: nn.Module, model: nn.Module) -> str:
     return next(str(name) for name, candidate in model.named_modules() if candidate is module)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors in a model's file that are not parameters, such as a router's bias."""
+    saved = model.state_dict().keys()
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if name in saved and buffer.is_floating_point() and not is_old_buffer(name, True)
+    }
+
+
+def stored_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of every parameter, under each of its names, and of every stored buffer."""
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | stored_buffers(model)
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def transposed_weights(model: nn.Module) -> set[str]:

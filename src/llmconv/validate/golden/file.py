@@ -110,6 +110,9 @@ class Description(Document):
     stop_ids: StopIds | None = None
     trained_on: str | None = None
     serving: ServingSamples | None = None
+    # The dtypes in which rounding to the nearest would lose some of a fine-tune's change. Their
+    # runs have weights that are rounded stochastically, as a right subject's must be.
+    stochastic_in: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -234,6 +237,12 @@ def load_golden(path: Path) -> Golden:
     if description.tokenizer and description.serving is None:  # it may predate that default
         coverage = description.coverage.model_copy(update={"serving": False})
         description = description.model_copy(update={"coverage": coverage})
+    if (stops := description.stop_ids) and not stops.covers_template and description.serving:
+        # The token that ends a turn was not recorded, but it is among the sample chats' markers.
+        in_chats = {token for chat in description.serving.chats for token in chat.ids}
+        allowed = {*stops.allowed, *in_chats.intersection(description.serving.special_ids)}
+        stops = stops.model_copy(update={"allowed": sorted(allowed)})
+        description = description.model_copy(update={"stop_ids": stops})
     with suppress(KeyError, ValueError, ZeroDivisionError):
         if _is_whole(golden := _assemble(description, tensors)):
             return golden

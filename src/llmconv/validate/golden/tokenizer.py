@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -31,6 +32,7 @@ class StopIds(Document):
     required: list[int]  # the ids that the model was last trained to end with
     allowed: list[int]  # every id that the base or an adapter names as an end
     in_generation_config: bool = False  # and not only in config.json
+    covers_template: bool = False  # whether the token that ends a turn is among these
 
 
 class TextSample(Document):
@@ -161,14 +163,52 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
         required = eos
     else:
         required = base
-    allowed = {*base, *_ids_in(folders[0], "config.json"), *eos}.union(*by_adapters)
+    turn_ends = _after_an_answer(tokenizer)
+    if len(folders) > 1:  # an adapter was trained with this template; a base may never have been
+        required = list(dict.fromkeys(required + turn_ends[:1]))
+    configs = [folder.optional_json("config.json") for folder in folders]
+    configs += [config["text_config"] for config in configs if config.get("text_config")]
+    in_configs = (_as_list(config.get("eos_token_id")) for config in configs)
+    allowed = {*base, *eos, *turn_ends}.union(*by_adapters, *in_configs)
     stated = any(_ids_in(folder, "generation_config.json") for folder in folders)
-    stops = StopIds(required=required, allowed=sorted(allowed), in_generation_config=stated)
+    stops = StopIds(
+        required=required,
+        allowed=sorted(allowed),
+        in_generation_config=stated,
+        covers_template=True,
+    )
     return stops if required else None
 
 
+def _after_an_answer(tokenizer: Any) -> list[int]:
+    """The markers that the chat template puts after the last answer, the special ones first."""
+    if tokenizer is None or not tokenizer.chat_template:
+        return []
+    answer, added = "That is all", tokenizer.added_tokens_decoder
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
+    for messages in (chat, in_parts, [{"role": "system", "content": "Be brief"}, *chat]):
+        with suppress(Exception):  # a chat template can raise anything
+            after = tokenizer.apply_chat_template(messages, tokenize=False).split(answer)[1]
+            ids = tokenizer.encode(after, add_special_tokens=False)
+            texts = {n: tokenizer.convert_ids_to_tokens(n) for n in ids}
+            bracketed = [n for n in ids if texts[n][0] + texts[n][-1] in ("<>", "[]")]
+            markers = [n for n in ids if (n in added or n in bracketed) and texts[n] in after]
+            markers = [n for n in markers if texts[n].strip()]
+            return sorted(markers, key=lambda n: not (n in added and added[n].special))
+    return []
+
+
 def _ids_in(folder: Folder, name: str) -> list[int]:
-    stated = folder.optional_json(name).get("eos_token_id")
+    """A multimodal model's config may name them only in its text_config."""
+    settings = folder.optional_json(name)
+    stated = settings.get("eos_token_id")
+    if stated is None and isinstance(settings.get("text_config"), dict):
+        stated = settings["text_config"].get("eos_token_id")
+    return _as_list(stated)
+
+
+def _as_list(stated: object) -> list[int]:
     return [
         item for item in (stated if isinstance(stated, list) else [stated]) if type(item) is int
     ]

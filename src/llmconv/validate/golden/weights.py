@@ -16,6 +16,8 @@ from llmconv.weights.source import Array
 
 Kind = Literal["tokens", "positions", "head", "linear", "norm", "other"]
 Origin = Literal["stored", "computed", "folded"]
+# The distance between neighbouring values, as a share of the value. It is at least half of this.
+SPACING = {"bfloat16": 2**-7, "float16": 2**-10}
 _LENGTH_RANGE = 2**15  # the longest row is stored as this, to use all of float16's range
 
 
@@ -50,9 +52,25 @@ class WeightEntry(Document):
     merges: NonNegativeInt = 0  # how many adapters' arithmetic it goes through
     factor: PositiveFloat = 1.0  # by which a checkpoint's folded rows are larger
     rounded_in: tuple[str, ...] = ()  # the dtypes in which rounding changes it
-    sampled: NonNegativeInt = 0  # how many of the rows that the adapters change most are kept
+    sampled: NonNegativeInt = 0  # how many of the rows that the adapters change are kept
     sampled_in: tuple[str, ...] = ()
     has_lengths: bool = False
+    has_change: bool = False
+    in_float32: bool = False  # in a model whose other tensors have 16 bits
+
+
+@dataclass(frozen=True)
+class Change:
+    """The sampled rows, each multiplied by the direction in which the adapters move them most.
+
+    Along a random direction, rounding noise would drown a faint change. Along this one, the change
+    adds up over the columns, and the noise does not.
+    """
+
+    direction: Array  # [width], as long as a sketch's vector
+    before: dict[str, Array]  # by dtype: the rows without the adapters
+    values: Array  # the change itself, unrounded
+    lengths: Array  # of each row's whole change
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class ReferenceTensor:
     sketches: dict[str, Sketch]  # by dtype; "float32" is the exact one
     sampled_rows: Array
     base_samples: dict[str, Array]  # by dtype: the sketch of those rows without the adapters
+    change: Change | None = None  # older files lack it
 
     def sketch(self, dtype: str) -> Sketch:
         return self.sketches.get(dtype, self.sketches["float32"])
@@ -69,6 +88,7 @@ class ReferenceTensor:
 def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
     """Join the sketches into a few arrays. A rounded one is kept as a float16 difference."""
     wide, narrow, scales, indices = [], [np.zeros(0)], [], []
+    directions, changes = [np.zeros(0)], [np.zeros(0)]
     for tensor in tensors:
         exact = tensor.sketches["float32"]
         wide += [exact.rows, exact.column_groups]
@@ -83,7 +103,13 @@ def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
             narrow.append(exact.lengths / scales[-1])
         indices.append(tensor.sampled_rows)
         wide += [tensor.base_samples[dtype] for dtype in tensor.entry.sampled_in]
+        if change := tensor.change:
+            directions.append(change.direction)
+            changes += [change.values, change.lengths]
+            changes += [change.before[dtype] for dtype in tensor.entry.sampled_in]
     return {
+        "change_directions": np.concatenate(directions).astype(np.float16),
+        "changes": np.concatenate(changes).astype(np.float32),
         "sketches": np.concatenate(wide).astype(np.float32),
         "sketch_differences": np.concatenate(narrow).astype(np.float16),
         "sketch_scales": np.array(scales, np.float32),
@@ -117,4 +143,9 @@ def unpack(
         if not ((rows >= 0) & (rows < entry.rows)).all():
             raise ValueError(entry.name)
         samples = {dtype: take("sketches", entry.sampled) for dtype in entry.sampled_in}
-        yield ReferenceTensor(entry, sketches, rows, samples)
+        change = None
+        if entry.has_change:
+            values, lengths = (take("changes", entry.sampled) for _ in range(2))
+            before = {dtype: take("changes", entry.sampled) for dtype in entry.sampled_in}
+            change = Change(take("change_directions", entry.width), before, values, lengths)
+        yield ReferenceTensor(entry, sketches, rows, samples, change)

@@ -3,8 +3,10 @@
 An adapter's change can be smaller than rounding noise, so being close to the reference is not
 enough. With change = reference - base and seen = subject - base, the share of the adapter that is
 there is (seen . change) / (change . change): 1 for all of it, and 0 for the bare base.
+The change is the unrounded one, so a merge whose rounding erased it does not pass.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -14,8 +16,9 @@ import numpy as np
 from llmconv.hf.names import layer_of
 from llmconv.text import listing
 from llmconv.validate.golden.file import BASE, EXACT, Golden
-from llmconv.validate.golden.measures import finite
+from llmconv.validate.golden.measures import finite, root_mean_square
 from llmconv.validate.golden.trace import Trace
+from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds
 from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.floats import narrow, widen
@@ -23,8 +26,9 @@ from llmconv.weights.source import FLOAT_CODES, Array
 
 TOLERANCE = 0.25  # of the adapter's change; another tool's merge may round differently
 _TOO_UNSURE = 0.75
-_FEWEST_CHANGED = 8
-_SIGMAS = 7
+_OVERALL_TOLERANCE = 0.03
+_FLOAT32_ERROR = 1e-6  # of a row's length
+_SIGMAS, _SIGMAS_IN_FLOATS = 7, 6
 _QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 _WHOLE = "the model as a whole"
 
@@ -36,6 +40,10 @@ class Sample:
     tensor: str
     change: Array  # in the reference
     seen: Array  # in the subject
+    variance: Array  # of `seen`, after an unbiased rounding
+    # Squared lengths of the two along the sketch's vector, which also shows any other change.
+    sizes: tuple[float, float]
+    before: Array  # the bare base's own values
 
 
 @dataclass(frozen=True)
@@ -58,23 +66,44 @@ class AdapterShare:
         return not self.missing <= self.tolerance
 
 
-def sketched_samples(pairings: Sequence[Pairing], precision: str, merged: bool) -> list[Sample]:
-    """For each rank's part of each tensor, the rows that the adapters change most."""
-    samples = []
+def sample_of(pairing: Pairing, plain: ReferenceTensor, precision: str) -> Sample | None:
+    """The sampled rows that this pairing has. `plain` is its tensor without any fold."""
+    if pairing.reference_rows is None or not plain.entry.sampled:
+        return None
+    _, ours, kept = np.intersect1d(pairing.reference_rows, plain.sampled_rows, return_indices=True)
+    if not len(ours):
+        return None
+    stored, factor, rows = pairing.stored, pairing.factor, pairing.rows[ours]
+    bases = {d: factor * plain.base_samples[d][kept].astype(float) for d in ("float32", precision)}
+    before = bases[precision]
+    change = factor * plain.sketch("float32").rows[plain.sampled_rows[kept]] - bases["float32"]
+    seen = stored.sketch.rows[rows] - before
+    sizes, lengths = (change @ change, seen @ seen), root_mean_square(change)
+    if along := plain.change:
+        before = factor * along.before[precision][kept].astype(float)
+        seen = stored.read(rows).double().numpy() @ along.direction.astype(float) - before
+        change, lengths = (factor * a[kept].astype(float) for a in (along.values, along.lengths))
+    # An adapter that is applied at run time is never rounded into the weights.
+    dtype = "float32" if stored.terms else precision
+    variance = _rounding_variance(lengths, stored.norms[rows], dtype)
+    return Sample(plain.entry.name, change, seen, variance, sizes, before)
+
+
+def _rounding_variance(changes: Array, weights: Array, dtype: str) -> Array:
+    """From the lengths of rows and of their changes. A faint change moves few values by a step."""
+    lengths = np.nan_to_num(weights.astype(float), posinf=0)
+    steps = SPACING.get(dtype, 0) * lengths
+    return np.asarray(steps * np.minimum(changes / 2, steps / 8) + (_FLOAT32_ERROR * lengths) ** 2)
+
+
+def sketched_samples(golden: Golden, pairings: Sequence[Pairing], precision: str) -> list[Sample]:
+    """One for each rank's part of each tensor. Of the folds, only a plain factor can be undone."""
+    plain, samples = golden.unfolded_weights(), []
     for pairing in pairings:
-        reference, theirs = pairing.reference, pairing.reference_rows
-        if reference is None or theirs is None or not reference.entry.sampled:
-            continue
-        _, ours, kept = np.intersect1d(theirs, reference.sampled_rows, return_indices=True)
-        before = pairing.factor * reference.base_samples[precision][kept].astype(np.float64)
-        change = pairing.expected(precision)[ours] - before
-        if not merged:  # only the base was rounded
-            exact = pairing.factor * reference.base_samples["float32"][kept].astype(np.float64)
-            change = pairing.expected("float32")[ours] - exact
-        seen = pairing.stored.sketch.rows[pairing.rows[ours]] - before
-        changed = np.abs(change) > 4e-5 * pairing.stored.norms[pairing.rows[ours]]
-        samples.append(Sample(reference.entry.name, change[changed], seen[changed]))
-    return samples
+        entry = pairing.reference and pairing.reference.entry
+        if entry and (entry.origin != "folded" or entry.kind == "linear"):
+            samples.append(sample_of(pairing, plain[entry.name], precision))
+    return list(filter(None, samples))
 
 
 def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[Sample]:
@@ -84,45 +113,53 @@ def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[
         golden.description.probes, golden.probe_values, probed, strict=True
     ):
         if not (golden.predates_qk_folding and probe.tensor.endswith(_QUERIES_AND_KEYS)):
-            stored = np.ascontiguousarray(values[:, : found.shape[0], : found.shape[1]])
-            before, after = widen(narrow(stored, code, probe.tensor), code).astype(np.float64)
-            samples.append(Sample(probe.tensor, (after - before).ravel(), (found - before).ravel()))
+            before, after = values[:, : found.shape[0], : found.shape[1]].reshape(2, -1)
+            change = after.astype(float) - before
+            seen = found.ravel().astype(float) - widen(narrow(before, code, probe.tensor), code)
+            variance = _rounding_variance(np.abs(change), np.abs(after), precision)
+            sizes = change @ change, seen @ seen
+            samples.append(Sample(probe.tensor, change, seen, variance, sizes, before))
     return samples
 
 
 def shares_in_weights(samples: list[Sample]) -> list[AdapterShare]:
-    """One for each sample. Those with too few changed values are pooled by layer."""
+    """The shares that rounding's noise leaves clear.
+
+    There is one for each sample. Those that are too faint alone are pooled by layer. The last is
+    of all together, which shows a scale that is only a few percent off.
+    """
     shares, faint = [], defaultdict(list)
     for sample in samples:
-        if np.count_nonzero(sample.change) >= _FEWEST_CHANGED:
-            shares.append(_share(sample.tensor, [sample]))
-        elif sample.change.any():
+        shares.append(share := _share(sample.tensor, [sample], TOLERANCE))
+        if share is None:
             faint[layer_of(sample.tensor)].append(sample)
-    shares += [_share(pool[0].tensor, pool) for pool in faint.values()]
-    if not shares:  # rounding leaves nothing of the change, so the subject is the bare base
-        return [AdapterShare(0.0, 0.0, tensor=sample.tensor) for sample in samples[:1]]
-    return shares if any(share.is_lost for share in shares) else [*shares, _overall(samples)]
+    shares += [_share(pool[0].tensor, pool, TOLERANCE) for pool in faint.values()]
+    shares += [_share(_WHOLE, samples, _OVERALL_TOLERANCE)] if samples else []
+    return list(filter(None, shares))
 
 
-def _joined(samples: list[Sample]) -> tuple[Array, Array]:
-    return np.concatenate([s.change for s in samples]), np.concatenate([s.seen for s in samples])
+def _share(tensor: str, samples: list[Sample], least: float) -> AdapterShare | None:
+    """`least` is the tolerance where there is no noise. None if the noise could hide a loss."""
+    change, seen, variance = (
+        np.concatenate([getattr(sample, part) for sample in samples])
+        for part in ("change", "seen", "variance")
+    )
+    if not (total := change @ change):
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        value = float(seen @ change / total)
+        noise = max(variance @ change**2, scatter(change, seen))
+        expected, found = np.sum([sample.sizes for sample in samples], axis=0)
+        size = math.sqrt(np.fmax(found - 2 * variance.sum(), 0) / (expected + 1e-300))
+    doubt = _SIGMAS_IN_FLOATS * math.sqrt(noise) / float(total)
+    tolerance = least + doubt if tensor == _WHOLE else max(least, doubt)
+    return AdapterShare(value, size, tolerance, tensor) if tolerance < _TOO_UNSURE else None
 
 
-def _share(tensor: str, samples: list[Sample], tolerance: float = TOLERANCE) -> AdapterShare:
-    change, seen = _joined(samples)
-    size = float(np.linalg.norm(seen) / np.linalg.norm(change))
-    return AdapterShare(float(seen @ change / (change @ change)), size, tolerance, tensor)
-
-
-def _overall(samples: list[Sample]) -> AdapterShare:
-    """All samples together show a scale that is a few percent off, which no single one can.
-
-    Rounding that differs between the two lowers the share by up to |error|^2 / |change|^2.
-    """
-    change, seen = _joined(samples)
-    error, size = seen - change, change @ change
-    chance = 6 * np.linalg.norm(error * change) / size
-    return _share(_WHOLE, samples, min(TOLERANCE, 0.02 + float(error @ error / size + chance)))
+def scatter(change: Array, seen: Array) -> float:
+    """The variance of seen . change, as far as the rows' own disagreement shows it."""
+    residuals = seen - change * (seen @ change / (change @ change))
+    return float(np.square(residuals * change).sum())
 
 
 @dataclass(frozen=True)
@@ -187,13 +224,14 @@ def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShar
         # From the base as rounded, or the rounding that both share would count as the adapter.
         return _moved(golden, trace, golden.bare(precision), rows)
 
-    effect, seen = from_base(golden.with_weights(precision)), from_base(found)
+    effect = _moved(golden, golden.traces[EXACT], golden.traces[BASE], rows)
+    seen = from_base(found)
     size = effect @ effect
     if not size > 0:
         return AdapterShare(0.0, 0.0)
     doubt, blur = bounds.float32_error * np.sqrt(len(effect) / size / rows.sum()), 0.0
-    for trace in bounds.noisy:
-        noise = bounds.slack * (from_base(trace) - effect)
+    for trace in (golden.with_weights(precision), *bounds.noisy):
+        noise = max(1, bounds.slack) * (from_base(trace) - effect)
         blur = max(blur, np.sqrt(noise @ noise / size))
         doubt = max(doubt, abs(noise @ effect) / size, blur / np.sqrt(rows.sum()))
     tolerance = max(TOLERANCE, NOISE_FACTOR * float(doubt))
@@ -202,15 +240,28 @@ def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShar
     return share if tolerance < _TOO_UNSURE else None
 
 
-def explain_loss(shares: list[AdapterShare]) -> tuple[list[str], str]:
-    """The cause, if the shares point to the adapter and not to some other damage; and its fix."""
+def explain_loss(
+    shares: list[AdapterShare], rounded_to: str | None = None
+) -> tuple[list[str], str]:
+    """The cause, if the shares point to the adapter and not to some other damage; and its fix.
+
+    `rounded_to` is the dtype, if the weights are the reference's after rounding to the nearest.
+    """
     lost = [share for share in shares if share.is_lost and np.isfinite(share.value)]
     if not lost:
         return [], ""
     value = float(np.median([share.value for share in lost]))
     size = float(np.median([share.size for share in lost]))
-    everywhere = len(lost) > 0.9 * len(shares) or not lost[0].is_of_tensor
-    where = "" if everywhere else f" in {listing(dict.fromkeys(s.tensor for s in lost), 3)}"
+    overall = [share.value for share in lost if not share.is_of_tensor]
+    everywhere = len(lost) > 0.9 * len(shares) or any(abs(v - value) < 0.15 for v in overall)
+    tensors = dict.fromkeys(share.tensor for share in lost if share.is_of_tensor)
+    where = "" if everywhere else f" in {listing(tensors, 3)}"
+    if rounded_to and 0.02 < value < 1:
+        left = max(0, overall[0] if everywhere and overall else value)
+        cause = (
+            f"Rounding to {rounded_to} lost the adapter: {left:.0%} of its change is left{where}."
+        )
+        return [cause], "merge it with `llmconv merge`, whose rounding keeps a faint adapter"
     if abs(value) < 0.1 and size < 0.2:
         tail = where or ": this is the bare base, or rounding erased the change"
         return [f"The adapter is missing{tail}."], "merge or convert again, with --adapter-dir"

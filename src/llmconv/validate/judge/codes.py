@@ -24,7 +24,13 @@ from llmconv.events import task
 from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import ReferenceTensor
-from llmconv.validate.judge.adapter import AdapterShare, Evidence, shares_under_noise
+from llmconv.validate.judge.adapter import (
+    AdapterShare,
+    Evidence,
+    sample_of,
+    scatter,
+    shares_under_noise,
+)
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix
 from llmconv.weights.source import Array
@@ -184,13 +190,13 @@ def _is_tilted(errors: Tensor, weights: Tensor) -> Array:
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:
-    """Evidence from the sketches of the rows that the adapter changes most."""
-    assert pairing.reference_rows is not None
-    _, ours, kept = np.intersect1d(pairing.reference_rows, plain.sampled_rows, return_indices=True)
-    expected, errors = pairing.expected("float32")[ours], pairing.errors("float32")[ours]
-    change = expected - pairing.factor * plain.base_samples["float32"][kept]
-    terms = (change, errors, np.square(noise[ours]) * change, expected)
-    return [float(term @ change) for term in terms]
+    """Evidence from the rows that a golden file sampled."""
+    if (sample := sample_of(pairing, plain, "float32")) is None or not sample.change.any():
+        return [0.0] * 4
+    change, seen = sample.change, sample.seen
+    variance = max(np.square(noise).mean() * (change @ change), scatter(change, seen))
+    sums = change @ change, (seen - change) @ change, variance, (sample.before + change) @ change
+    return list(map(float, sums))
 
 
 def _blocks(pairing: Pairing) -> Iterator[tuple[Array, Tensor]]:

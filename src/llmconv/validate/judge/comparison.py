@@ -37,7 +37,7 @@ def compare(
 ) -> ValidationResult:
     """Read the subject's weights and settings, run it, and hold all against the reference.
 
-    `weights` are a live reference's, which only a quantized subject needs.
+    `weights` are a live reference's. They are read only where a sketch is too coarse.
     """
     return _compare(golden, subject, precision, options, reference, weights)[0]
 

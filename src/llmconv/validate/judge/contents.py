@@ -17,6 +17,7 @@ from llmconv.validate.judge.bounds import Bounds, known_difference_bound
 from llmconv.validate.judge.checks import tokens_show_adapter
 from llmconv.validate.judge.codes import compare_codes
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.neighbours import distant_values
 from llmconv.validate.judge.settings import wrong_settings
 from llmconv.validate.judge.weights import compare_weights
 from llmconv.validate.subjects.base import Subject, SubjectOutput
@@ -44,7 +45,8 @@ class StoredFindings:
     slack: float | None = None
     shares: list[AdapterShare] = field(default_factory=list)
     pairings: Sequence[Pairing] = ()
-    hides_adapter: bool = False  # quantization's noise leaves its change in the weights unclear
+    hides_adapter: bool = False  # rounding's noise leaves its change in the weights unclear
+    is_nearest: bool = False  # they are the reference's weights, rounded to the nearest
     is_unfolded: bool = False  # its Q and K lack the factor that cancels a fixed QK-norm epsilon
 
 
@@ -55,7 +57,7 @@ def check_contents(
     reference: "ReferenceRows | None",
     findings: Findings,
 ) -> StoredFindings:
-    stored = _check_weights(golden, subject, precision, findings)
+    stored = _check_weights(golden, subject, precision, reference, findings)
     if any(pairing.stored.coded_in for pairing in stored.pairings):
         stored = _check_codes(golden, stored, reference, findings)
     if subject.lora:
@@ -82,7 +84,11 @@ def check_contents(
 
 
 def _check_weights(
-    golden: Golden, subject: Subject, precision: str, findings: Findings
+    golden: Golden,
+    subject: Subject,
+    precision: str,
+    reference: "ReferenceRows | None",
+    findings: Findings,
 ) -> StoredFindings:
     if golden.is_format_1:
         findings.skip("wrong_weight_rows", because="a golden file of format 1 has no sketches")
@@ -101,27 +107,39 @@ def _check_weights(
     if (pairings := subject.paired_rows(golden)) is None:
         findings.skip("wrong_weight_rows", because=_UNREADABLE)
         return StoredFindings()
-    rounded_once = _is_llmconvs_own_merge(golden, subject, precision)
-    compared = compare_weights(golden, pairings, subject.dtype, precision, rounded_once)
-    is_foreign_merge = golden.has_adapter and not rounded_once and not subject.lora
-    if is_foreign_merge and compared.slack >= 1 and not compared.faults:
+    rounding = _own_rounding(golden, subject, precision)
+    compared = compare_weights(golden, pairings, subject.dtype, precision, rounding)
+    faults, stochastic = compared.faults, [] if subject.lora else compared.stochastic
+    if stochastic and reference:
+        distant = distant_values(golden, stochastic, reference, precision, bool(rounding))
+        faults = sorted(faults + distant, key=lambda fault: fault.layer or 0) if distant else faults
+    elif stochastic and not faults:
+        findings.notes.append(
+            "Its weights were not rounded to the nearest value, so against a golden file a fault "
+            "as small as that rounding would pass. With --model-dir, every value is compared."
+        )
+    elif (
+        golden.has_adapter and not (rounding or subject.lora or faults) and not compared.is_nearest
+    ):
         findings.notes.append(
             "Its weights were rounded more than once, as in a 16-bit merge, so the bounds are "
             "wider, and a change as small as that rounding would pass."
         )
-    findings.at_most("wrong_weight_rows", compared.wrong_rows, 0)
+    findings.at_most("wrong_weight_rows", sum(fault.count for fault in faults), 0)
     entries = [pairing.reference.entry for pairing in pairings if pairing.reference]
     is_folded = any(entry.origin == "folded" and entry.kind == "linear" for entry in entries)
     unfolded = subject.config is not None and golden.facts.fold == "epsilon" and not is_folded
     floats = [pairing for pairing in pairings if not pairing.stored.coded_in]
+    samples = adapter.sketched_samples(golden, floats, precision)
+    shares = adapter.shares_in_weights(samples)
     return StoredFindings(
-        compared.faults,
+        faults,
         compared.values,
         max(compared.slack, float(unfolded)),
-        adapter.shares_in_weights(
-            adapter.sketched_samples(floats, precision, merged=not subject.lora)
-        ),
+        shares,
         pairings,
+        hides_adapter=bool(samples) and not shares,
+        is_nearest=compared.is_nearest and not faults and not subject.lora,
         is_unfolded=unfolded,
     )
 
@@ -141,22 +159,26 @@ def _check_codes(
         faults=sorted(compared.faults + stored.faults, key=lambda fault: fault.layer or 0),
         shares=stored.shares + compared.shares,
         hides_adapter=compared.hides_adapter,
+        is_nearest=False,
     )
 
 
-def _is_llmconvs_own_merge(golden: Golden, subject: Subject, precision: str) -> bool:
-    """Whether the manifests say that it was rounded once, from the reference's very inputs."""
+def _own_rounding(golden: Golden, subject: Subject, precision: str) -> str | None:
+    """nearest or stochastic, if the manifests show one rounding of the reference's very inputs."""
     manifest = subject.manifest
+    steps, theirs = [manifest], [each.digest for each in golden.description.inputs]
     if manifest and len(manifest.inputs) == 1 and os.path.isdir(manifest.inputs[0].location):
         source = InputSnapshot.of("model", local_folder(manifest.inputs[0].location))
         with listening(Silent()):
             earlier = read_manifest(source.folder)
-        if earlier and source.record().digest == manifest.inputs[0].digest:
-            manifest = earlier
-    if manifest is None or manifest.options.get("dtype") not in ("float32", precision):
-        return False
-    ours, theirs = ([i.digest for i in each.inputs] for each in (manifest, golden.description))
-    return golden.has_adapter and ours == theirs
+        is_source = source.record().digest == manifest.inputs[0].digest
+        if earlier and is_source and [manifest.inputs[0].digest] != theirs:
+            steps.append(manifest := earlier)
+    if manifest is None or manifest.options.get("dtype") not in ("auto", "float32", precision):
+        return None
+    if [each.digest for each in manifest.inputs] != theirs:
+        return None
+    return "stochastic" if any(s and s.rounding == "stochastic" for s in steps) else "nearest"
 
 
 def _check_settings(golden: Golden, subject: Subject, findings: Findings) -> None:
@@ -205,7 +227,7 @@ def check_adapter(
         worst = max(stored.shares, key=lambda s: (s.is_lost, s.missing / s.tolerance))
         findings.at_most(_IN_WEIGHTS, finite(worst.missing), worst.tolerance)
     elif stored.hides_adapter:
-        findings.skip(_IN_WEIGHTS, because="its change is within quantization's noise")
+        findings.skip(_IN_WEIGHTS, because="its change is within the rounding's noise")
     else:
         unread = "its term was compared instead" if output is None else "none of it was recorded"
         findings.skip(_IN_WEIGHTS, because=_UNREADABLE if bounds.on_gpu else unread)
@@ -221,8 +243,8 @@ def check_adapter(
         findings.skip(_IN_LOGITS, because="its effect on these logits is within the noise")
         is_proven = is_proven or tokens_show_adapter(bounds, covered & ~output.trace.present)
     if not is_proven and stored.hides_adapter:
-        cause = "The adapter's change is within quantization's noise, so its arrival is not proven."
-        fix = "use a finer scheme" if output is None else "validate with --adapter-dir instead"
+        cause = "The adapter's change is within the rounding's noise, so its arrival is not proven."
+        fix = "use a finer scheme or dtype; against a golden file, pass --adapter-dir instead"
         findings.doubts.append((cause, fix))
     elif not is_proven:
         cause = "The adapter's effect on these prompts is within the noise, so its arrival is"
@@ -246,7 +268,9 @@ def explain(
     # A tensor that is scaled as a whole moves the adapter's share, though that is not the cause.
     scaled = {fault.reference for fault in stored.faults if " times " in fault.problem}
     lost = {share.tensor for share in shares if share.is_lost and share.is_of_tensor}
-    in_adapter, adapter_fix = adapter.explain_loss([] if scaled and lost <= scaled else shares)
+    in_adapter, adapter_fix = adapter.explain_loss(
+        [] if scaled and lost <= scaled else shares, subject.dtype if stored.is_nearest else None
+    )
     if subject.lora:
         adapter_fix = lora.EXPORT
         fix = fix if any(f.problem != lora.WRONG_TERM for f in stored.faults) else lora.EXPORT

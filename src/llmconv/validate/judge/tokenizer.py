@@ -13,6 +13,7 @@ from llmconv.validate.golden.tokenizer import (
 from llmconv.validate.judge.findings import Findings
 
 _TOKENIZER, _TEMPLATE, _STOPS = "tokenizer_differences", "wrong_chat_template", "wrong_stop_ids"
+_CLEAR = "set truncation and padding to null in tokenizer.json, as `llmconv merge` does"
 _COPY = "use the tokenizer files that were saved with the adapter; `llmconv merge` copies them"
 
 
@@ -30,10 +31,11 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
         findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
         return
     _check_stop_ids(golden, stops, digest is not None, findings)
+    leftovers = _batch_settings(folder, golden.facts.positions)
     if digest is None:
         findings.skip(*names, because="the subject has no tokenizer")
     elif digest == described.tokenizer_files:
-        findings.count(_TOKENIZER, [], _COPY)
+        findings.count(_TOKENIZER, leftovers, _CLEAR)
         findings.count(_TEMPLATE, [], _COPY)
     elif theirs is None:
         findings.skip(*names, because="the reference has no tokenizer that loads")
@@ -44,13 +46,26 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
         findings.count(_TOKENIZER, ["Its tokenizer is incomplete, or does not load."], _COPY)
         findings.skip(_TEMPLATE, because="the subject's tokenizer does not load")
     else:
-        findings.count(_TOKENIZER, _differences(ours, theirs), _COPY)
+        differences = _differences(ours, theirs)
+        findings.count(_TOKENIZER, differences + leftovers, _COPY if differences else _CLEAR)
         if theirs.chat_template is None and ours.chat_template:
             findings.skip(_TEMPLATE, because="the reference has no chat template")
             return
         state = "is not the reference's" if ours.chat_template else "is missing"
         differs = ours.chat_template != theirs.chat_template
         findings.count(_TEMPLATE, [f"Its chat template {state}."] if differs else [], _COPY)
+
+
+def _batch_settings(folder: Folder, positions: int) -> list[str]:
+    """transformers ignores these settings, but a server that reads tokenizer.json obeys them."""
+    stated = folder.optional_json("tokenizer.json")
+    truncation, padding = (stated.get(key) or {} for key in ("truncation", "padding"))
+    found = []
+    if (length := truncation.get("max_length", positions)) < positions:
+        found.append(f"Its tokenizer.json has a truncation, which cuts prompts to {length} tokens.")
+    if padding.get("pad_to_multiple_of") or isinstance(padding.get("strategy"), dict):
+        found.append("Its tokenizer.json has a padding, which adds tokens to prompts.")
+    return found
 
 
 def _loaded(folder: Folder) -> TokenizerRecord | None:

@@ -8,6 +8,8 @@ explains. How much that is depends on how the subject was made:
   its last bits: rarely after a float32 merge, and often after one in 16 bits. A tool rounds all
   tensors of one kind alike, so the typical one tells how often, and the others are held to that.
   llmconv's own merge is known to be in float32. Rounding never scales a tensor as a whole.
+- After stochastic rounding, any value may be either of its two neighbours. How many are the
+  farther one follows from how far the reference's values are from the nearer.
 
 Errors are measured in steps: the dtype's largest relative spacing times the row's length. One
 rounding of every value in a row moves its sketch with a variance of about 0.043 squared steps.
@@ -24,11 +26,10 @@ import numpy as np
 
 from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.weights import ReferenceTensor
+from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.subjects.stored_rows import Pairing
 from llmconv.weights.source import Array
 
-_SPACING = {"bfloat16": 2**-7, "float16": 2**-10}
 _FLOAT32_ERROR = 2e-5  # of a row's length: the sketch's own sums, and its storage
 _ONE_ROUNDING = 0.043
 _SIGMAS = 7
@@ -40,7 +41,11 @@ _MOST_AFTER_FLOAT32_MERGE = 2**-8
 _REFOLDED = 1 / 8  # for a fold that was rounded to a finer dtype than the reference's
 _LARGEST_BIAS = 1 / 4  # in steps: DoRA's or IA3's factors, rounded to 16 bits, may lean one way
 _RARE_FLIPS = 2**-12  # the share of values that two float32 merges may round differently
+_STOCHASTIC_ROW = 1 / 4  # the variance in a row whose every value lies halfway between two
+_UNLIKE_NEAREST = 0.1  # of the variance by which stochastic and nearest rounding can differ
+_TWO_DRAWS = 1.5  # two stochastic roundings are this much farther apart than each from the truth
 _SHOWN_RUNS = 8
+_WAS_ROUNDED = "is rounded to 16 bits, though the model has it in float32,"
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class WeightComparison:
     # How far the right rows are from the rounded reference, as a multiple of its own rounding.
     # The bounds on logits grow with it: 0 makes them as tight as float32 allows.
     slack: float
+    stochastic: list[Pairing]  # those that may have been rounded stochastically
+    is_nearest: bool  # all but a few values are the nearest to the reference's
 
 
 # A tensor's origin, whether it is a layer's (not a table), and how many adapters compute it.
@@ -106,7 +113,7 @@ class _Rows:
 
     @cached_property
     def steps(self) -> Array:
-        return np.asarray(_SPACING.get(self.dtype, 0) * self.lengths + 1e-30)
+        return np.asarray(SPACING.get(self.dtype, 0) * self.lengths + 1e-30)
 
     @cached_property
     def squares(self) -> Array:
@@ -115,7 +122,7 @@ class _Rows:
     def wrong(self, noise: _Noise) -> Array:
         """The rows that this much rounding noise cannot explain."""
         variance = noise.variance
-        if not variance or self.dtype not in _SPACING:
+        if not variance or self.dtype not in SPACING:
             return np.asarray(self.excess > 0)
         stored, rows, lengths = self.pairing.stored, self.pairing.rows, self.lengths + 1e-30
         flip = 2 * np.fmin(stored.peaks[rows] / lengths, 1)  # a value or two, rounded the other way
@@ -128,13 +135,52 @@ class _Rows:
         touched = -count * math.expm1(-noise.flip_rate * stored.width)
         too_large = self.squares[~wrong].sum() > mean * count
         too_many = np.count_nonzero(self.excess[~wrong]) > touched + _SIGMAS * touched**0.5 + 3
-        all_wrong = too_large or too_many or self._is_scaled(~wrong)
+        all_wrong = too_large or too_many or self._is_scaled(~wrong, self.dtype)
         return np.asarray(self.excess > 0 if all_wrong else wrong)
 
-    def _is_scaled(self, among: Array) -> bool:
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the reference has values here that this dtype cannot hold."""
+        reference = self.pairing.reference
+        return bool(reference and self.dtype in reference.entry.rounded_in)
+
+    @cached_property
+    def nearest_variance(self) -> float:
+        """Of the reference's own rounding to the nearest."""
+        moved = self.pairing.expected(self.dtype) - self.pairing.expected("float32")
+        return float(np.square(np.nan_to_num(moved / self.steps, posinf=0, neginf=0)).mean())
+
+    @cached_property
+    def unrounded_squares(self) -> Array:
+        errors = np.nan_to_num(np.abs(self.pairing.errors("float32")), nan=np.inf, posinf=np.inf)
+        return np.asarray(np.square(np.minimum(errors / self.steps, 1e3)))
+
+    @cached_property
+    def stochastic_variance(self) -> float:
+        """The most that unbiased rounding can have, on average over these rows.
+
+        A value at a distance d from its nearer neighbour gets a variance of d * (step - d).
+        """
+        assert self.pairing.reference is not None
+        entry, nearest = self.pairing.reference.entry, min(self.nearest_variance, 1 / 8)
+        # The mean square of a step: 0.54 for spread values, and up to 1 for a norm's.
+        step = 0.6 if entry.width > 1 and entry.kind not in ("norm", "other") else 1
+        once = math.sqrt(step * nearest) - nearest + _FLOAT32_ERROR / SPACING[self.dtype]
+        return once * max(1, entry.merges) + _REFOLDED * (entry.origin == "folded")
+
+    def wrong_after_stochastic_rounding(self) -> Array:
+        stored, squares = self.pairing.stored, self.unrounded_squares
+        flip = 2 * np.fmin(stored.peaks[self.pairing.rows] / (self.lengths + 1e-30), 1)
+        most = _SIGMAS * max(_STOCHASTIC_ROW, self.stochastic_variance) ** 0.5
+        wrong, count = squares > min(most, 3 * math.sqrt(stored.width)) ** 2, len(squares)
+        total = self.stochastic_variance * (count + 8 * math.sqrt(2 * count)) + 2 * flip.max() ** 2
+        all_wrong = squares[~wrong].sum() > total or self._is_scaled(~wrong, "float32")
+        return np.asarray(self.excess > 0 if all_wrong else wrong)
+
+    def _is_scaled(self, among: Array, dtype: str) -> bool:
         """Whether these rows' errors lean with their values, by more than chance would have it."""
-        values = (self.pairing.expected(self.dtype) / (self.lengths + 1e-30))[among]
-        errors = (self.pairing.errors(self.dtype) / self.steps)[among]
+        values = (self.pairing.expected(dtype) / (self.lengths + 1e-30))[among]
+        errors = (self.pairing.errors(dtype) / self.steps)[among]
         if len(values) < 16 or not (size := values @ values):
             return False
         slope = errors @ values / size
@@ -143,40 +189,90 @@ class _Rows:
 
 
 def compare_weights(
-    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounded_once: bool
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounding: str | None
 ) -> WeightComparison:
-    """`dtype` is that of most stored tensors, and `precision` the coarsest that all values fit."""
-    comparison = _compare(golden, pairings, dtype, precision, rounded_once)
+    """`dtype` is that of most stored tensors, and `precision` the coarsest that all values fit.
+
+    `rounding` is nearest or stochastic for llmconv's own output, and None for any other.
+    """
+    comparison = _compare(golden, pairings, dtype, precision, rounding)
     # One damaged value can be all that keeps a float16 copy of a bfloat16 merge from fitting
     # bfloat16. Judged by that dtype, the fault is that value and not every adapted tensor.
     for coarser in golden.description.coverage.sketch_dtypes if comparison.faults else ():
-        if _SPACING[coarser] > _SPACING.get(precision, 0):
-            other = _compare(golden, pairings, dtype, coarser, rounded_once)
+        if SPACING[coarser] > SPACING.get(precision, 0):
+            other = _compare(golden, pairings, dtype, coarser, rounding)
             comparison = other if 0 < other.wrong_rows < comparison.wrong_rows / 2 else comparison
     return comparison
 
 
 def _compare(
-    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounded_once: bool
+    golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounding: str | None
 ) -> WeightComparison:
     def in_best_dtype(pairing: Pairing) -> _Rows:
         """Norms may be kept in float32 beside 16-bit matrices, rounded or not."""
-        own = pairing.stored.dtype
-        candidates = {precision, precision if own == dtype else own}
-        return _Rows(pairing, min(candidates, key=pairing.misfit))
+        own, reference = pairing.stored.dtype, pairing.reference
+        # A checkpoint has one dtype for all but its routers. A merged folder has no such excuse.
+        if (
+            reference
+            and reference.entry.in_float32
+            and (own == "float32" != dtype or not pairing.stored.ranks)
+        ):
+            return _Rows(pairing, "float32")
+        as_stored = _Rows(pairing, own)
+        is_apart = own != dtype and np.mean(as_stored.excess > 0) <= 0.5
+        return as_stored if is_apart else _Rows(pairing, precision)
 
     measured = [in_best_dtype(pairing) for pairing in pairings if not pairing.stored.coded_in]
-    noise = _allowed_noise(measured, rounded_once, refolded=dtype != precision)
+    noise = _allowed_noise(measured, rounding is not None, refolded=dtype != precision)
+    rounded = [rows for rows in measured if rows.is_rounded]
+    is_stochastic = rounding != "nearest" and _look_stochastic(rounded, rounding == "stochastic")
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[_Rows, Array]]] = defaultdict(list)
     right = []
     for rows in measured:
-        if (mask := rows.wrong(noise.get(rows.kind, _Noise()))).any():
+        mask = rows.wrong(noise.get(rows.kind, _Noise()))
+        if mask.any() and is_stochastic and rows.is_rounded:
+            mask = rows.wrong_after_stochastic_rounding()
+        if mask.any():
             wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows, mask))
         else:
             right.append(rows if rows.dtype == precision else _Rows(rows.pairing, precision))
     faults = [*map(_fault, wrong.values()), *_missing(golden, pairings)]
     values = sum(len(pairing.rows) * pairing.stored.width for pairing in pairings)
-    return WeightComparison(faults, sum(fault.count for fault in faults), values, _slack(right))
+    slack, inexact = _slack(right), [rows for rows in right if rows.is_rounded]
+    is_nearest = slack < 1 and not is_stochastic
+    if inexact and precision in golden.description.stochastic_in:
+        slack = max(slack, _TWO_DRAWS)
+    elif inexact and is_stochastic:  # the recorded run may have far less noise than this
+        own = sum(rows.unrounded_squares.mean() for rows in inexact)
+        slack = max(slack, math.sqrt(1 + own / (sum(r.nearest_variance for r in inexact) + 1e-30)))
+    stochastic = [rows.pairing for rows in inexact if is_stochastic]
+    return WeightComparison(
+        faults, sum(f.count for f in faults), values, slack, stochastic, is_nearest
+    )
+
+
+def _look_stochastic(rounded: Sequence[_Rows], is_stated: bool) -> bool:
+    """Whether the typical tensor is not the nearest rounding, but is as close as an unbiased one.
+
+    The typical tensor is a matrix that an adapter changes, if there is any.
+    """
+
+    def preference(rows: _Rows) -> tuple[bool, bool, bool]:
+        assert rows.pairing.reference is not None
+        entry = rows.pairing.reference.entry
+        return entry.sampled > 0, entry.origin != "folded", entry.width > 1
+
+    best = max(map(preference, rounded), default=None)
+    typical = [rows for rows in rounded if preference(rows) == best]
+    if not typical:
+        return False
+    apart = [rows.squares.mean() / (rows.nearest_variance**0.5 + 1e-30) for rows in typical]
+    noise = [rows.unrounded_squares.mean() / rows.stochastic_variance for rows in typical]
+    if best and not best[2]:  # in vectors, few values may have gone the far way
+        return is_stated or any(apart)
+    chance = 4 * math.sqrt(2 / sum(len(rows.squares) for rows in typical))
+    is_unlike_nearest = is_stated or statistics.median(apart) > _UNLIKE_NEAREST
+    return bool(is_unlike_nearest and statistics.median(noise) <= 1 + chance)
 
 
 def _allowed_noise(
@@ -235,11 +331,20 @@ def _fault(parts: list[tuple[_Rows, Array]]) -> WeightFault:
         ranks=_ranks_at_fault(first),
         rows=_runs(np.sort(rows)),
         count=len(rows),
-        problem=_problem(found, expected, stored.norms[rows]),
+        problem=_WAS_ROUNDED
+        if _is_only_rounded(first)
+        else _problem(found, expected, stored.norms[rows]),
         reference=entry.name if entry else None,
         layer=entry.layer if entry else None,
         part=entry.part if entry else None,
     )
+
+
+def _is_only_rounded(rows: _Rows) -> bool:
+    reference = rows.pairing.reference
+    if reference is None or not reference.entry.in_float32 or rows.dtype != "float32":
+        return False
+    return any(not _Rows(rows.pairing, d).excess.any() for d in reference.entry.rounded_in)
 
 
 def _problem(found: Array, expected: Array, norms: Array) -> str:

@@ -42,7 +42,7 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"it would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
-    unwrap_stacks(model, _NAME)
+    unwrap_stacks(model, adapter, _NAME)
 
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:

@@ -69,7 +69,9 @@ def record(
         perturbed = reference.perturbed()
         runs.add(golden.PERTURBED, perturbed, "float32 noise", hidden=True)
         runs.check_float32()
-        weights = sketch_reference(reference, perturbed, coverage.sketch_dtypes)
+        weights, reference.stochastic_in = sketch_reference(
+            reference, perturbed, coverage.sketch_dtypes
+        )
         runs.add_variants(coverage)
     if facts.adopts_tanh_gelu and runs.kl(golden.EXACT_GELU) > NEGLIGIBLE_KL:
         coverage = coverage.model_copy(update={"run_dtypes": golden.HALF_DTYPES})  # to judge it by
@@ -96,6 +98,7 @@ def record(
         stop_ids=stop_ids,
         trained_on=reference.trained_on,
         serving=serving.model_copy(update={"endings": endings}) if serving else None,
+        stochastic_in=reference.stochastic_in,
     )
     return Golden(
         description,

@@ -1,30 +1,57 @@
-"""The live reference's own weights, by row. A quantized subject is compared with every value."""
+"""The live reference's own weights, by row, for comparisons that a sketch is too coarse for."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.loading import quietly
-from llmconv.hf.live.structure import transposed_weights
+from llmconv.hf.live.structure import stored_shapes, transposed_weights
 from llmconv.hf.live.weights import Weights
 from llmconv.validate.golden.weights import WeightEntry
 from llmconv.validate.reference.known_differences import AsInCheckpoint
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.reference.weights import Rounded
-from llmconv.weights.source import Array
+from llmconv.weights.source import Array, Part
 
 
 class ReferenceRows:
     """Each method gives [rows, width], with a linear layer's outputs as the rows."""
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference, self._transposed = reference, transposed_weights(reference.skeleton)
+    def __init__(
+        self, open_reference: Callable[[], Reference], stochastic_in: tuple[str, ...]
+    ) -> None:
+        """The reference is opened only if a row is asked for."""
+        self._open, self._stochastic_in = open_reference, stochastic_in
         self._whole = lru_cache(maxsize=2)(lambda weights, *matrix: weights.load(*matrix).T)
         self._in_dtype = lru_cache(maxsize=4)(self._rounded_weights)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        reference = self._open()
+        reference.stochastic_in = self._stochastic_in
+        return reference
+
+    @cached_property
+    def _transposed(self) -> set[str]:
+        return transposed_weights(self._reference.skeleton)
+
+    @cached_property
+    def _bare(self) -> Weights:
         with quietly():
-            self._bare = reference.bare
+            return self._reference.bare
+
+    @cached_property
+    def _places(self) -> dict[str, Part]:
+        """Where each matrix lies. An expert's may be some rows of a stack."""
+        return {
+            name: part
+            for whole, shape in stored_shapes(self._reference.skeleton).items()
+            for name, part in matrices_in(whole, shape).items()
+        }
 
     def merged(self, entry: WeightEntry, rows: Array, dtype: str = "float32") -> Tensor:
         """With the adapters, and the roundings that a float checkpoint in this dtype has."""
@@ -35,14 +62,17 @@ class ReferenceRows:
 
     def _rounded_weights(self, dtype: str, folded: bool) -> Weights:
         reference = self._reference
+        with quietly():
+            merged = reference.merged_for(dtype)
         if folded:
-            return AsInCheckpoint(reference.merged, reference.facts, reference.config, dtype)
-        return Rounded(reference.merged, dtype)
+            return AsInCheckpoint(merged, reference.facts, reference.config, dtype)
+        return Rounded(merged, dtype)
 
     def _read(self, weights: Weights, entry: WeightEntry, rows: Array) -> Tensor:
         with quietly():
             if entry.name in self._transposed:
                 whole: Tensor = self._whole(weights, entry.name, (entry.width, entry.rows))
                 return whole[torch.from_numpy(rows)]
-            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
-            return torch.cat([weights.read(entry.name, range(r[0], r[-1] + 1)) for r in runs])
+            place = self._places[entry.name]
+            runs = np.split(rows + place.rows.start, np.flatnonzero(np.diff(rows) != 1) + 1)
+            return torch.cat([weights.read(place.tensor, range(r[0], r[-1] + 1)) for r in runs])

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -18,32 +17,35 @@ from llmconv.hf.live.structure import attention_of, name_of, transposed_weights
 from llmconv.hf.live.weights import Weights
 from llmconv.validate.golden.sketch import Sketcher, direction
 from llmconv.validate.golden.weights import Kind, ReferenceTensor, Sketch, WeightEntry
+from llmconv.validate.reference.changes import ChangedRows, RoundingErrors
 from llmconv.validate.reference.known_differences import AsInCheckpoint, adds_one, fold_factor
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.reference.weights import StoredWeights, rounded
 from llmconv.weights.source import FLOAT_NAMES, TensorInfo
 from llmconv.weights.torch_io import row_blocks
 
-_SAMPLED_ROWS = 64
-
 
 def sketch_reference(
     reference: Reference, ran: StreamedModel, dtypes: Sequence[str]
-) -> list[ReferenceTensor]:
-    """`ran` is a model without PEFT's wrappers that has run. Tensors come in its order of use."""
+) -> tuple[list[ReferenceTensor], tuple[str, ...]]:
+    """Returns the tensors, and the dtypes in which rounding to the nearest would lose a change.
+
+    `ran` is a model without PEFT's wrappers that has run. Tensors come in its order of use.
+    """
     transposed, tensors = transposed_weights(ran.module), []
+    errors = [RoundingErrors(dtype) for dtype in dtypes]
     roles = list(_roles(ran))
     with task("reference: sketching the weights", len(roles)) as advance:
         for role in roles:
             parameter = role["name"]
             for name, part in matrices_in(parameter, ran.shapes[parameter]).items():
                 matrix = _Matrix(parameter, part.shape, parameter in transposed, part.rows.start)
-                tensors.append(_plain(reference, matrix, role | {"name": name}, dtypes))
+                tensors.append(_plain(reference, matrix, role | {"name": name}, errors))
             if role["is_text"] and (factor := fold_factor(reference.facts, matrix.name)):
                 role |= {"factor": factor, "merges": tensors[-1].entry.merges}
                 tensors.append(_folded(reference, matrix, role, dtypes))
             advance(1)
-    return tensors
+    return tensors, tuple(each.dtype for each in errors if each.are_lossy)
 
 
 class _Matrix:
@@ -65,30 +67,33 @@ class _Matrix:
     def _read(self, weights: Weights, rows: range) -> Tensor:
         return weights.read(self.name, range(self._first + rows.start, self._first + rows.stop))
 
-    def rows(self, weights: Weights, rows: list[int]) -> Tensor:
-        if self.transposed:
-            return next(self.blocks(weights))[rows]
-        return torch.cat([self._read(weights, range(row, row + 1)) for row in rows])
-
-    def sketches(
-        self, weights: Weights, dtypes: Sequence[str], heads: int, lengths: bool = False
-    ) -> dict[str, Sketch]:
-        sketchers = {"float32": Sketcher(self.shape, heads, lengths)}
-        sketchers |= {dtype: Sketcher(self.shape, heads) for dtype in dtypes}
+    def sketch(self, weights: Weights, heads: int) -> Sketch:
+        sketcher = Sketcher(self.shape, heads)
         for block in self.blocks(weights):
-            for dtype, sketcher in sketchers.items():
-                sketcher.add(rounded(block, dtype))
-        return {dtype: sketcher.sketch() for dtype, sketcher in sketchers.items()}
+            sketcher.add(block)
+        return sketcher.sketch()
 
 
 def _plain(
-    reference: Reference, matrix: _Matrix, role: Json, dtypes: Sequence[str]
+    reference: Reference, matrix: _Matrix, role: Json, errors: Sequence[RoundingErrors]
 ) -> ReferenceTensor:
     merged, heads, name = reference.merged, reference.facts.heads, matrix.name
     stored_in = FLOAT_NAMES.get(reference.stored.info(name).dtype)
-    others = [dtype for dtype in dtypes if reference.adapters or dtype != stored_in]
+    dtypes = [each.dtype for each in errors]
     may_be_quantized = role["kind"] == "linear" and not reference.facts.experts_per_token
-    sketches = matrix.sketches(merged, others, heads, may_be_quantized and matrix.shape[1] > 1)
+    sketchers = {"float32": Sketcher(matrix.shape, heads, may_be_quantized and matrix.shape[1] > 1)}
+    sketchers |= {
+        d: Sketcher(matrix.shape, heads) for d in dtypes if reference.adapters or d != stored_in
+    }
+    changed, first = ChangedRows(matrix.shape, matrix.transposed), None
+    bare = matrix.blocks(reference.bare) if reference.adapters else None
+    for block in matrix.blocks(merged):
+        for dtype, sketcher in sketchers.items():
+            sketcher.add(rounded(block, dtype))
+        first = block if first is None else first
+        if bare:
+            changed.add(next(bare), block)
+    sketches = {dtype: sketcher.sketch() for dtype, sketcher in sketchers.items()}
     exact = sketches["float32"].rows
     if not np.isfinite(exact).all():
         raise InputError(
@@ -96,18 +101,18 @@ def _plain(
             found=f"in {name}",
             fix="fetch the model again, or use an earlier checkpoint",
         )
-    rows, samples = np.zeros(0, np.int64), {}
-    if not isinstance(merged, StoredWeights):
-        change = np.abs(exact - matrix.sketches(reference.bare, [], heads)["float32"].rows)
-        largest = np.argsort(-change, kind="stable")[:_SAMPLED_ROWS]
-        if len(rows := largest[change[largest] > 0]):
-            before, v = matrix.rows(reference.bare, rows.tolist()), direction(matrix.shape[1])
-            samples = {d: (rounded(before, d) @ v).numpy() for d in ("float32", *dtypes)}
-            merges = merged.merges(name)
-            role = role | {"origin": "computed" if merges else "stored", "merges": merges}
     sketches = {d: s for d, s in sketches.items() if d == "float32" or (s.rows != exact).any()}
-    role = role | {"sampled": len(rows), "sampled_in": tuple(samples)}
-    return ReferenceTensor(_entry(role, matrix, sketches), sketches, rows, samples)
+    role = role | {"in_float32": name in reference.stored.in_float32}
+    for each in errors:
+        if each.dtype in sketches and first is not None and not role["in_float32"]:
+            each.add(changed.after if changed else first)
+    if not changed or isinstance(merged, StoredWeights):
+        return ReferenceTensor(_entry(role, matrix, sketches), sketches, np.zeros(0, np.int64), {})
+    rows, samples, change = changed.summary(dtypes)
+    merges = merged.merges(name)
+    role |= {"origin": "computed" if merges else "stored", "merges": merges}
+    role |= {"sampled": len(rows), "sampled_in": tuple(samples), "has_change": bool(change)}
+    return ReferenceTensor(_entry(role, matrix, sketches), sketches, rows, samples, change)
 
 
 def _folded(
@@ -118,7 +123,7 @@ def _folded(
         matrix = _Matrix(matrix.name, (matrix.shape[0], facts.hidden_size), False)
     for dtype in ("float32", *dtypes):
         weights = AsInCheckpoint(reference.merged, facts, reference.config, dtype)
-        sketches[dtype] = matrix.sketches(weights, [], facts.heads)["float32"]
+        sketches[dtype] = matrix.sketch(weights, facts.heads)
         if adds_one(facts, matrix.name):
             sketches[dtype] = replace(
                 sketches[dtype], rows=sketches[dtype].rows + direction(1).numpy()
@@ -153,7 +158,8 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
             part = "attention" if is_first_norm or module in in_attention else "mlp"
         is_text = module in of_text or path == head
         first_row = getattr(module, "offset", 0) if kind == "positions" else 0
-        if 0 not in ran.shapes[name]:
+        # A single number may be an infinite bound, which has no sketch. The logits show it.
+        if ran.shapes[name] and 0 not in ran.shapes[name]:
             place = {"layer": layer, "part": part, "first_row": first_row, "is_text": is_text}
             yield {"name": name, "kind": kind if is_text else "other", **place}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from llmconv.hf.adapter import Adapter
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.weights import Weights
 
@@ -37,12 +38,13 @@ class AdaptedStacks(Weights):
         return block
 
 
-def unwrap_stacks(model: StreamedModel, adapter_name: str) -> None:
+def unwrap_stacks(model: StreamedModel, adapter: Adapter, adapter_name: str) -> None:
     factors = {}
     for parent in list(model.module.modules()):
         for attribute, module in list(parent.named_children()):
             while _wraps_a_stack(module) and not _wraps_a_stack(parent):
-                factors[model.name_of(module.get_param())] = _factors_of(module, adapter_name)
+                stack, layout = module.get_param(), adapter.lora_b_layout(module.parameter_name)
+                factors[model.name_of(stack)] = _factors_of(module, adapter_name, layout)
                 setattr(parent, attribute, module := module.base_layer)
     if factors:
         model.weights = AdaptedStacks(model.weights, factors)
@@ -52,10 +54,14 @@ def _wraps_a_stack(module: Any) -> bool:
     return type(module).__name__ == "ParamWrapper" and module.get_param().ndim == 3
 
 
-def _factors_of(wrapper: Any, name: str) -> _Factors:
+def _factors_of(wrapper: Any, name: str, layout: str | None) -> _Factors:
     experts, scale = len(wrapper.get_param()), wrapper.scaling[name]
     down = wrapper.lora_A[name].weight.data.unflatten(0, (experts, -1))
-    up = wrapper.lora_B[name].weight.data.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    up = wrapper.lora_B[name].weight.data
+    if layout == "grouped_by_expert":  # older Unsloth's, which PEFT does not know
+        up = up.unflatten(1, (experts, -1)).transpose(0, 1)
+    else:
+        up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
     if getattr(wrapper, "_did_swap_in_out_features", False):
         return _Factors(up, down, scale)
     return _Factors(down.mT, up.mT, scale)

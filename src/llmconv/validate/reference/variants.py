@@ -14,9 +14,16 @@ from llmconv.hf.live.streaming import StreamedModel, skeleton
 from llmconv.hf.live.structure import live_namer
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.stored import StoredModel
+from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.facts import read_facts
-from llmconv.validate.reference.weights import Perturbed, Resized, StoredWeights
+from llmconv.validate.reference.weights import (
+    Perturbed,
+    Resized,
+    RoundedAtRandom,
+    Spared,
+    StoredWeights,
+)
 from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES
 
 if TYPE_CHECKING:
@@ -38,6 +45,7 @@ class Reference:
     ) -> None:
         self.base, self.adapters, self.device = base, adapters, device
         self.trained_on = trained_on
+        self.stochastic_in: tuple[str, ...] = ()  # as in a golden file, once that is known
         self._where = where = base.config_label
         self.skeleton = skeleton(config, where)
         says_tied = load_config(config, where).tie_word_embeddings
@@ -106,20 +114,28 @@ class Reference:
         computed = self.facts.folds or (with_adapters and bool(self.adapters))
         return dtype != "float32" and (computed or stored != {FLOAT_CODES[dtype]})
 
+    def merged_for(self, dtype: str) -> Weights:
+        """The merged weights, ready to be rounded to the nearest value of this dtype."""
+        if dtype not in self.stochastic_in:
+            return self.merged
+        return Spared(RoundedAtRandom(self.merged, dtype), self.merged, self.stored.in_float32)
+
     def rounded_to(self, dtype: str, with_adapters: bool = True) -> StreamedModel:
-        """float32 arithmetic, on the weights that a checkpoint in this dtype would have."""
-        weights = self.merged if with_adapters else self.bare
+        """float32 arithmetic, on the weights that an output in this dtype would have."""
+        weights = self.merged_for(dtype) if with_adapters else self.bare
         if not self.rounding_changes(dtype, with_adapters):
             return self._plain(self.config, weights)
         stored = known_differences.AsInCheckpoint(weights, self.facts, self.config, dtype)
-        return self._plain(stored.config, stored)
+        if has_class_for(self.facts.model_type):  # a checkpoint has no room for float32 norms
+            return self._plain(stored.config, stored)
+        return self._plain(stored.config, Spared(stored, weights, self.stored.in_float32))
 
     def perturbed(self) -> StreamedModel:
         return self._plain(self.config, Perturbed(self.merged))
 
     def computed_in(self, dtype: str, fused: bool = False) -> StreamedModel:
         module = skeleton(self.config, self._where, dtype=dtype, fused=fused)
-        return StreamedModel(module, self.merged).stream(self.device)
+        return StreamedModel(module, self.merged_for(dtype)).stream(self.device)
 
     def _plain(self, config: Json, weights: Weights, tanh_gelu: bool = True) -> StreamedModel:
         return StreamedModel(self._skeleton(config, tanh_gelu), weights).stream(self.device)

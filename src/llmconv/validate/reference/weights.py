@@ -1,16 +1,20 @@
 """The reference's weights: as they are stored, and the variants of them that it runs."""
 
+import zlib
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from llmconv.errors import InputError
 from llmconv.hf.live.experts import matrices_in
-from llmconv.hf.live.structure import live_namer, name_of
+from llmconv.hf.live.structure import live_namer, name_of, stored_shapes
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.stored import StoredModel
-from llmconv.weights.source import Parts, TensorInfo
+from llmconv.validate.golden.weights import SPACING
+from llmconv.weights.source import Parts, TensorInfo, main_dtype
 from llmconv.weights.torch_io import read_tensor
 
 
@@ -34,8 +38,8 @@ class StoredWeights(Weights):
             parts[self.embedding] = parts[self.head] = parts.get(self.embedding) or parts[self.head]
         self.matrices = Parts(stored.files, parts)
         self._within: dict[str, list[str]] = {}  # each parameter's matrices
-        for name, parameter in model.named_parameters():
-            wanted = matrices_in(name, tuple(parameter.shape))
+        for name, shape in stored_shapes(model).items():
+            wanted = matrices_in(name, shape)
             self._within[name] = list(wanted)
             for matrix, part in wanted.items():
                 info = self.matrices.tensors.get(matrix)
@@ -47,6 +51,12 @@ class StoredWeights(Weights):
                         "transformers rearranges the weights as it loads them",
                         fix="save or fetch the model again, or use the transformers that saved it",
                     )
+
+    @cached_property
+    def in_float32(self) -> set[str]:
+        """The tensors that a 16-bit model's publisher kept in float32."""
+        is_16_bit = main_dtype(self.matrices.tensors) in ("BF16", "F16")
+        return {name for name in self._within if is_16_bit and self.info(name).dtype == "F32"}
 
     def info(self, name: str) -> TensorInfo:
         """Of a stack of experts, its rows as one matrix."""
@@ -86,6 +96,39 @@ class Rounded(Weights):
 
     def read(self, name: str, rows: range) -> torch.Tensor:
         return rounded(self._inner.read(name, rows), self._dtype)
+
+
+class RoundedAtRandom(Weights):
+    """The reference's own stochastic rounding. It shows how much noise a right subject has.
+
+    The same row always gets the same noise.
+    """
+
+    def __init__(self, inner: Weights, dtype: str) -> None:
+        self._inner, self._dtype = inner, dtype
+
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        block = self._inner.read(name, rows).contiguous()
+        seed, step = zlib.adler32(name.encode()), int(2**23 * SPACING[self._dtype])
+        by_row = np.random.Generator(np.random.PCG64([seed, 0]).advance(rows.start)).random(
+            len(rows)
+        )
+        by_column = np.random.default_rng([seed, 1]).random(block.shape[1])
+        if block.shape[1] == 1:  # a vector may have no far rounding by chance, and the subject one
+            by_row, by_column = (1.25 * by_row - 0.125).clip(0, 1 - 1 / step), 0 * by_column
+        first, second = (torch.from_numpy(part * step).int() for part in (by_row, by_column))
+        bits = block.view(torch.int32).add_((first[:, None] + second).bitwise_and_(step - 1))
+        return rounded(bits.bitwise_and_(-step).view(torch.float32), self._dtype)
+
+
+class Spared(Weights):
+    """`inner`, except that some tensors come from `exact`."""
+
+    def __init__(self, inner: Weights, exact: Weights, names: set[str]) -> None:
+        self._inner, self._exact, self._names = inner, exact, names
+
+    def read(self, name: str, rows: range) -> torch.Tensor:
+        return (self._exact if name in self._names else self._inner).read(name, rows)
 
 
 class Perturbed(Weights):

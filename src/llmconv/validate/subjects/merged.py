@@ -11,7 +11,7 @@ from llmconv.files.folders import Folder
 from llmconv.hf.config import architecture_of
 from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.loading import quietly
-from llmconv.hf.live.structure import live_namer, transposed_weights
+from llmconv.hf.live.structure import live_namer, stored_shapes, transposed_weights
 from llmconv.hf.stored import open_stored_model
 from llmconv.store.manifest import read_manifest
 from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_classifier
@@ -46,7 +46,7 @@ class MergedSubject(Subject):
             self._floats = weights.floats
         else:
             stored = open_stored_model(folder)
-            stored.files.fetch()
+            stored.fetch()
             self._floats = stored.files
         refuse_classifier(stored.config)
         with quietly():
@@ -88,8 +88,10 @@ class MergedSubject(Subject):
             if tensor.entry.origin != "folded"
             for name in matrices_in(self._live_name(tensor.entry.name), ())
         }
-        parameters, matrices = self._model.skeleton.named_parameters(), self._model.stored.matrices
-        names = [name for whole, p in parameters for name in matrices_in(whole, tuple(p.shape))]
+        shapes, matrices = stored_shapes(self._model.skeleton), self._model.stored.matrices
+        names = [
+            name for whole, shape in shapes.items() if shape for name in matrices_in(whole, shape)
+        ]
         pairings = []
         with task("merged folder: reading every weight", len(names)) as advance:
             for name in names:

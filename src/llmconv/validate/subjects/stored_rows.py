@@ -1,10 +1,11 @@
 """A subject's stored tensors, sketched, and paired with the reference rows that they stand for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.executor.lora import RankTerms, WithTerms
@@ -12,6 +13,8 @@ from llmconv.validate.golden.sketch import Sketcher
 from llmconv.validate.golden.weights import ReferenceTensor, Sketch
 from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
+
+_SKIPPED_VALUES = 1 << 15  # between two wanted rows, fewer are quicker to read than to skip
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class StoredMatrix:
     sketch: Sketch
     norms: Array  # [rows]: each row's length
     peaks: Array  # [rows]: each row's largest magnitude
+    read: Callable[[Array], Tensor]  # from rows' numbers, in rising order, to their values
     coded_in: tuple[Decoded, ...] = ()  # its shards, if they hold it as codes and scales
     terms: tuple[RankTerms, ...] = ()  # by shard: what an adapter adds at run time, included here
 
@@ -68,13 +72,20 @@ def sketch_stored(
     """Read every value of a tensor, whose columns are spread over the `shards` in order."""
     info = shards[0].tensors[name]
     shape = (info.rows, info.columns * len(shards))
-    blocks = (
-        torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-        for rows in row_blocks(shape)
-        for parts in [[read_tensor(shard, name, rows) for shard in shards]]
-    )
+
+    def joined(rows: range) -> Tensor:
+        parts = [read_tensor(shard, name, rows) for shard in shards]
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def read(rows: Array) -> Tensor:
+        if transposed:
+            return joined(range(info.rows)).T[torch.from_numpy(rows)].float()
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) * shape[1] > _SKIPPED_VALUES) + 1)
+        return torch.cat([joined(range(run[0], run[-1] + 1))[run - run[0]] for run in runs]).float()
+
+    blocks: Iterable[Tensor] = map(joined, row_blocks(shape))
     if transposed:
-        blocks, shape = (whole.T for whole in [torch.cat(list(blocks))]), shape[::-1]
+        blocks, shape = [joined(range(info.rows)).T], shape[::-1]
     sketcher, norms, peaks = Sketcher(shape, heads), [], []
     for block in map(torch.Tensor.float, blocks):
         sketcher.add(block)
@@ -86,4 +97,4 @@ def sketch_stored(
     dtype = FLOAT_NAMES.get(bare[0].tensors[name].dtype, "float32")
     coded = tuple(shard for shard in bare if isinstance(shard, Decoded) and shard.holds_codes(name))
     sketch = sketcher.sketch()
-    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketch, *sizes, coded, terms)
+    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketch, *sizes, read, coded, terms)

@@ -1,0 +1,83 @@
+"""Rounds a model to the dtype of an output, without losing what a fine-tune changed."""
+
+import re
+import threading
+from collections import defaultdict
+from functools import cached_property
+
+from llmconv.hf.experts import by_expert
+from llmconv.hf.model import Model
+from llmconv.weights.source import FLOAT_NAMES, Array, Cast, TensorSource, main_dtype
+
+_FROM_THE_LAYER_ON = re.compile(r"(?:^|\.)([0-9]+\..*)")
+
+
+class Rounded(Cast):
+    """A model's tensors as `merge` writes them. `base` is that model before any adapter.
+
+    Where a 16-bit base has a tensor in float32, such as a router's bias, it stays in float32.
+    """
+
+    def __init__(self, model: Model, base: Model, dtype: str) -> None:
+        super().__init__(model.weights, dtype, _in_float32(base.weights))
+        self._dtype, self._deciding = dtype, threading.Lock()
+
+    @property
+    def method(self) -> str:
+        """nearest or stochastic. Choosing reads a block of each tensor that loses bits."""
+        return "stochastic" if self._stochastic_from else "nearest"
+
+    def read(self, name: str, rows: range) -> Array:
+        import numpy as np
+
+        from llmconv.weights.floats import narrow
+        from llmconv.weights.stochastic import noise_for
+
+        stored = self._source.tensors[name]
+        with self._deciding:
+            is_stochastic = stored.dtype in self._stochastic_from
+        if self._unchanged(name) or not is_stochastic or not rows:
+            return super().read(name, rows)
+        parts = [
+            noise_for(seed, range(start - own.start, stop - own.start), stored.columns)
+            for seed, own in self._seeds[name]
+            if (start := max(rows.start, own.start)) < (stop := min(rows.stop, own.stop))
+        ]
+        noise = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return narrow(self._source.read_float32(name, rows), self._dtype, name, noise)
+
+    @cached_property
+    def _stochastic_from(self) -> set[str]:
+        """The source's dtypes whose tensors are rounded stochastically."""
+        from llmconv.weights.floats import tuned_for_blocks
+        from llmconv.weights.stochastic import nearest_would_lose
+
+        by_dtype = defaultdict(list)
+        for name, info in self._source.tensors.items():
+            if not self._unchanged(name):
+                by_dtype[info.dtype].append(name)
+        with tuned_for_blocks():
+            return {
+                stored
+                for stored, names in by_dtype.items()
+                if nearest_would_lose(self._source, names, stored, self._dtype)
+            }
+
+    @cached_property
+    def _seeds(self) -> dict[str, list[tuple[str, range]]]:
+        """For each tensor, its runs of rows with the seed of their noise.
+
+        An expert has the same seed whether or not it is stored in a stack. The embedding and the
+        head share one, so that equal ones stay equal, and can be tied.
+        """
+        seeds = defaultdict(list)
+        for name, part in by_expert(self._source.tensors).items():
+            in_layer = _FROM_THE_LAYER_ON.search(name)
+            seeds[part.tensor].append((in_layer[1] if in_layer else "", part.rows))
+        return seeds
+
+
+def _in_float32(base: TensorSource) -> set[str]:
+    if FLOAT_NAMES.get(main_dtype(base.tensors)) not in ("bfloat16", "float16"):
+        return set()
+    return {name for name, info in base.tensors.items() if info.dtype == "F32"}

@@ -1,0 +1,63 @@
+"""Finds the token with which a chat template ends the assistant's turn."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from itertools import product
+
+from llmconv.hf.tokenizer import TokenizerFiles
+
+_ANSWER = "The answer ends here"
+_SPEAKERS = (("user", "assistant"), ("system", "user", "assistant"))
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# transformers' own tag, which marks the part of a chat that is trained on.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
+
+
+def turn_end_id(tokenizer: TokenizerFiles) -> int | None:
+    """The first special token after a last answer, or else the first marker that has an id."""
+    if not (template := tokenizer.default_chat_template):
+        return None
+    after = _after_the_answer(template, tokenizer)
+    markers = {*tokenizer.added_tokens, *_MARKER.findall(after)}
+    found = [
+        token for token in markers if token.strip() and token in after and token in tokenizer.ids
+    ]
+    special = [token for token in found if tokenizer.added_tokens.get(token)]
+    first = min(special or found, key=lambda token: (after.index(token), -len(token)), default=None)
+    return None if first is None else tokenizer.ids[first]
+
+
+def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
+    """Templates differ in whether they take a system message, and a content in parts."""
+    roles = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
+    tokens = {role: token for role in roles if (token := tokenizer.special_token(role))}
+    for speakers, in_parts in product(_SPEAKERS, (False, True)):
+        texts = [_ANSWER if role == "assistant" else "Hello" for role in speakers]
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+            for role, text in zip(speakers, texts, strict=True)
+        ]
+        with suppress(Exception):  # a chat template can raise anything
+            _, answer, after = _render(template, tokens | {"messages": messages}).partition(_ANSWER)
+            if answer:
+                return after
+    return ""  # no server could render a chat with it either
+
+
+def _render(template: str, values: Mapping[str, object]) -> str:
+    """In Jinja's sandbox, with the settings and helpers that transformers gives a template."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> None:
+        raise ValueError(message)
+
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = json.dumps
+    jinja.globals |= {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
+    compiled = jinja.from_string(_GENERATION_TAG.sub(r"\1with", template))
+    return compiled.render(add_generation_prompt=False, tools=None, documents=None, **values)
