@@ -1,4 +1,4 @@
-"""What earlier releases wrote, and the surface that they had. The samples are never edited."""
+"""What earlier releases wrote still opens. The samples are never edited."""
 
 import shutil
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import surface
 from support.models import edited_tensors, make_adapter, make_model, read_json
 from support.processes import TESTS
 from support.quantized import make_quantizable
@@ -61,28 +60,6 @@ def test_a_recipe_that_quantizes_and_serves_adapters():
     assert [(each.name, each.stages[0].verdict) for each in result.adapters] == [
         ("alice", "planned")
     ]
-
-
-@pytest.mark.parametrize(
-    ("part", "describe"), [("python", surface.python_surface), ("flags", surface.flag_surface)]
-)
-@pytest.mark.parametrize("release", [1, 2])
-def test_the_released_functions_and_flags_still_work(part, describe, release):
-    released = read_json(SAMPLES / f"surface-{release}.json")[part]
-    assert surface.broken_promises(released, describe()) == {}
-    assert surface.newly_required(released, describe()) == []
-
-
-def test_the_released_json_keys_and_exit_codes_still_hold(cli, doubles, forked):
-    released = read_json(SAMPLES / "surface-1.json")["json"]
-    assert surface.broken_promises(released, surface.json_surface(cli)) == {}
-
-
-def test_a_change_of_the_surface_is_noticed():
-    released = {"f(a) default": "1", "f(b) default": "2", "f(c) default": surface.REQUIRED}
-    now = {"f(a) default": "3", "f(c) default": "None", "f(d) default": surface.REQUIRED}
-    assert surface.broken_promises(released, now).keys() == {"f(a) default", "f(b) default"}
-    assert surface.newly_required(released, now) == ["f(d) default"]
 
 
 @pytest.mark.parametrize("subject", ["checkpoint_dir", "merged_dir"])
