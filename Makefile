@@ -54,6 +54,7 @@ $(ADAPTER): demo/train_adapter.py | setup
 bench: setup $(MODELOPT)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/validation.py $(ARGS)
+	$(BIN)/python benchmarks/rounding.py
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 	$(BIN)/python benchmarks/quantization.py --modelopt-python $(MODELOPT)/bin/python $(ARGS)
 
