@@ -27,7 +27,7 @@ from support.models import (
 from support.processes import lacks_shared, needs_shared, shared_folders
 
 import llmconv
-from llmconv.convert.families import MODEL_TYPES, describe, naming_of
+from llmconv.convert.families import MODEL_TYPES, describe
 from llmconv.files.folders import local_folder
 from llmconv.hf.model import says_tied
 from llmconv.trtllm.checkpoint import open_checkpoint

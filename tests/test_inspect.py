@@ -5,7 +5,7 @@ from support.models import edit_json, lora, make_adapter, make_model, read_json
 from support.sparse import REAL_MODELS, sparse_model
 
 import llmconv
-from llmconv.commands.inspect_capacity import kv_bytes, weight_bytes
+from llmconv.commands.inspect.capacity import kv_bytes, weight_bytes
 from llmconv.convert.families import describe
 from llmconv.convert.schemes import Scheme
 from llmconv.options import GPU_NAMES, Layout

@@ -17,8 +17,8 @@ from support.models import contents, edit_json, edited_tensors, lora, make_adapt
 from support.processes import LLMCONV, run
 
 import llmconv
-from llmconv.commands.reference import LiveReference
 from llmconv.files import hub
+from llmconv.inputs.reference import LiveReference
 
 
 def test_a_file_system_without_fallocate(base, monkeypatch):

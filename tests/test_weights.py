@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 
 from llmconv.errors import InputError
 from llmconv.weights.floats import narrow, widen
-from llmconv.weights.layout import OutputFile, OutputTensor, Span
+from llmconv.weights.plan import OutputFile, OutputTensor, Span
 from llmconv.weights.safetensors_file import SafetensorsFile
 from llmconv.weights.writer import write_files
 

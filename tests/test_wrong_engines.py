@@ -11,7 +11,7 @@ from support.sparse import REAL_MODELS, sparse_model
 
 import llmconv
 from llmconv.build.plan import for_gpu
-from llmconv.commands.inspect_capacity import kernels_of
+from llmconv.commands.inspect.capacity import kernels_of
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import stage_counts
 from llmconv.convert.schemes import Scheme

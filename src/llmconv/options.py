@@ -35,10 +35,6 @@ COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 DTYPES = ("bfloat16", "float16", "float32")
 STAGES = ("merge", "convert", "validate", "build", "validate-engine")
 GPU_NAMES = ("L4", "A10G", "L40S", "A100", "H100", "H200", "B200")
-# Later than the first release. A manifest has them only when set, so that older keys stay valid.
-_RECORDED_IF_SET = (
-    "trained_on", "moe_tp_size", "moe_ep_size", "quantize", "group_size", "kv_cache_dtype",
-)  # fmt: skip
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -113,7 +109,7 @@ class FineTuneOptions(Options):
         if Scope.MANIFEST not in scopes:
             return values
         values["trained_on"] = self.trained_on  # a recipe sets it once, for every stage
-        return {k: v for k, v in values.items() if v is not None or k not in _RECORDED_IF_SET}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -81,10 +81,8 @@ def _with_head(base: Model, adapter: Adapter, ending: str, head: dict[str, Store
 def _architecture(base: Model, adapter: Adapter, ending: str) -> str:
     if base.architecture.endswith(ending):
         return base.architecture
-    match = _LANGUAGE_MODEL.fullmatch(
-        base.naming.architecture if base.naming else base.architecture
-    )
-    is_native = own_class(base.config, base.naming) is None
+    match = _LANGUAGE_MODEL.fullmatch(base.family.architecture or base.architecture)
+    is_native = own_class(base.config) is None
     # Other classes have more than a head of their own, such as a pooler or another prefix.
     if match and ending != _CLASS_ENDINGS["QUESTION_ANS"] and is_native:
         return ("Gemma3Text" if base.model_type == "gemma3_text" else match[1]) + ending

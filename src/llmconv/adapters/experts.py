@@ -17,7 +17,8 @@ from llmconv.adapters.vetting import check_alpha_order
 from llmconv.errors import InputError
 from llmconv.hf.experts import STACKS, usual_name
 from llmconv.hf.names import unwrapped
-from llmconv.weights.source import Array, Part, TensorInfo
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import Part, TensorInfo
 
 _STACK_MODULE = re.compile(r"(.*\.(?:experts|(input|output)_linear))((?:\.base_layer)*)")
 

@@ -83,7 +83,7 @@ def _trainable(base: Model, tensors: Collection[str], held: Collection[str]) -> 
     shared = config.get("num_kv_shared_layers") or 0
     for name in tensors:
         layer, stack = layer_of(name), _stack_of(name)
-        is_text = bool(base.naming) or name.startswith(f"{text_model}.") or name == base.head
+        is_text = base.family.is_known or name.startswith(f"{text_model}.") or name == base.head
         if is_text and layer is not None and isinstance(layers, int):
             # A file may have layers for speculative decoding, and keys and values that are unused.
             unused = layer >= layers - shared and re.search(r"\.[kv]_(proj|norm)\.", name)

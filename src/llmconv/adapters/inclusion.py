@@ -14,7 +14,7 @@ from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
 from llmconv.store.fingerprints import sampled_digest
 from llmconv.store.manifest import InputSnapshot, read_manifest
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _SURE = 4  # standard errors
 _FEWEST_MATRICES, _MOST_MATRICES = 4, 24

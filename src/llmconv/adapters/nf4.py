@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 GROUP = 64
 _SCALE_GROUP = 256

@@ -24,7 +24,7 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     if base.head_is_embedding and base.head and base.embedding:
         terms[base.head] = terms[base.embedding]
     # Other families' stacks may be laid out otherwise, so adapters on those are refused.
-    parts = by_expert(base.weights.tensors) if base.naming and base.naming.has_experts else {}
+    parts = by_expert(base.weights.tensors) if base.family.has_experts else {}
     as_stored = terms
     if parts:
         terms = experts.unstacked(terms, parts)
@@ -49,7 +49,7 @@ def _apply(
     settings = read_settings(adapter.config, adapter.config_label)
     check_headers(adapter, settings)
     modules, others = sort_keys(adapter)
-    terms, index = dict(before), NameIndex(before, bool(base.naming))
+    terms, index = dict(before), NameIndex(before, base.family.is_known)
     edits: dict[str, ModuleEdit] = {}  # by the base's name for the module
 
     def find(name: str, key: str) -> str:
@@ -74,14 +74,14 @@ def _apply(
     if has_experts:  # modules_to_save may hold whole stacks
         saved_whole = Parts(saved_whole, by_expert(saved_whole.tensors))
     for name in saved_whole.tensors:
-        if not is_old_buffer(name, bool(base.naming)):
+        if not is_old_buffer(name, base.family.is_known):
             put(find(name, others.get(name, name)), Stored(saved_whole, name))
     for entry in modules:
         if has_experts and experts.is_on_a_stack(entry):
             experts.apply_to_stack(ModuleEdit(adapter, settings, entry, is_conv1d=False), terms)
             continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
-        if is_old_buffer(f"{entry.module}.{part}", bool(base.naming)):
+        if is_old_buffer(f"{entry.module}.{part}", base.family.is_known):
             continue
         module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
         edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))

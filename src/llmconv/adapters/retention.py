@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from llmconv.adapters.terms import Overlay, Stored
 from llmconv.events import warn
 from llmconv.hf.model import Model
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.floats import narrow, tuned_for_blocks, widen
-from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
+from llmconv.weights.source import TensorSource
 
 _SAMPLED_BLOCKS = 2
 

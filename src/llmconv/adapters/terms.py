@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo, TensorSource
 
 
 class Term(ABC):

@@ -9,7 +9,8 @@ from functools import lru_cache
 from llmconv.adapters.names import LINEAR_WEIGHT, is_conv1d
 from llmconv.errors import InputError
 from llmconv.hf.model import Model
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo, TensorSource
 
 # A file does not say which class a matrix belongs to, so these go by the module's name.
 _NOT_QUANTIZED = re.compile(

@@ -6,7 +6,7 @@ from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import Settings
 from llmconv.errors import InputError
 from llmconv.hf.adapter import Adapter
-from llmconv.weights.source import FLOAT_NAMES
+from llmconv.weights.dtypes import FLOAT_NAMES
 
 
 def check_headers(adapter: Adapter, settings: Settings) -> None:

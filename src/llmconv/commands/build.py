@@ -11,10 +11,9 @@ from llmconv.build.lora import LoraDemand, as_trained, demand_of, lora_folders
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.quantized import stored_layout
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
+from llmconv.build.tokenizer import files_for_engine
 from llmconv.build.toolchain import Toolchain, check_machine
-from llmconv.commands.build_tokenizer import files_for_engine
-from llmconv.commands.fine_tune import traced_back
-from llmconv.commands.job import PlannedJob
+from llmconv.commands import PlannedJob
 from llmconv.convert.families import describe
 from llmconv.convert.lora.plan import rearranged_modules
 from llmconv.convert.plan import Plan
@@ -22,6 +21,7 @@ from llmconv.events import Silent, listening, note, warn
 from llmconv.files.documents import read_json
 from llmconv.files.folders import local_folder
 from llmconv.files.kinds import TOKENIZER_FOLDER
+from llmconv.inputs.fine_tune import traced_back
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ValidateOptions
 from llmconv.results import BuildResult

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from llmconv.commands.calibration import Calibration
-from llmconv.commands.inspect_capacity import kernels_of, kv_bytes, weight_bytes
-from llmconv.commands.job import Job
-from llmconv.commands.reference import LiveReference
+from llmconv.commands import Job
+from llmconv.commands.inspect.capacity import kernels_of, kv_bytes, weight_bytes
 from llmconv.convert.plan import Plan, plan_checkpoint
 from llmconv.convert.schemes import USUAL_SCHEMES, Scheme
 from llmconv.errors import InputError
+from llmconv.inputs.calibration import Calibration
+from llmconv.inputs.reference import LiveReference
 from llmconv.options import CompareOptions, ConvertOptions
 from llmconv.results import CompareResult, QuantizationCost, SchemeSummary
 from llmconv.text import command

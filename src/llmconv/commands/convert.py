@@ -4,15 +4,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 
-from llmconv.commands.calibration import Calibration, with_progress
-from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.job import PlannedJob
+from llmconv.commands import PlannedJob
 from llmconv.convert.announce import announce
 from llmconv.convert.mpi import MPIProcessGroup, ProcessGroup
 from llmconv.convert.plan import plan_checkpoint
 from llmconv.events import Silent, listening
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.model import Model
+from llmconv.inputs.calibration import Calibration, with_progress
+from llmconv.inputs.fine_tune import FineTune
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult

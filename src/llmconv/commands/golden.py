@@ -1,8 +1,8 @@
 """llmconv golden."""
 
-from llmconv.commands.job import Job
-from llmconv.commands.reference import LiveReference
+from llmconv.commands import Job
 from llmconv.errors import InputError
+from llmconv.inputs.reference import LiveReference
 from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
 from llmconv.store.output import check_file_destination, claimed_file

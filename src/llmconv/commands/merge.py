@@ -6,9 +6,7 @@ from pathlib import Path
 
 from llmconv.adapters.inclusion import merged_adapters, weights_digest
 from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
-from llmconv.commands.calibration import Calibration, with_progress
-from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.job import PlannedJob
+from llmconv.commands import PlannedJob
 from llmconv.convert.families import describe
 from llmconv.convert.plan import plan_checkpoint
 from llmconv.convert.schemes import Scheme, fitted, quantized_linears
@@ -19,6 +17,8 @@ from llmconv.events import Silent, listening, warn
 from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model, own_class
 from llmconv.hf.rounding import Rounded
+from llmconv.inputs.calibration import Calibration, with_progress
+from llmconv.inputs.fine_tune import FineTune
 from llmconv.merge.folder import plan_folder
 from llmconv.merge.fp8 import FP8Form, FP8Tensors
 from llmconv.option_types import Scope
@@ -172,7 +172,7 @@ def _checked(model: Model) -> Model:
 
     A known family's model that lacks a tensor is refused; transformers would make up its values.
     """
-    if model.naming is None or own_class(model.config, model.naming):
+    if not model.family.is_known or own_class(model.config):
         return model
     native = {key: value for key, value in model.config.items() if key != "auto_map"}
     try:

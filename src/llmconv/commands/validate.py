@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.build.plan import BuildPlan
-from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.job import Job
-from llmconv.commands.reference import LiveReference, PromptReader
+from llmconv.commands import Job
 from llmconv.commands.subjects import open_subject
 from llmconv.commands.validate_server import validate_server
 from llmconv.convert.families import MODEL_TYPES
@@ -17,6 +15,8 @@ from llmconv.errors import InputError
 from llmconv.events import remembering_warnings, warn, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.prompt_file import read_prompts
+from llmconv.inputs.fine_tune import FineTune
+from llmconv.inputs.reference import LiveReference, PromptReader
 from llmconv.option_types import Scope
 from llmconv.options import BuildOptions, ConvertOptions, ValidateOptions
 from llmconv.results import ValidationResult

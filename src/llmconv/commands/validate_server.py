@@ -3,9 +3,9 @@
 from contextlib import closing
 from dataclasses import replace
 
-from llmconv.commands.reference import LiveReference
 from llmconv.errors import InputError
 from llmconv.events import warnings_so_far
+from llmconv.inputs.reference import LiveReference
 from llmconv.options import ValidateOptions
 from llmconv.results import ValidationResult
 from llmconv.store.manifest import timestamp

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from llmconv.convert.plan import Plan
-from llmconv.weights.layout import read_spans
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import read_spans
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
     from llmconv.convert.encoders.layers import Encoded

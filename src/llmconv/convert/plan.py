@@ -16,8 +16,9 @@ from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions, Layout
 from llmconv.results import RankSummary
-from llmconv.weights.layout import OutputFile, OutputTensor, Span
-from llmconv.weights.source import FLOAT_CODES, TensorInfo, TensorSource, main_dtype
+from llmconv.weights.dtypes import FLOAT_CODES
+from llmconv.weights.plan import OutputFile, OutputTensor, Span
+from llmconv.weights.source import TensorInfo, TensorSource, main_dtype
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def required_source_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[
 
 
 def check_required_tensors(model: Model, spec: ModelSpec) -> None:
-    if name := own_class(model.config, model.naming):  # its tensors may be laid out otherwise too
+    if name := own_class(model.config):  # its tensors may be laid out otherwise too
         raise own_class_refusal(model, name)
     tensors = as_rules_name_them(model.weights, spec).tensors
     needed = list(required_source_tensors(spec))

@@ -1,6 +1,6 @@
-"""Family, and the ModelSpec that it derives from a Hugging Face config."""
+"""ModelSpec: the checkpoint that a family describes for a Hugging Face config."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,7 +8,6 @@ from llmconv.convert.heads import HeadLayout
 from llmconv.convert.rules import Rule, Sizes
 from llmconv.errors import InputError
 from llmconv.files.documents import Document, Json, parse_as
-from llmconv.hf.model import Naming
 from llmconv.text import listing
 
 D = TypeVar("D", bound=Document)
@@ -90,9 +89,3 @@ class HFConfig:
         if stated := self.values.get("num_key_value_heads"):
             return f"num_key_value_heads is {stated}"
         return "num_key_value_heads is unset, so transformers' default applies"
-
-
-@dataclass(frozen=True)
-class Family:
-    naming: Naming
-    describe: Callable[[HFConfig], ModelSpec]

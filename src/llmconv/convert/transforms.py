@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from llmconv.convert.rules import Operand
-from llmconv.weights.source import Array, Cast, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import Cast, TensorInfo, TensorSource
 
 _TRANSPOSED_BYTES = 1 << 24
 

@@ -7,6 +7,7 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
 from llmconv.hf.config import architecture_of, with_both_rope_spellings
+from llmconv.hf.families import Family, family_of
 from llmconv.hf.names import is_old_buffer, unwrapped
 from llmconv.hf.stored import StoredModel
 from llmconv.text import natural_order
@@ -32,28 +33,19 @@ _TASK = re.compile(
 
 
 @dataclass(frozen=True)
-class Naming:
-    """What transformers calls a family's class and its outer modules."""
-
-    architecture: str
-    prefix: str = "model"  # of the base model; many Hub checkpoints leave it out
-    embedding: str = "embed_tokens"
-    head: str = "lm_head"
-    tied: bool = False  # when the config does not say
-    has_experts: bool = False
-
-
-@dataclass(frozen=True)
 class Model:
     """The embedding and the head are both among `weights`, even where they are tied."""
 
     folder: Folder
     config: Json
-    naming: Naming | None  # None for a family that llmconv cannot convert
     weights: TensorSource
     embedding: str | None  # None where the names of an unknown family give no clue
     head: str | None
     head_is_embedding: bool  # one stored tensor serves as both
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config)
 
     @property
     def model_type(self) -> str:
@@ -69,32 +61,33 @@ class Model:
 
     @property
     def says_tied(self) -> bool:
-        return says_tied(self.config, self.naming)
+        return says_tied(self.config)
 
 
-def named_model(stored: StoredModel, naming: Naming | None) -> Model:
-    config = portable_config(stored.config, naming, stored.config_label)
-    names = _usual_names(stored, naming)
-    embedding, head = _embedding_and_head(names, naming)
+def named_model(stored: StoredModel) -> Model:
+    family = family_of(stored.config)
+    config = portable_config(stored.config, stored.config_label)
+    names = _usual_names(stored, family)
+    embedding, head = _embedding_and_head(names, family)
     tied = False
-    if embedding and says_tied(config, naming) and (embedding in names) != (head in names):
+    if embedding and says_tied(config) and (embedding in names) != (head in names):
         names[embedding] = names[head] = names.get(embedding) or names[head]
         tied = True
     weights = Renamed(stored.files, {n: names[n] for n in sorted(names, key=natural_order)})
     embedding, known_head = (name if name in names else None for name in (embedding, head))
-    return Model(stored.folder, config, naming, weights, embedding, known_head, tied)
+    return Model(stored.folder, config, weights, embedding, known_head, tied)
 
 
-def portable_config(config: Json, naming: Naming | None, where: str) -> Json:
+def portable_config(config: Json, where: str) -> Json:
     """The config in a spelling that transformers 4.57 and 5 read alike."""
     # The weights are renamed on the way out, so a pointer to their file would lead nowhere.
     config = {key: value for key, value in config.items() if key != "transformers_weights"}
-    if naming:
-        config["architectures"] = config.get("architectures") or [naming.architecture]
+    if (family := family_of(config)).is_known:
+        config["architectures"] = config.get("architectures") or [family.architecture]
     return with_both_rope_spellings(config, where)
 
 
-def own_class(config: Json, naming: Naming | None) -> str | None:
+def own_class(config: Json) -> str | None:
     """The model's class, if it may compute something else than transformers' for its model_type.
 
     A class in the model's own code may do so even under the name of transformers' class.
@@ -104,10 +97,10 @@ def own_class(config: Json, naming: Naming | None) -> str | None:
     if code:
         name = str(code).rpartition(".")[2]
         return None if name in _ADOPTED.get(config["model_type"], ()) else name
-    if naming is None:
+    if not (family := family_of(config)).is_known:
         return name if classes else None
     # Models with Llama's arithmetic go by either name, whatever their type.
-    stems = (_TASK.sub("", naming.architecture), "Llama", "Mistral", "Gemma3Text")
+    stems = (_TASK.sub("", family.architecture), "Llama", "Mistral", "Gemma3Text")
     is_native = _TASK.sub("", name).removeprefix("FSDP").lower() in map(str.lower, stems)
     return None if is_native or not name else name
 
@@ -137,26 +130,26 @@ def tie_stored_copy(model: Model, compare: bool = True) -> Model:
     return replace(model, weights=Renamed(model.weights, names), head_is_embedding=True)
 
 
-def says_tied(config: Json, naming: Naming | None) -> bool:
+def says_tied(config: Json) -> bool:
     text = config.get("text_config")
-    default = naming.tied if naming else True
+    default = family_of(config).tied
     if isinstance(text, dict):
         default = text.get("tie_word_embeddings", default)
     return bool(config.get("tie_word_embeddings", default))
 
 
-def _usual_names(model: StoredModel, naming: Naming | None) -> dict[str, str]:
+def _usual_names(model: StoredModel, family: Family) -> dict[str, str]:
     """Maps each tensor's usual name to its stored one."""
     names: dict[str, str] = {}
     for stored in model.files.tensors:
         name = unwrapped(stored)
-        if is_old_buffer(name, bool(naming)):
+        if is_old_buffer(name, family.is_known):
             continue
         first, _, rest = name.partition(".")
-        if naming and first in HEAD_NAMES:
-            name = f"{naming.head}.{rest}"
-        elif naming and first not in (naming.prefix, "score", "classifier"):
-            name = f"{naming.prefix}.{name}"
+        if family.is_known and first in HEAD_NAMES:
+            name = f"{family.head}.{rest}"
+        elif family.is_known and first not in (family.prefix, "score", "classifier"):
+            name = f"{family.prefix}.{name}"
         if name in names:
             raise InputError(
                 f"{model.folder.label} holds one tensor under two names",
@@ -167,9 +160,9 @@ def _usual_names(model: StoredModel, naming: Naming | None) -> dict[str, str]:
     return names
 
 
-def _embedding_and_head(names: dict[str, str], naming: Naming | None) -> tuple[str | None, str]:
-    if naming:
-        return f"{naming.prefix}.{naming.embedding}.weight", f"{naming.head}.weight"
+def _embedding_and_head(names: dict[str, str], family: Family) -> tuple[str | None, str]:
+    if family.is_known:
+        return f"{family.prefix}.{family.embedding}.weight", f"{family.head}.weight"
     embeddings = [name for name in names if _EMBEDDINGS.fullmatch(name)]
     heads = [name for name in names if name.endswith("lm_head.weight")]
     return min(embeddings, key=len, default=None), min(heads, key=len, default="lm_head.weight")

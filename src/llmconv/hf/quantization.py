@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from llmconv.files.documents import Json
-from llmconv.weights.source import FLOAT_NAMES, TensorInfo
+from llmconv.weights.dtypes import FLOAT_NAMES
+from llmconv.weights.source import TensorInfo
 
 _BNB_4, _BNB_8 = "4-bit bitsandbytes", "8-bit bitsandbytes"
 _TELLTALE_NAMES = {

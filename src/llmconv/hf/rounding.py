@@ -7,7 +7,8 @@ from functools import cached_property
 
 from llmconv.hf.experts import by_expert
 from llmconv.hf.model import Model
-from llmconv.weights.source import FLOAT_NAMES, Array, Cast, TensorSource, main_dtype
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
+from llmconv.weights.source import Cast, TensorSource, main_dtype
 
 _FROM_THE_LAYER_ON = re.compile(r"(?:^|\.)([0-9]+\..*)")
 

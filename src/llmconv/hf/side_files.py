@@ -13,10 +13,11 @@ from llmconv.files.folders import Folder
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.names import unwrapped
 from llmconv.text import listing
+from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.pickle_names import pickled_strings
 from llmconv.weights.safetensors_file import SafetensorsFile
-from llmconv.weights.source import FLOAT_NAMES, TensorSource
+from llmconv.weights.source import TensorSource
 
 _WEIGHT_FILE = re.compile(r"[^/]+\.(safetensors|bin|pt|pth|ckpt)")
 # State for resuming a run, and the trainer's own copy of what it also saved for Hugging Face.

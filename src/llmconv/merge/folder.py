@@ -21,7 +21,7 @@ from llmconv.merge.tokens import (
 )
 from llmconv.store.output import Staging
 from llmconv.weights.floats import tuned_for_blocks
-from llmconv.weights.layout import OutputFile, OutputTensor, Span
+from llmconv.weights.plan import OutputFile, OutputTensor, Span
 from llmconv.weights.source import TensorInfo, TensorSource
 from llmconv.weights.writer import write_files
 
@@ -128,7 +128,9 @@ def _announce_untying(base: Model) -> None:
     names = base.config.get("architectures") or ["ForCausalLM"]
     causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     if not base.head_is_embedding:
-        if base.naming or "tie_word_embeddings" in base.config:  # else "tied" was only a guess
+        if (
+            base.family.is_known or "tie_word_embeddings" in base.config
+        ):  # else "tied" was only a guess
             warn("the base says that its head is tied, but stores another one; that one is kept")
     elif causal and not base.config.get("is_encoder_decoder"):
         note("the embedding and the output head now differ, so they are no longer tied")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from llmconv.files.documents import Json, json_bytes
 from llmconv.version import __version__
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo, TensorSource
 
 if TYPE_CHECKING:
     from llmconv.weights.statistics import LayerStatistics

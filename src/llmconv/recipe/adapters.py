@@ -9,7 +9,7 @@ from typing import Any
 from llmconv import options
 from llmconv.build.lora import LoraDemand
 from llmconv.commands.export_lora import ExportJob, for_each, plan_exports
-from llmconv.commands.lora_target import Target
+from llmconv.commands.export_lora.target import Target
 from llmconv.commands.validate import ValidateJob
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError

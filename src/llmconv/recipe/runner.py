@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from llmconv import options
+from llmconv.commands import FolderJob
 from llmconv.commands.build import BuildJob
 from llmconv.commands.convert import ConvertJob
-from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.job import FolderJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
 from llmconv.convert.schemes import Scheme
 from llmconv.errors import InputError, MachineError
 from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
+from llmconv.inputs.fine_tune import FineTune
 from llmconv.options import STAGES, RunOptions
 from llmconv.recipe.adapters import ServedAdapters, remove_dropped_adapters
 from llmconv.recipe.loading import Recipe, files_named_in, load_recipe

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmconv.commands.job import FolderJob
+from llmconv.commands import FolderJob
 from llmconv.commands.validate import ValidateJob
 from llmconv.errors import InputError
 from llmconv.events import note

@@ -13,8 +13,9 @@ from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
 from llmconv.trtllm.quantization import OPTIONAL, as_quantized
 from llmconv.trtllm.tensors import is_computed, required_tensors
+from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.safetensors_file import SafetensorsFile
-from llmconv.weights.source import FLOAT_CODES, Renamed, TensorInfo, TensorSource
+from llmconv.weights.source import Renamed, TensorInfo, TensorSource
 
 CONVERT_AGAIN = "convert the model again with `llmconv convert`"
 _EMBEDDING, _HEAD = "transformer.vocab_embedding.weight", "lm_head.weight"

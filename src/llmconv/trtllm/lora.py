@@ -19,8 +19,8 @@ from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.quantization import ROWWISE
 from llmconv.trtllm.stages import require_even_stages
+from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles, find_entry
-from llmconv.weights.source import FLOAT_NAMES
 
 # Hugging Face's module, TensorRT-LLM's name for it, and the matrix whose output it adds to.
 MODULES = {

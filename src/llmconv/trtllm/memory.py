@@ -8,7 +8,8 @@ from math import ceil
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.quantization import GROUPWISE, WEIGHT_ONLY_BITS
-from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES, ITEM_SIZES, TensorInfo
+from llmconv.weights.dtypes import FLOAT_CODES, FLOAT_NAMES, ITEM_SIZES
+from llmconv.weights.source import TensorInfo
 
 _LOGIT_BYTES = 4
 _GENERATION_LOGIT_STEPS = 8  # the runtime keeps this many for each request

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from llmconv.trtllm.config import CheckpointConfig, Quantization
-from llmconv.weights.source import FLOAT_CODES, TensorInfo
+from llmconv.weights.dtypes import FLOAT_CODES
+from llmconv.weights.source import TensorInfo
 
 ROWWISE, GROUPWISE = "FP8_PER_CHANNEL_PER_TOKEN", "W4A16_AWQ"
 IN_GROUPS = (GROUPWISE, "W4A16_GPTQ", "W4A8_AWQ")

@@ -10,8 +10,9 @@ from llmconv.files.folders import Folder
 from llmconv.files.hub import ask_hub, within_deadline
 from llmconv.files.other_formats import refuse_other_format
 from llmconv.text import listing
+from llmconv.weights.dtypes import Array
 from llmconv.weights.safetensors_file import SafetensorsFile, changed_midway
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 
 class _Index(Document):

@@ -7,7 +7,7 @@ too small or too large for that are put right afterwards, by the slow cast.
 
 import numpy as np
 
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _BIAS_GAP = 127 - 15  # between the exponents of float32 or bfloat16, and of float16
 _SIGN = 0x8000

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from llmconv.errors import InputError
 from llmconv.weights import float16
-from llmconv.weights.source import FLOAT_NAMES, ITEM_SIZES, Array
+from llmconv.weights.dtypes import FLOAT_NAMES, ITEM_SIZES, Array
 
 # The smallest magnitudes that round to infinity.
 _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}

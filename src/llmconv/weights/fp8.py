@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from llmconv.errors import InputError
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 LARGEST = 448  # that e4m3 can hold
 _SMALLEST_NORMAL_FLOAT16, _SMALLEST_FLOAT16 = 2**-14, 2**-24

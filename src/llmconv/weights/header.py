@@ -8,7 +8,8 @@ from typing import Any
 
 from llmconv.errors import InputError
 from llmconv.files.documents import parse_json, refuse_lfs_pointer
-from llmconv.weights.source import ITEM_SIZES, TensorInfo
+from llmconv.weights.dtypes import ITEM_SIZES
+from llmconv.weights.source import TensorInfo
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _MAX_AXES = 16

@@ -8,8 +8,9 @@ import torch
 
 from llmconv.errors import InputError
 from llmconv.files.documents import refuse_lfs_pointer, unreadable
+from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import storage_type
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 _DTYPES = {
     torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.float64: "F64",

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource, main_dtype
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
+from llmconv.weights.source import TensorSource, main_dtype
 
 
 def effective_precision(sources: Sequence[TensorSource], ignored: str = "") -> str:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from llmconv.errors import RunError
 from llmconv.files.documents import unreadable
+from llmconv.weights.dtypes import Array
 from llmconv.weights.header import read_header
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.source import TensorSource
 
 
 class SafetensorsFile(TensorSource):

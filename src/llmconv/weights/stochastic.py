@@ -13,7 +13,8 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorSource
 
 # The bits of a float32 that each dtype lacks.
 _DROPPED_BITS = {"BF16": 16, "F16": 13, "F32": 0}

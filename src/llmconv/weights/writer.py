@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmconv.weights.direct_io import OutputWriter, scratch
+from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import storage_type, tuned_for_blocks
-from llmconv.weights.layout import OutputFile, Span
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.plan import OutputFile, Span
+from llmconv.weights.source import TensorSource
 
 _JOB_BYTES = 7 << 20
 _MOST_THREADS = 4  # each holds a job in memory, and more would only wait for the disk

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 from llmconv.weights.statistics import InputStatistics
 from llmconv.weights.torch_io import row_blocks
 

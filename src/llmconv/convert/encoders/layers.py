@@ -20,8 +20,9 @@ from llmconv.convert.schemes import KV_SCALE, quantized_linears
 from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.transforms import TransformedTensors
 from llmconv.weights import fp8
-from llmconv.weights.layout import read_spans
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import read_spans
+from llmconv.weights.source import TensorSource
 from llmconv.weights.statistics import InputStatistics, LayerStatistics
 
 _FUSED = ("mlp.fc", "mlp.gate")  # by the builder, which would round the smaller scale's again

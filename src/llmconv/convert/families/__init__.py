@@ -1,28 +1,16 @@
-"""One file for each family, named after its model_type. Its FAMILY is all that registers it."""
+"""One file for each family, named after its model_type. Its `describe` gives the checkpoint."""
 
 import pkgutil
 from dataclasses import replace
 from importlib import import_module
 
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.hf.config import architecture_of, is_classifier
-from llmconv.hf.model import Naming
 from llmconv.text import listing
 
 MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
-
-
-def naming_of(config: Json) -> Naming | None:
-    model_type = config["model_type"]
-    return _family(model_type).naming if model_type in MODEL_TYPES else None
-
-
-def model_type_of(architectures: object) -> str | None:
-    """The model_type for a config that states only its architectures."""
-    types = (name for name in MODEL_TYPES if architectures == [_family(name).naming.architecture])
-    return next(types, None)
 
 
 def describe(config: Json, where: str) -> ModelSpec:
@@ -54,9 +42,5 @@ def describe(config: Json, where: str) -> ModelSpec:
         raise hf.unsupported("is_causal = false", "its decoders mask later tokens")
     if config.get("per_layer_config"):
         raise hf.unsupported("per_layer_config", "all of its layers share one set of settings")
-    return _family(config["model_type"]).describe(hf)
-
-
-def _family(model_type: str) -> Family:
-    family: Family = import_module(f"{__name__}.{model_type}").FAMILY
-    return family
+    spec: ModelSpec = import_module(f"{__name__}.{config['model_type']}").describe(hf)
+    return spec

@@ -4,9 +4,8 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import GroupedQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -52,6 +51,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         },
         last={"transformer.ln_f": rules.LayerNorm("transformer.ln_f"), "lm_head": rules.Head()},
     )
-
-
-FAMILY = Family(Naming("BloomForCausalLM", "transformer", "word_embeddings", tied=True), describe)

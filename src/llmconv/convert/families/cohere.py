@@ -7,9 +7,8 @@ from pydantic import PositiveFloat, PositiveInt
 from llmconv.convert.families.llama import SharedKeys, llama_like
 from llmconv.convert.qkv import NormOfEachHead, SeparateQKV
 from llmconv.convert.rotary import TABLE_SCALINGS, read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
-from llmconv.hf.model import Naming
 
 
 class Keys(SharedKeys):
@@ -52,6 +51,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         "qk_layernorm": c.use_qk_norm,
     }
     return replace(spec, config=spec.config | config, layer=layer, always_splits_embedding=(0,))
-
-
-FAMILY = Family(Naming("CohereForCausalLM", tied=True), describe)

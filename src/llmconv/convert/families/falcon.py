@@ -5,9 +5,8 @@ from pydantic import PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.qkv import GroupedQKV
 from llmconv.convert.rotary import TABLE_SCALINGS, read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document, Json
-from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -86,6 +85,3 @@ def _kv_heads(c: Keys) -> tuple[int | None, str]:
     if c.num_kv_heads not in (None, count):  # re-saving a Falcon-7B writes 71 here
         evidence += f"; num_kv_heads = {c.num_kv_heads} misleads, and transformers ignores it too"
     return count, evidence
-
-
-FAMILY = Family(Naming("FalconForCausalLM", "transformer", "word_embeddings", tied=True), describe)

@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families import mistral
 from llmconv.convert.families.llama import llama_like
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(mistral.WindowKeys):
@@ -43,6 +42,3 @@ def gemma_like(hf: HFConfig, c: Keys, architecture: str, rope_base: float = 1000
 
 def norm(module: str) -> rules.Rule:
     return rules.RMSNorm(module, plus_one=True)
-
-
-FAMILY = Family(Naming("GemmaForCausalLM", tied=True), describe)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from llmconv.convert.families import gemma
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(gemma.Keys):
@@ -41,6 +40,3 @@ def gemma2_like(
         layer=spec.layer | {name: gemma.norm(name) for name in around_mlp},
         windows=c.windows(hf) if c.layer_types else hf.windows(c.sliding_window, local, len(local)),
     )
-
-
-FAMILY = Family(Naming("Gemma2ForCausalLM", tied=True), describe)

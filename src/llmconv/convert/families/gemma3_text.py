@@ -5,9 +5,8 @@ from dataclasses import replace
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert.families import gemma2, qwen3
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.hf.config import with_both_rope_spellings
-from llmconv.hf.model import Naming
 
 
 class Keys(gemma2.Keys):
@@ -35,6 +34,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     config = spec.config | c.model_dump(include={"rope_local_base_freq", "sliding_window"})
     config |= dict.fromkeys(("_sliding_window_pattern", "sliding_window_pattern"), period)
     return qwen3.with_qk_norm(replace(spec, config=config), plus_one=True)
-
-
-FAMILY = Family(Naming("Gemma3ForCausalLM", tied=True), describe)

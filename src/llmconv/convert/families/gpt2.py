@@ -4,9 +4,8 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import StackedQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 
 class SharedKeys(Document):
@@ -80,6 +79,3 @@ def gpt_like(
         },
         last={"transformer.ln_f": rules.LayerNorm("transformer.ln_f"), "lm_head": rules.Head()},
     )
-
-
-FAMILY = Family(Naming("GPT2LMHeadModel", "transformer", "wte", tied=True), describe)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
 from llmconv.convert.qkv import GroupedQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(SharedKeys):
@@ -22,6 +21,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     }
     spec = gpt_like(hf, c, c.sizes(hf, 1 if c.multi_query else None), attention)
     return replace(spec, head_evidence=f"multi_query is {'true' if c.multi_query else 'false'}")
-
-
-FAMILY = Family(Naming("GPTBigCodeForCausalLM", "transformer", "wte", tied=True), describe)

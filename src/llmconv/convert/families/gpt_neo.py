@@ -9,9 +9,8 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys, gpt_like
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -46,6 +45,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     local = [kind == "local" for kind in c.attention_layers or islice(kinds, c.num_layers + 1)]
     windows = hf.windows(c.window_size, local, c.num_layers)
     return replace(gpt_like(hf, as_gpt2, as_gpt2.sizes(hf), attention), windows=windows)
-
-
-FAMILY = Family(Naming("GPTNeoForCausalLM", "transformer", "wte", tied=True), describe)

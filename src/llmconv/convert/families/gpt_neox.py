@@ -7,9 +7,8 @@ from pydantic import PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.qkv import GroupedQKV
 from llmconv.convert.rotary import SCALINGS, TABLE_SCALINGS, read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document, Json
-from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -76,6 +75,3 @@ def describe(hf: HFConfig) -> ModelSpec:
             "lm_head": rules.Head("embed_out"),
         },
     )
-
-
-FAMILY = Family(Naming("GPTNeoXForCausalLM", "gpt_neox", "embed_in", head="embed_out"), describe)

@@ -5,8 +5,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families.gpt2 import SharedKeys
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(SharedKeys):
@@ -55,6 +54,3 @@ def describe(hf: HFConfig) -> ModelSpec:
             "lm_head": rules.Head(bias=True),
         },
     )
-
-
-FAMILY = Family(Naming("GPTJForCausalLM", "transformer", "wte"), describe)

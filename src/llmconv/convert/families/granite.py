@@ -7,8 +7,7 @@ from pydantic import PositiveFloat
 
 from llmconv.convert.families import llama
 from llmconv.convert.families.llama import llama_like
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(llama.Keys):
@@ -32,6 +31,3 @@ def granite_like(hf: HFConfig, c: Keys, architecture: str) -> ModelSpec:
         "output_multiplier_scale": 1 / c.logits_scaling,
     }
     return replace(spec, config=spec.config | factors)
-
-
-FAMILY = Family(Naming("GraniteForCausalLM"), describe)

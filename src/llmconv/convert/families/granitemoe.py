@@ -4,8 +4,7 @@ from pydantic import PositiveInt
 
 from llmconv.convert.experts import with_experts
 from llmconv.convert.families import granite
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(granite.Keys):
@@ -19,6 +18,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys).model_copy(update={"mlp_bias": False})
     dense = granite.granite_like(hf, c, "GraniteMoeForCausalLM")
     return with_experts(hf, dense, c.num_local_experts, c.num_experts_per_tok, renormalised=True)
-
-
-FAMILY = Family(Naming("GraniteMoeForCausalLM", has_experts=True), describe)

@@ -5,9 +5,8 @@ from pydantic import PositiveFloat, PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.qkv import SeparateQKV
 from llmconv.convert.rotary import Rotary, read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 
 class SharedKeys(Document):
@@ -73,6 +72,3 @@ def llama_like(
         },
         last={"transformer.ln_f": rules.RMSNorm("model.norm"), "lm_head": rules.Head()},
     )
-
-
-FAMILY = Family(Naming("LlamaForCausalLM"), describe)

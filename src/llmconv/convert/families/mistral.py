@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from llmconv.convert.families.llama import SharedKeys, llama_like
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class WindowKeys(SharedKeys):
@@ -31,6 +30,3 @@ class Keys(WindowKeys):
 def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     return replace(llama_like(hf, c, "MistralForCausalLM"), windows=c.windows(hf))
-
-
-FAMILY = Family(Naming("MistralForCausalLM"), describe)

@@ -7,8 +7,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 from llmconv.convert.experts import with_experts
 from llmconv.convert.families import mistral
 from llmconv.convert.families.llama import llama_like
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(mistral.Keys):
@@ -25,6 +24,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     dense = llama_like(hf, c, "MixtralForCausalLM", rope_base=1e6)
     dense = replace(dense, windows=[c.sliding_window] * c.num_hidden_layers)
     return with_experts(hf, dense, c.num_local_experts, c.num_experts_per_tok, renormalised=True)
-
-
-FAMILY = Family(Naming("MixtralForCausalLM", has_experts=True), describe)

@@ -4,10 +4,9 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, Posit
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import StackedQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 # MPT's own code reads these, and transformers' does not. With other values there is no reference.
 _ONLY_DEFAULTS = {
@@ -74,6 +73,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         },
         last={"transformer.ln_f": rules.Norm("transformer.norm_f"), "lm_head": rules.Head()},
     )
-
-
-FAMILY = Family(Naming("MptForCausalLM", "transformer", "wte", tied=True), describe)

@@ -4,9 +4,8 @@ from pydantic import PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.files.documents import Document
-from llmconv.hf.model import Naming
 
 
 class Keys(Document):
@@ -68,6 +67,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         },
         last=last,
     )
-
-
-FAMILY = Family(Naming("OPTForCausalLM", embedding="decoder.embed_tokens", tied=True), describe)

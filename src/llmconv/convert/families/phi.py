@@ -8,8 +8,7 @@ from llmconv.convert import rules
 from llmconv.convert.families.llama import SharedKeys, llama_like
 from llmconv.convert.qkv import SeparateQKV
 from llmconv.convert.rotary import TABLE_SCALINGS, read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(SharedKeys):
@@ -48,6 +47,3 @@ def describe(hf: HFConfig) -> ModelSpec:
             "lm_head": rules.Head(bias=True),
         },
     )
-
-
-FAMILY = Family(Naming("PhiForCausalLM"), describe)

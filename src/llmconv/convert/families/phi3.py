@@ -8,8 +8,7 @@ from llmconv.convert import rules
 from llmconv.convert.families.llama import SharedKeys, llama_like
 from llmconv.convert.qkv import StackedQKV
 from llmconv.convert.rotary import read_rope, rotary
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(SharedKeys):
@@ -44,6 +43,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     config["hidden_act"] = "swiglu"
     windows = [c.sliding_window] * c.num_hidden_layers
     return replace(spec, pipeline_architecture=None, config=config, layer=layer, windows=windows)
-
-
-FAMILY = Family(Naming("Phi3ForCausalLM"), describe)

@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families.llama import llama_like
 from llmconv.convert.families.mistral import WindowKeys
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(WindowKeys):
@@ -35,6 +34,3 @@ def qwen_like(
         layer=spec.layer | {"attention.dense": rules.AttentionOutput("self_attn.o_proj")},
         windows=c.windows(hf, c.max_window_layers) if c.use_sliding_window else (),
     )
-
-
-FAMILY = Family(Naming("Qwen2ForCausalLM"), describe)

@@ -6,9 +6,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from llmconv.convert.experts import with_experts
 from llmconv.convert.families import qwen2
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
+from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
-from llmconv.hf.model import Naming
 
 
 class MixtureKeys(qwen2.Keys):
@@ -52,6 +51,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         )
     dense = qwen2.qwen_like(hf, c, "Qwen2MoeForCausalLM", "qwen2_moe", c.qkv_bias)
     return c.mixture(hf, dense, c.shared_expert_intermediate_size)
-
-
-FAMILY = Family(Naming("Qwen2MoeForCausalLM", has_experts=True), describe)

@@ -8,8 +8,7 @@ from pydantic import PositiveInt
 from llmconv.convert import rules
 from llmconv.convert.families import qwen2
 from llmconv.convert.qkv import SeparateQKV
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(qwen2.Keys):
@@ -35,6 +34,3 @@ def with_qk_norm(spec: ModelSpec, plus_one: bool = False) -> ModelSpec:
         "attention.k_layernorm": rules.HeadNorm("self_attn.k_norm", plus_one=plus_one),
     }
     return replace(spec, layer=spec.layer | attention)
-
-
-FAMILY = Family(Naming("Qwen3ForCausalLM"), describe)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pydantic import AliasChoices, Field, PositiveInt
 
 from llmconv.convert.families import qwen2_moe, qwen3
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(qwen2_moe.MixtureKeys):
@@ -23,6 +22,3 @@ def describe(hf: HFConfig) -> ModelSpec:
     dense = qwen3.qwen3_like(hf, c, "Qwen3MoeForCausalLM", "qwen3_moe")
     window = c.sliding_window if c.use_sliding_window else None  # on every layer, unlike Qwen3's
     return c.mixture(hf, replace(dense, windows=[window] * c.num_hidden_layers))
-
-
-FAMILY = Family(Naming("Qwen3MoeForCausalLM", has_experts=True), describe)

@@ -6,8 +6,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.convert import rules
 from llmconv.convert.families.llama import SharedKeys, llama_like
-from llmconv.convert.spec import Family, HFConfig, ModelSpec
-from llmconv.hf.model import Naming
+from llmconv.convert.spec import HFConfig, ModelSpec
 
 
 class Keys(SharedKeys):
@@ -42,6 +41,3 @@ def describe(hf: HFConfig) -> ModelSpec:
         last=spec.last | {"transformer.ln_f": rules.LayerNorm("model.norm")},
         windows=[c.sliding_window] * c.num_hidden_layers,
     )
-
-
-FAMILY = Family(Naming("Starcoder2ForCausalLM", tied=True), describe)

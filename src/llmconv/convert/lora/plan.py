@@ -15,8 +15,9 @@ from llmconv.convert.schemes import quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.files.documents import Json
 from llmconv.options import Layout
-from llmconv.weights.layout import OutputFile, OutputTensor, Span
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import OutputFile, OutputTensor, Span
+from llmconv.weights.source import TensorInfo, TensorSource
 
 _PARTNERS = {"mlp.gate_proj": "mlp.up_proj", "mlp.up_proj": "mlp.gate_proj"}
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from llmconv.adapters import terms
 from llmconv.adapters.overlay import apply_adapters
-from llmconv.convert.families import naming_of
 from llmconv.convert.source_check import required_source_tensors
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
@@ -13,7 +12,8 @@ from llmconv.files.folders import Folder
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.model import Model
 from llmconv.hf.names import layer_of
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo, TensorSource
 
 SHARED_ENDS = "an engine has one embedding and one head, so every other adapter would get it too"
 _NOT_LOW_RANK = {
@@ -47,7 +47,7 @@ class _Shapes(TensorSource):
 def model_of_shapes(folder: Folder, config: Json, spec: ModelSpec) -> Model:
     """The base as far as its config tells, so that adapters can be exported without it."""
     ends = "model.embed_tokens.weight", "lm_head.weight"
-    return Model(folder, config, naming_of(config), _Shapes(spec), *ends, head_is_embedding=False)
+    return Model(folder, config, _Shapes(spec), *ends, head_is_embedding=False)
 
 
 def terms_of(adapter: Adapter, base: Model) -> AdapterTerms:

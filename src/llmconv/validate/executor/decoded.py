@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale
-from llmconv.weights.source import FLOAT_NAMES, Array, Renamed, TensorInfo, TensorSource
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
+from llmconv.weights.source import Renamed, TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
 
 

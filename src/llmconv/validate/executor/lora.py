@@ -7,7 +7,8 @@ from torch import Tensor
 
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.lora import CUT_BY_INPUT, MODULES, LoadedAdapter
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
 
 

@@ -27,8 +27,8 @@ from llmconv.validate.golden.trace import (
     with_swept_columns,
 )
 from llmconv.validate.golden.weights import ReferenceTensor, WeightEntry, pack, unpack
+from llmconv.weights.dtypes import Array
 from llmconv.weights.safetensors_file import SafetensorsFile
-from llmconv.weights.source import Array
 
 FORMAT = 2
 RECORD_AGAIN = "record it again with `llmconv golden`"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmconv.validate.golden.trace import Trace
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 # Less than any 16-bit run is allowed: GPU kernels round in other places than transformers does.
 NEGLIGIBLE_KL = 1e-4

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 TOP_TOKENS = 32
 _MOST_SWEPT_TOKENS = 256

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from llmconv.files.documents import Document
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 Kind = Literal["tokens", "positions", "head", "linear", "norm", "other"]
 Origin = Literal["stored", "computed", "folded"]

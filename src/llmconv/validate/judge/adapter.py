@@ -21,8 +21,8 @@ from llmconv.validate.golden.trace import Trace
 from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds
 from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.weights.dtypes import FLOAT_CODES, Array
 from llmconv.weights.floats import narrow, widen
-from llmconv.weights.source import FLOAT_CODES, Array
 
 TOLERANCE = 0.25  # of the adapter's change; another tool's merge may round differently
 _TOO_UNSURE = 0.75

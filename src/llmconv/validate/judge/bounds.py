@@ -23,7 +23,7 @@ from llmconv.validate.golden.measures import (
 )
 from llmconv.validate.golden.trace import Trace, site_count
 from llmconv.validate.subjects.base import Subject
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _LARGE_MODEL = 5e8  # parameters; a smaller one runs all the built-in prompts in seconds
 NOISE_FACTOR = 3

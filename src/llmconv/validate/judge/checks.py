@@ -12,7 +12,7 @@ from llmconv.validate.golden.trace import shared_length
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.subjects.base import SubjectOutput
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 
 def given_or(override: float | None, measured: float) -> float:

@@ -33,7 +33,7 @@ from llmconv.validate.judge.adapter import (
 )
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from llmconv.validate.judge.lora import precision_unmerged
 from llmconv.validate.judge.quantization import Runs, WrongScale
 from llmconv.validate.judge.tokenizer import check_tokenizer
 from llmconv.validate.subjects.base import Subject, SubjectOutput
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows

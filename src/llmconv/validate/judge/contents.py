@@ -22,7 +22,7 @@ from llmconv.validate.judge.settings import wrong_settings
 from llmconv.validate.judge.weights import compare_weights
 from llmconv.validate.subjects.base import Subject, SubjectOutput
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows

@@ -9,7 +9,7 @@ from llmconv.validate.golden.file import EXACT, Golden
 from llmconv.validate.golden.measures import distance, finite, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.adapter import effect_left
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 # Mean KL. docs/quantization.md has the measurements behind these.
 _BUDGETS = {"W8A16": 0.02, "FP8": 0.1, ROWWISE: 0.1, GROUPWISE: 0.4, "W4A16": 0.4}

@@ -11,7 +11,7 @@ from llmconv.validate.golden.measures import finite, hidden_errors, root_mean_sq
 from llmconv.validate.golden.trace import ScoredPositions, Trace
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.subjects.base import Subject
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _NAMED_FAULTS = 3
 _EXPLAINED = 0.05  # a cause must leave no more than this share of the error

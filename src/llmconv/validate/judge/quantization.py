@@ -23,7 +23,7 @@ from llmconv.validate.judge.findings import Findings
 from llmconv.validate.subjects.base import Subject, SubjectOutput
 from llmconv.validate.subjects.stand_ins import Dithered, Restored
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows

@@ -10,7 +10,7 @@ from llmconv.validate.golden.file import Golden
 from llmconv.validate.judge.bounds import Bounds
 from llmconv.validate.judge.checks import margin_of
 from llmconv.validate.judge.findings import Findings
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 MOST_LISTED = 50
 _CONTEXT_TOKENS = 8

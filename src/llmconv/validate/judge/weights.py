@@ -28,7 +28,7 @@ from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _FLOAT32_ERROR = 2e-5  # of a row's length: the sketch's own sums, and its storage
 _ONE_ROUNDING = 0.043

@@ -12,7 +12,7 @@ from llmconv.hf.live.weights import TORCH_DTYPES
 from llmconv.validate.golden.sketch import direction
 from llmconv.validate.golden.weights import SPACING, Change
 from llmconv.validate.reference.weights import rounded
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
 _SAMPLED_VALUES, _FEWEST_ROWS, _MOST_ROWS = 1 << 18, 32, 128

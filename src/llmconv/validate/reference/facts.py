@@ -15,7 +15,8 @@ from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.reference.known_differences import exact_gelus, fold_of, norms_add_one
 from llmconv.validate.reference.weights import StoredWeights
-from llmconv.weights.source import FLOAT_NAMES, main_dtype
+from llmconv.weights.dtypes import FLOAT_NAMES
+from llmconv.weights.source import main_dtype
 
 _EPSILONS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps")
 _ON_HEADS = ("q_norm", "k_norm")

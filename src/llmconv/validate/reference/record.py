@@ -31,7 +31,7 @@ from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.sketching import sketch_reference
 from llmconv.validate.reference.variants import Reference
 from llmconv.version import __version__
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _MOST_FLOAT32_KL = 1e-5
 _NEAR_TIE_STEPS = 4  # in steps of the dtype: how far its noise moves a router's logits

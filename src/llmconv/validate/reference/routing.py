@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from llmconv.hf.live.structure import mlp_of
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _FREE = -1  # padding, or a token whose choice is not recorded yet
 

@@ -15,7 +15,8 @@ from llmconv.validate.golden.weights import WeightEntry
 from llmconv.validate.reference.known_differences import AsInCheckpoint
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.reference.weights import Rounded
-from llmconv.weights.source import Array, Part
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import Part
 
 
 class ReferenceRows:

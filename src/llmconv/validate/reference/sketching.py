@@ -21,7 +21,8 @@ from llmconv.validate.reference.changes import ChangedRows, RoundingErrors
 from llmconv.validate.reference.known_differences import AsInCheckpoint, adds_one, fold_factor
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.reference.weights import StoredWeights, rounded
-from llmconv.weights.source import FLOAT_NAMES, TensorInfo
+from llmconv.weights.dtypes import FLOAT_NAMES
+from llmconv.weights.source import TensorInfo
 from llmconv.weights.torch_io import row_blocks
 
 

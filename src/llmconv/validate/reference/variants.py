@@ -24,7 +24,7 @@ from llmconv.validate.reference.weights import (
     Spared,
     StoredWeights,
 )
-from llmconv.weights.source import FLOAT_CODES, FLOAT_NAMES
+from llmconv.weights.dtypes import FLOAT_CODES, FLOAT_NAMES
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.adapters import PeftMerged

@@ -16,7 +16,7 @@ from llmconv.validate.judge.findings import Findings
 from llmconv.validate.server import probabilities
 from llmconv.validate.server.positions import Observed
 from llmconv.validate.server.probabilities import Listed
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _FEWEST_SCORED = 16  # positions with log-probabilities
 _FEWEST_CLEAR = 32  # without them, positions that are no near-tie

@@ -14,7 +14,7 @@ from llmconv.validate.golden.file import EXACT, Golden
 from llmconv.validate.golden.measures import log_probabilities
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.server.positions import Step
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 _LEAST_LEFT = 1e-5  # a float32 softmax sums to 1 no more exactly than this
 _BISECTIONS = 50

@@ -14,7 +14,8 @@ from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import Recorder, Trace
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorSource
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,9 @@ from llmconv.validate.subjects.config_settings import quantization_contradiction
 from llmconv.validate.subjects.probes import find_probed_rows
 from llmconv.validate.subjects.stand_ins import Restored
 from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.weights.dtypes import Array
 from llmconv.weights.precision import effective_precision
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.source import TensorSource
 
 _FOLDED = {None: "", "projections": "vocab_embedding|lm_head"}  # any other fold is in qkv
 

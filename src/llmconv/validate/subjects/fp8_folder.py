@@ -23,8 +23,9 @@ from llmconv.hf.stored import StoredModel, weights_entry
 from llmconv.trtllm.config import Quantization
 from llmconv.validate.executor.decoded import Decoded, fp8_steps
 from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
+from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles
-from llmconv.weights.source import FLOAT_NAMES, TensorSource
+from llmconv.weights.source import TensorSource
 
 _SETTINGS = "hf_quant_config.json"
 _SCALES = (".weight_scale", ".input_scale", ".k_scale", ".v_scale")

@@ -28,8 +28,9 @@ from llmconv.validate.subjects.fp8_folder import (
     with_weights,
 )
 from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.precision import effective_precision
-from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource, main_dtype
+from llmconv.weights.source import TensorSource, main_dtype
 
 _HEAD_IS_DROPPED = (
     "tie_word_embeddings is true, so loaders may drop its own head; set that to false"

@@ -12,7 +12,7 @@ import numpy as np
 from llmconv.hf.names import layer_of
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
-from llmconv.weights.source import Array
+from llmconv.weights.dtypes import Array
 
 
 def find_probed_rows(checkpoint: Checkpoint, golden: Golden) -> list[Array]:

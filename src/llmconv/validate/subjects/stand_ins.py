@@ -10,7 +10,8 @@ from torch import Tensor
 
 from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.subjects.stored_rows import Pairing
-from llmconv.weights.source import Array, TensorSource
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows

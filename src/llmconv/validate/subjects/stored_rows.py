@@ -11,7 +11,8 @@ from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.golden.sketch import Sketcher
 from llmconv.validate.golden.weights import ReferenceTensor, Sketch
-from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
+from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
 
 _SKIPPED_VALUES = 1 << 15  # between two wanted rows, fewer are quicker to read than to skip

@@ -3,15 +3,15 @@
 import math
 from dataclasses import asdict
 
-from llmconv.commands.inspect_capacity import (
-    demand_of,
+from llmconv.build.lora import demand_of
+from llmconv.commands.inspect.capacity import (
     kernels_of,
     kv_bytes,
     model_capacity,
     smallest_layout,
     weight_bytes,
 )
-from llmconv.convert.families import describe, model_type_of, naming_of
+from llmconv.convert.families import describe
 from llmconv.convert.layouts import most_stages, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import runtime_windows
 from llmconv.convert.schemes import Scheme
@@ -25,12 +25,14 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
 from llmconv.hf.config import read_config
+from llmconv.hf.families import model_type_of
 from llmconv.hf.model import HEAD_NAMES, named_model, says_tied
 from llmconv.hf.quantization import find_quantization
 from llmconv.hf.stored import open_stored_model, repair_command, weights_entry
 from llmconv.options import ConvertOptions, InspectOptions, Layout
+from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles
-from llmconv.weights.source import FLOAT_NAMES, main_dtype
+from llmconv.weights.source import main_dtype
 
 
 def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
@@ -55,7 +57,7 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
         spec = describe(config, folder.describe("config.json"))
         facts |= _from_spec(spec, config)
         if tensors and not quantization:
-            model = named_model(open_stored_model(folder, (), model_type_of), naming_of(config))
+            model = named_model(open_stored_model(folder, (), model_type_of))
             check_required_tensors(model, spec)
             check_all_used(model, spec)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
@@ -77,9 +79,7 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
 def _from_spec(spec: ModelSpec, config: Json) -> Json:
     sizes, pp_sizes = spec.sizes, stage_counts(spec)
     shapes = {name: shape for _, name, shape in required_source_tensors(spec)}
-    shared = (
-        [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config, naming_of(config)) else []
-    )
+    shared = [f"{head}.weight" for head in HEAD_NAMES] if says_tied(config) else []
     top_k = spec.config.get("moe", {}).get("top_k")
     experts = {"count": sizes.experts, "per_token": top_k, "width": sizes.intermediate}
     return ({"experts": experts} if top_k else {}) | {

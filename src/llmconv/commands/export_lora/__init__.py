@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmconv.adapters.vetting import check_values
-from llmconv.commands.fine_tune import adapter_folders
-from llmconv.commands.job import FolderJob
-from llmconv.commands.lora_target import Target
+from llmconv.commands import FolderJob
+from llmconv.commands.export_lora.target import Target
 from llmconv.convert.families import describe
 from llmconv.convert.lora.plan import LoraPlan
 from llmconv.convert.lora.terms import Unservable, terms_of, unservable
@@ -23,6 +22,7 @@ from llmconv.events import task
 from llmconv.files.documents import json_bytes
 from llmconv.files.folders import Folder, local_folder
 from llmconv.hf.adapter import open_adapter
+from llmconv.inputs.fine_tune import adapter_folders
 from llmconv.options import ExportLoraOptions, MergeOptions, ValidateOptions
 from llmconv.results import ExportedAdapter, ExportLoraResult
 from llmconv.store.manifest import InputSnapshot, Provenance

@@ -3,9 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
-from llmconv.commands.same_base import first_difference, layout_of
-from llmconv.commands.trained_config import check_trained_config
-from llmconv.convert.families import describe, model_type_of, naming_of
+from llmconv.commands.export_lora.same_base import first_difference, layout_of
+from llmconv.convert.families import describe
 from llmconv.convert.lora.terms import SHARED_ENDS, AdapterTerms, model_of_shapes, unservable
 from llmconv.convert.plan import Plan
 from llmconv.errors import InputError, LlmconvError
@@ -13,11 +12,13 @@ from llmconv.events import Silent, listening
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.adapter import Adapter, base_folder
+from llmconv.hf.families import model_type_of
 from llmconv.hf.model import Model, named_model
 from llmconv.hf.names import layer_of
 from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import StoredModel, float_original, open_stored_model
 from llmconv.hf.tokenizer import TokenizerFiles, tokenizer_files
+from llmconv.inputs.trained_config import check_trained_config
 from llmconv.merge.tokens import configs_with_tokens
 from llmconv.options import ExportLoraOptions
 from llmconv.store.manifest import InputSnapshot
@@ -81,7 +82,7 @@ class Target:
             raise self._other_base(adapter, f"{manifest.inputs[1].location} is merged into it")
         if made_from != [digest]:
             base.fetch()
-            model = named_model(base, naming_of(base.config))
+            model = named_model(base)
             if name := first_difference(self.checkpoint, model):
                 raise self._other_base(adapter, f"{name} is not that of {base.folder.label}")
         self._checked.add(base.folder.label)

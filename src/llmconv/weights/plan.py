@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from llmconv.weights.dtypes import Array
 from llmconv.weights.header import Header, encode_header
-from llmconv.weights.source import Array, TensorInfo, TensorSource
+from llmconv.weights.source import TensorInfo, TensorSource
 
 
 @dataclass(frozen=True)

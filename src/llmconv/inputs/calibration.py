@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from llmconv.calibrate.samples import Samples, built_in_samples, users_samples
-from llmconv.commands.fine_tune import FineTune
 from llmconv.convert.schemes import Scheme, quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.events import task
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.hf.prompt_file import digest_of, read_prompts
+from llmconv.inputs.fine_tune import FineTune
 
 if TYPE_CHECKING:
     from llmconv.weights.statistics import LayerStatistics

@@ -11,8 +11,9 @@ from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.weights.layout import read_spans
-from llmconv.weights.source import FLOAT_NAMES, Array, TensorSource
+from llmconv.weights.dtypes import FLOAT_NAMES, Array
+from llmconv.weights.plan import read_spans
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
     from llmconv.validate.executor.decoded import Decoded

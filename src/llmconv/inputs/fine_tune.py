@@ -15,21 +15,21 @@ from llmconv.adapters.inclusion import (
 )
 from llmconv.adapters.trained_on import as_trained
 from llmconv.adapters.vetting import check_values
-from llmconv.commands.trained_config import check_trained_config
-from llmconv.convert.families import model_type_of, naming_of
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.hf.adapter import base_folder, open_adapter
+from llmconv.hf.families import model_type_of
 from llmconv.hf.model import Model, named_model, tie_stored_copy
 from llmconv.hf.readings import warn_of_other_readings
 from llmconv.hf.rounding import Rounded
 from llmconv.hf.side_files import check_beside_adapter, refuse_differing_copies
 from llmconv.hf.stored import open_stored_model
+from llmconv.inputs.trained_config import check_trained_config
 from llmconv.options import FineTuneOptions
 from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.text import counted
-from llmconv.weights.source import FLOAT_CODES
+from llmconv.weights.dtypes import FLOAT_CODES
 
 
 class FineTune:
@@ -62,10 +62,8 @@ class FineTune:
             if not _same_place(adapter.folder, self.base_folder):
                 check_trained_config(self.stored, adapter.folder)
                 check_beside_adapter(adapter, self.stored.files)
-        self.named = self.base = self.merged = named_model(
-            self.stored, naming_of(self.stored.config)
-        )
-        if self.named.naming:
+        self.named = self.base = self.merged = named_model(self.stored)
+        if self.named.family.is_known:
             warn_of_other_readings(self.stored)
         if self.adapters:
             refuse_repeats(self.base_folder, self.adapters)

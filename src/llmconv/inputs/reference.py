@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmconv.commands.fine_tune import FineTune
 from llmconv.errors import MachineError
 from llmconv.events import note
 from llmconv.hf.model import Model, own_class, own_class_refusal
 from llmconv.hf.prompt_file import PromptEntry, digest_of, read_prompts
 from llmconv.hf.tokenizer import tokenizer_files
+from llmconv.inputs.fine_tune import FineTune
 from llmconv.options import ReferenceOptions
 from llmconv.store.manifest import Provenance, unchanged
 from llmconv.trtllm.machine import package_version
@@ -134,12 +134,12 @@ class LiveReference:
 
 def _refuse_own_class(model: Model) -> None:
     """Many newer models still name the code that transformers has since taken in, by its name."""
-    if name := own_class(model.config, model.naming):
+    if name := own_class(model.config):
         from transformers.models.auto import modeling_auto as auto
 
         tables = (
             auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
             auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         )
-        if model.naming or name not in (table.get(model.model_type) for table in tables):
+        if model.family.is_known or name not in (table.get(model.model_type) for table in tables):
             raise own_class_refusal(model, name)

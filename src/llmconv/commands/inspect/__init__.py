@@ -7,16 +7,11 @@ from pathlib import Path
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import read_settings
 from llmconv.adapters.vetting import check_headers
+from llmconv.build.lora import demand_of
 from llmconv.build.plan import for_gpu
 from llmconv.commands.build import BuildJob
-from llmconv.commands.fine_tune import FineTune
-from llmconv.commands.inspect_capacity import (
-    Demand,
-    check_capacity_options,
-    converted_capacity,
-    demand_of,
-)
-from llmconv.commands.inspect_model import describe_model
+from llmconv.commands.inspect.capacity import Demand, check_capacity_options, converted_capacity
+from llmconv.commands.inspect.model import describe_model
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
@@ -28,6 +23,7 @@ from llmconv.hf.names import layer_of
 from llmconv.hf.side_files import check_beside_adapter
 from llmconv.hf.stored import BNB_REPOSITORY, float_original
 from llmconv.hf.tokenizer import tokenizer_files
+from llmconv.inputs.fine_tune import FineTune
 from llmconv.merge.tokens import check_vocabulary
 from llmconv.options import (
     BuildOptions,
@@ -45,8 +41,9 @@ from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import TUNED_MODEL, engine_files, open_engine
 from llmconv.trtllm.engine_checks import check_unvalidated_engine
 from llmconv.trtllm.memory import kv_bytes_of, loaded_bytes
+from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import find_entry
-from llmconv.weights.source import FLOAT_NAMES, main_dtype
+from llmconv.weights.source import main_dtype
 
 _WEIGHT_SCALES = (".weights_scaling_factor", ".per_channel_scale")
 _FEATURES = (
@@ -63,7 +60,7 @@ _FEATURES = (
 def inspect_folder(options: InspectOptions) -> InspectResult:
     check_capacity_options(options)
     if os.path.isfile(path := os.path.expanduser(options.path)):
-        from llmconv.commands.inspect_golden import inspect_golden  # only this needs numpy
+        from llmconv.commands.inspect.golden import inspect_golden
         from llmconv.validate.golden.file import is_golden
 
         if is_golden(Path(path)):

@@ -6,7 +6,7 @@ architecture, the adapter learned in another model than the base describes.
 
 import re
 
-from llmconv.convert.families import describe, naming_of
+from llmconv.convert.families import describe
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
@@ -49,7 +49,7 @@ def check_trained_config(base: StoredModel, adapter: Folder) -> None:
                 differing.remove(key)
                 saved = saved | {key: ours[key]}
     specs = [_spec(config) for config in (base.config, saved)]
-    if None not in specs and not own_class(base.config, naming_of(base.config)):
+    if None not in specs and not own_class(base.config):
         # A known family, whose defaults settle the keys that one of the two leaves out.
         if specs[0] == specs[1]:
             return

@@ -1,0 +1,1 @@
+"""What the commands share: the fine-tune, its reference and its calibration samples."""
