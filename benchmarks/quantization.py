@@ -17,8 +17,8 @@ from run import HERE, LLMCONV, measure
 from llmconv.files.folders import local_folder
 from llmconv.trtllm.checkpoint import open_checkpoint
 from llmconv.validate.executor.model import Executor
-from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.trace import Prompt
+from llmconv.validate.stored.trtllm import decoded_rank
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,7 +12,9 @@ from support.processes import SHARED, needs_shared
 
 import llmconv
 from llmconv.build.toolchain import check_machine
-from llmconv.trtllm.gpus import GPU_KINDS, can_run
+from llmconv.kernels import GPU_KINDS, can_run
+from llmconv.trtllm.config import Quantization
+from llmconv.trtllm.quantization import scheme_of
 
 _checkpoint = converted_once(
     lambda folder: make_model(folder, hidden_size=128, intermediate_size=2048)
@@ -41,8 +43,9 @@ def scheme(weights, cache=None, **more):
     ],
 )
 def test_the_gpus_of_each_scheme(weights, cache, gpus):
-    assert [kind.name for kind in GPU_KINDS if can_run(kind.sm, weights, cache)] == gpus.split()
-    assert not can_run(75, weights, cache)
+    scheme = scheme_of(Quantization(quant_algo=weights, kv_cache_quant_algo=cache))
+    assert [kind.name for kind in GPU_KINDS if can_run(kind.sm, scheme)] == gpus.split()
+    assert not can_run(75, scheme)
 
 
 def test_a_gpu_without_the_schemes_kernels(cli, doubles):

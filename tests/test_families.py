@@ -29,6 +29,7 @@ from support.processes import lacks_shared, needs_shared, shared_folders
 import llmconv
 from llmconv.convert.families import MODEL_TYPES, describe
 from llmconv.files.folders import local_folder
+from llmconv.hf.families import family_of
 from llmconv.hf.model import says_tied
 from llmconv.trtllm.checkpoint import open_checkpoint
 from llmconv.trtllm.classes import has_class_for
@@ -155,9 +156,8 @@ def test_an_omitted_key_gets_transformers_default(family):
     if family == "cohere":  # the two generations disagree on its default, so it is required
         bare["rope_theta"] = spelled_out.get("rope_theta", 5e5)
     assert describe(bare, "config") == replace(describe(spelled_out, "config"), head_evidence=ANY)
-    naming = naming_of(bare)
-    assert says_tied(bare, naming) == transformers.AutoConfig.for_model(family).tie_word_embeddings
-    assert hasattr(transformers, naming.architecture)
+    assert says_tied(bare) == transformers.AutoConfig.for_model(family).tie_word_embeddings
+    assert hasattr(transformers, family_of(bare).architecture)
     assert family in FAMILIES, "add it to tests/support/models.py"
     assert has_class_for(family), "name it in its class under trtllm/classes/"
 

@@ -17,7 +17,7 @@ from support.models import (
 
 import llmconv
 from llmconv.validate.golden import cache
-from llmconv.validate.golden.file import load_golden
+from llmconv.validate.golden.loading import load_golden
 
 CHECKPOINT = ["--checkpoint-dir", "trt_ckpt"]
 

@@ -5,11 +5,10 @@ from support.models import edit_json, lora, make_adapter, make_model, read_json
 from support.sparse import REAL_MODELS, sparse_model
 
 import llmconv
-from llmconv.commands.inspect.capacity import kv_bytes, weight_bytes
 from llmconv.convert.families import describe
-from llmconv.convert.schemes import Scheme
-from llmconv.options import GPU_NAMES, Layout
-from llmconv.trtllm.gpus import GPU_KINDS
+from llmconv.convert.gpu_needs import kv_bytes, weight_bytes
+from llmconv.options import Layout
+from llmconv.schemes import Scheme
 
 
 def test_falcon_7b(cli):
@@ -34,10 +33,12 @@ def test_falcon_7b(cli):
 )
 def test_the_smallest_layout_for_llama_70b(memory, layout):
     sparse_model(Path("model"), *REAL_MODELS["llama-3-70b"])
-    found = llmconv.inspect("model", gpu_memory=memory).facts["smallest_layout"]
-    assert (
-        found == "none fits" if layout is None else (found["tp_size"], found["pp_size"]) == layout
-    )
+    result = llmconv.inspect("model", gpu_memory=memory)
+    rows = [row for row in result.facts["capacity"]["layouts"] if row["scheme"] == "16 bits"]
+    fitting = [(row["tp_size"], row["pp_size"]) for row in rows if row["fits"]]
+    assert next(iter(fitting), None) == layout
+    for flag, size in zip(("--tp-size", "--pp-size"), layout or (1, 1), strict=True):
+        assert (f"{flag} {size}" in result.next_command) is (size > 1)
 
 
 def capacity_of(path, **options):
@@ -84,8 +85,7 @@ def test_capacity_offers_only_what_can_be_built():
     assert rows["int4", 1, 1]["group_size"] == 64
     # Three stages would have room, but 65,024 tokens cannot be shared among three.
     assert {stages for _, _, stages in rows} == {1, 2, 4, 8}
-    assert llmconv.inspect("model", gpu_memory=6.5).facts["smallest_layout"]["pp_size"] == 4
-    assert tuple(kind.name for kind in GPU_KINDS) == GPU_NAMES
+    assert llmconv.inspect("model", gpu_memory=6.5).next_command.endswith("--pp-size 4")
 
 
 @pytest.mark.parametrize(

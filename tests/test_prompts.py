@@ -12,7 +12,7 @@ from support.models import (
 
 import llmconv
 from llmconv.hf.prompt_file import read_prompts
-from llmconv.validate.golden.file import load_golden
+from llmconv.validate.golden.loading import load_golden
 
 
 def lengths(model):

@@ -29,10 +29,10 @@ from llmconv.cli.nvidia_flags import in_our_spelling
 from llmconv.files.folders import local_folder
 from llmconv.trtllm.checkpoint import open_checkpoint
 from llmconv.validate.executor.model import Executor
-from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.passages import PASSAGES
 from llmconv.validate.golden.trace import Prompt
-from llmconv.validate.subjects.fp8_folder import rounding_activations
+from llmconv.validate.stored.simulation import rounding_activations
+from llmconv.validate.stored.trtllm import decoded_rank
 from llmconv.validate.subjects.merged import MergedSubject
 
 DENSE = [family for family in FAMILIES if family not in MIXTURES]

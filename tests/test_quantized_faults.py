@@ -11,7 +11,7 @@ from support.processes import SHARED, needs_shared
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
-from llmconv.validate.golden.file import load_golden
+from llmconv.validate.golden.loading import load_golden
 from llmconv.validate.subjects import launch
 
 PROJ, OTHER = "transformer.layers.1.mlp.proj", "transformer.layers.0.mlp.proj"

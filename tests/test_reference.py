@@ -13,7 +13,8 @@ from support.models import (
 
 import llmconv
 from llmconv.hf.live.streaming import StreamedModel
-from llmconv.validate.golden.file import EXACT, load_golden
+from llmconv.validate.golden.file import EXACT
+from llmconv.validate.golden.loading import load_golden
 
 
 def test_the_streamed_reference_is_transformers_with_live_peft(tmp_path, base):

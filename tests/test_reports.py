@@ -15,7 +15,7 @@ from support.models import edited_tensors, make_adapter, make_tokenizer
 from support.moments import when
 
 import llmconv
-from llmconv.validate.judge import comparison
+from llmconv.validate import comparison
 
 REPORTS = ["r.json", "r.xml", "r.md", "r.html"]
 FLAGS = [word for name in REPORTS for word in ("--report", name)]

@@ -13,7 +13,8 @@ from support.mock_server import FLAVOURS
 from support.server_world import KINDS, failed, make_world, noisy, value
 
 import llmconv
-from llmconv.validate.golden.file import EXACT, load_golden
+from llmconv.validate.golden.file import EXACT
+from llmconv.validate.golden.loading import load_golden
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.server import probabilities
 from llmconv.validate.server.replies import Completion

@@ -20,7 +20,7 @@ from support.server_world import failed, make_world
 
 import llmconv
 from llmconv.validate.golden import cache
-from llmconv.validate.golden.file import load_golden
+from llmconv.validate.golden.loading import load_golden
 from llmconv.validate.golden.passages import PASSAGES
 from llmconv.validate.golden.tokenizer import serving_samples
 

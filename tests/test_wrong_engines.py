@@ -11,11 +11,11 @@ from support.sparse import REAL_MODELS, sparse_model
 
 import llmconv
 from llmconv.build.plan import for_gpu
-from llmconv.commands.inspect.capacity import kernels_of
 from llmconv.convert.families import describe
+from llmconv.convert.gpu_needs import kernels_of
 from llmconv.convert.layouts import stage_counts
-from llmconv.convert.schemes import Scheme
 from llmconv.files.folders import local_folder
+from llmconv.schemes import SCHEMES
 from llmconv.validate.subjects.engine import EngineSubject
 
 GEMMA_2, GEMMA_3 = [4096, 8192], [1024] * 5 + [8192]
@@ -87,7 +87,7 @@ def test_inspect_offers_gemma_2_no_wrong_stages_and_no_b200():
     result = llmconv.inspect("model", gpu="B200")
     assert (result.facts["capacity"]["layouts"], result.next_command) == ([], None)
     spec = describe(read_json(Path("model/config.json")), "its config")
-    assert kernels_of(spec, Scheme("fp8")).gpus == ("L4", "L40S", "H100", "H200")
+    assert kernels_of(spec, SCHEMES["fp8"]).gpus == ("L4", "L40S", "H100", "H200")
 
 
 def test_wrong_stages_from_the_checkpoint_to_the_engine(cli, refused, doubles):

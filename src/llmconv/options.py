@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.errors import InputError
+from llmconv.kernels import GPU_KINDS, GROUP_SIZES
 from llmconv.option_types import (
     ASSIGNMENT,
     BOUND,
@@ -29,12 +30,23 @@ from llmconv.option_types import (
     option,
     repeated,
 )
+from llmconv.schemes import (
+    CHECKPOINT_SCHEMES,
+    DEFAULT_SCHEME,
+    FOLDER_SCHEMES,
+    KV_CACHES,
+    SCHEMES,
+    Scheme,
+    named_scheme,
+)
+from llmconv.text import listing
 
 COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
 DTYPES = ("bfloat16", "float16", "float32")
 STAGES = ("merge", "convert", "validate", "build", "validate-engine")
-GPU_NAMES = ("L4", "A10G", "L40S", "A100", "H100", "H200", "B200")
+GPU_NAMES = tuple(kind.name for kind in GPU_KINDS)
+_GROUPED = [name for name, scheme in SCHEMES.items() if scheme.group_sizes]
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -64,8 +76,10 @@ def _adapter_revision() -> Any:
 
 
 def _group_size() -> Any:
-    text = "For int4, the inputs that share a scale; by default 128, or 64 if only that fits."
-    return option(None, one_of(64, 128), text)
+    text = (
+        f"For {listing(_GROUPED)}: how many inputs share a scale. By default the largest that fits."
+    )
+    return option(None, one_of(*GROUP_SIZES), text)
 
 
 def _calibration(scope: Scope) -> Any:
@@ -116,29 +130,31 @@ class FineTuneOptions(Options):
 class QuantizationOptions(Options):
     quantize: str | None = option(
         None,
-        one_of("int8", "fp8", "int4"),
+        one_of(*CHECKPOINT_SCHEMES),
         "Quantize the layers' matrices. `llmconv compare` shows what each scheme costs.",
     )
     group_size: int | None = _group_size()
-    kv_cache_dtype: str | None = option(None, one_of("fp8"), "Quantize the KV cache.")
+    kv_cache_dtype: str | None = option(None, one_of(*KV_CACHES), "Quantize the KV cache.")
     calibration: Path | None = _calibration(RECIPE)
     device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", RECIPE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.group_size and self.quantize != "int4":
+        if self.group_size and not self.scheme.group_sizes:
             raise InputError(
-                "--group-size applies only to --quantize int4", fix="add that, or leave it out"
+                f"--group-size applies only to --quantize {listing(_GROUPED)}",
+                fix="add that, or leave it out",
             )
-        if self.calibration and not self.calibrates:
+        if self.calibration and not self.scheme.is_calibrated:
+            flags = [f"--quantize {name}" for name, each in SCHEMES.items() if each.is_calibrated]
             raise InputError(
                 f"--calibration has no effect on {self.quantize or 'float'} weights",
-                fix="leave it out, or pass --quantize fp8, --quantize int4 or --kv-cache-dtype fp8",
+                fix=f"leave it out, or pass {', '.join(flags)} or --kv-cache-dtype",
             )
 
     @property
-    def calibrates(self) -> bool:
-        return self.quantize in ("fp8", "int4") or self.kv_cache_dtype is not None
+    def scheme(self) -> Scheme:
+        return named_scheme(self.quantize, self.group_size, self.kv_cache_dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,9 +175,14 @@ class MergeOptions(FineTuneOptions):
     )
     # A recipe converts its merged folder, which must therefore stay in floats.
     quantize: str | None = option(
-        None, one_of("fp8"), "Write FP8 weights, for TensorRT-LLM 1.3 and later.", COMMAND
+        None,
+        one_of(*FOLDER_SCHEMES),
+        "Write quantized weights, for TensorRT-LLM 1.3 and later.",
+        COMMAND,
     )
-    kv_cache_dtype: str | None = option(None, one_of("fp8"), "Quantize the KV cache too.", COMMAND)
+    kv_cache_dtype: str | None = option(
+        None, one_of(*KV_CACHES), "Quantize the KV cache too.", COMMAND
+    )
     calibration: Path | None = _calibration(COMMAND)
     device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", COMMAND)
     dry_run: bool = _dry_run()
@@ -172,7 +193,12 @@ class MergeOptions(FineTuneOptions):
         super().__post_init__()
         if not self.quantize and (self.calibration or self.kv_cache_dtype):
             flag = "--calibration" if self.calibration else "--kv-cache-dtype"
-            raise InputError(f"{flag} needs --quantize fp8", fix="add that, or leave it out")
+            needed = f"--quantize {DEFAULT_SCHEME}"
+            raise InputError(f"{flag} needs {needed}", fix="add that, or leave it out")
+
+    @property
+    def scheme(self) -> Scheme:
+        return named_scheme(self.quantize, None, self.kv_cache_dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -351,6 +377,12 @@ class ValidateOptions(ReferenceOptions):
             )
         if self.served_model is not None and self.url is None:
             raise InputError("--served-model applies only to --url", fix="leave it out")
+        if self.max_hidden_error is not None and self.url is not None:
+            raise InputError(
+                "--max-hidden-error does not apply to --url",
+                cause="a server does not return hidden states",
+                fix="leave it out",
+            )
         if self.runtime == "trtllm" and self.url is not None:
             raise InputError("--runtime does not apply to --url", fix="leave it out")
         if self.golden and (self.adapter_dir or self.prompts):

@@ -129,12 +129,23 @@ class Check:
     passed: bool
     would_pass: str | None = None  # after a near miss, the flag that would admit this value
     description: str = ""
+    topic: str = ""  # weights, settings, outputs, adapter, tokenizer or quantization
 
 
 @dataclass(frozen=True, kw_only=True)
 class SkippedCheck:
     name: str
     reason: str
+    topic: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topic:
+    """The outcome of all the checks on one thing, such as the weights."""
+
+    name: str
+    outcome: str  # pass, fail or not checked
+    text: str  # what was found, or why nothing was checked; empty where a check failed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +154,9 @@ class WeightFault:
     ranks: tuple[int, ...]  # empty for a merged folder
     rows: str  # such as "3, 7-9"; a linear layer's rows are its outputs
     count: int
-    problem: str
+    # differs, scaled, zero, not zero, not finite, missing, rounded or adapter term
+    kind: str
+    problem: str  # the same in words
     reference: str | None  # the Hugging Face tensor that these rows stand for
     layer: int | None
     part: str | None
@@ -245,6 +258,7 @@ class ValidationResult:
     version: str = ""  # of llmconv
     warnings: tuple[str, ...] = ()
     url: str | None = None
+    topics: tuple[Topic, ...] = ()
     # These two are set for a quantized subject. It is faithful if only its cost can be at fault.
     faithful: bool | None = None
     quantization: QuantizationCost | None = None

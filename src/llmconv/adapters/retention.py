@@ -1,6 +1,7 @@
 """Measures how much of an adapter's change is left in an output, after its rounding."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from llmconv.adapters.terms import Overlay, Stored
@@ -53,14 +54,18 @@ def adapted_tensors(base: Model, merged: Model) -> list[str]:
     ]
 
 
-def measure_retention(base: Model, merged: Model, written: TensorSource) -> Retention:
-    """Estimate the sums from a few blocks of each tensor that the adapters apply to."""
+def measure_retention(
+    base: Model, merged: Model, written: TensorSource, quantized: Collection[str] = ()
+) -> Retention:
+    """Estimate the sums from a few blocks of each tensor that the adapters apply to.
+
+    The `quantized` tensors are only counted. Their sums are added as they are quantized.
+    """
     retention, names = Retention(), adapted_tensors(base, merged)
     with tuned_for_blocks():
         for name in names:
-            retention.tensors_changed += _add(
-                retention, base.weights, merged.weights, written, name
-            )
+            sums = Retention() if name in quantized else retention
+            retention.tensors_changed += _add(sums, base.weights, merged.weights, written, name)
     if names and not retention.tensors_changed:
         warn("the adapter's change is all zero, so this is the base model; was it trained?")
     return retention

@@ -1,9 +1,9 @@
 """When prompts go through unfused attention, which is large and knows no windows."""
 
 from llmconv.build.flags import Flags
+from llmconv.kernels import is_blackwell_server
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.gpus import is_blackwell_server
 
 _UNFUSED_HEAD_SIZES = (112, 144, 224)
 _FUSED_ON_BLACKWELL_SERVERS = (32, 64, 80, 128, 256)

@@ -22,15 +22,15 @@ from llmconv.build.quantized import (
 )
 from llmconv.errors import InputError, LlmconvError, MachineError
 from llmconv.events import note, warn
+from llmconv.kernels import HOPPER_SM, layout_for, require_kernels
 from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import WAITS_FOR_LOGITS
-from llmconv.trtllm.gpus import HOPPER_SM, Kernels, layout_for, require_kernels
 from llmconv.trtllm.memory import kv_bytes_of, logit_bytes, unfused_attention_bytes
-from llmconv.trtllm.shapes import check_head_size
+from llmconv.trtllm.shapes import check_head_size, kernels_for
 from llmconv.trtllm.stages import check_stages
 
 
@@ -152,7 +152,7 @@ def plan_build(
 def for_gpu(plan: BuildPlan, name: str, sm: int) -> BuildPlan:
     """The plan as it must be on this GPU. Refuses a GPU on which the engine would be wrong."""
     config, caps_attention = plan.config, graph_of(plan.config).caps_attention
-    require_kernels(Kernels(config.quantization, caps_attention), name, sm)
+    require_kernels(kernels_for(config), name, sm)
     if caps_attention and sm != HOPPER_SM and attends_in_fp8(config, plan.settings):
         raise MachineError(
             f"the {name} has no FP8 attention kernel with a soft cap",

@@ -3,18 +3,18 @@
 from llmconv.build.flags import Flags
 from llmconv.errors import InputError
 from llmconv.events import warn
+from llmconv.kernels import GROUP_SIZES
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.quantization import IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
-from llmconv.trtllm.shapes import has_no_plugin, misfit
+from llmconv.trtllm.shapes import config_misfit, has_no_plugin
 from llmconv.trtllm.stages import pads_alike
 
 ATTENTION_IN_16_BITS: Flags = {
     "--use_fp8_context_fmha": ["disable"],
     "--use_paged_context_fmha": ["disable"],
 }
-_GROUP_SIZES = (64, 128)
 
 
 def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
@@ -25,12 +25,12 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
             cause="the quantized kernels take only 16-bit activations",
             fix="convert again with --dtype float16 or bfloat16",
         )
-    if algorithm in IN_GROUPS and group_size not in _GROUP_SIZES:
+    if algorithm in IN_GROUPS and group_size not in GROUP_SIZES:
         raise InputError(
             f"TensorRT-LLM's kernels do not take groups of {group_size}",
             fix="quantize again with --group-size 64 or 128",
         )
-    if found := misfit(config, config.mapping.tp_size):
+    if found := config_misfit(config, config.mapping.tp_size):
         raise InputError(
             f"this checkpoint's shapes do not suit {algorithm} with TP {config.mapping.tp_size}",
             found=found,
@@ -95,8 +95,8 @@ def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
 def _what_fits(config: CheckpointConfig) -> str:
     ranks, in_groups = config.mapping.tp_size, config.quantization.quant_algo in IN_GROUPS
     for fewer in (size for size in range(ranks, 0, -1) if ranks % size == 0):
-        if not misfit(config, fewer, min(_GROUP_SIZES)):
-            finer = " --group-size 64" if in_groups and misfit(config, fewer) else ""
+        if not config_misfit(config, fewer, min(GROUP_SIZES)):
+            finer = " --group-size 64" if in_groups and config_misfit(config, fewer) else ""
             stages = config.mapping.pp_size
             unstaged = "" if pads_alike(config.vocab_size, fewer, stages) else " --pp-size 1"
             return f"convert again with --tp-size {fewer}{unstaged}{finer}"

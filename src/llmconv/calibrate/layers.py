@@ -1,6 +1,6 @@
 """Runs every sample through one layer before the next, so that memory does not grow with depth."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,18 +18,13 @@ from llmconv.hf.live.streaming import StreamedModel, skeleton
 from llmconv.hf.live.structure import live_namer
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.model import Model
+from llmconv.quantize.statistics import InputStatistics, LayerStatistics
+from llmconv.quantize.types import LinearGroup
+from llmconv.schemes import Scheme
 from llmconv.weights.source import TensorSource
-from llmconv.weights.statistics import InputStatistics, LayerStatistics
 from llmconv.weights.torch_io import read_tensor, require_device
 
 _BATCH_TOKENS = 2048
-
-
-@dataclass(frozen=True)
-class Wanted:
-    modules: Collection[str]  # within a layer: the linears whose inputs are measured
-    products: bool = False
-    cache: bool = False
 
 
 @dataclass
@@ -42,20 +37,24 @@ class _Batch:
 
 
 def measure_layers(
-    model: Model, samples: Sequence[Sequence[int]], wanted: Wanted, device: str
+    model: Model,
+    samples: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[LinearGroup]],
+    scheme: Scheme,
+    device: str,
 ) -> Iterator[LayerStatistics]:
-    """Each layer's statistics, from float32 arithmetic."""
+    """Yield the statistics that the scheme needs of each layer's groups, computed in float32."""
     require_device(device)
     with quietly():
         module = skeleton(readable_config(model.config, model.config_label), model.config_label)
         weights = _ModelWeights(model.weights, module)
         live = StreamedModel(module, weights).stream(device)
-        batches = [_embedded(live, group, wanted.cache) for group in _grouped(samples)]
+        batches = [_embedded(live, batch, bool(scheme.kv_cache)) for batch in _batched(samples)]
     for number, layer in enumerate(live.layers):
         statistics = LayerStatistics()
         with quietly():
             for batch in batches:
-                _run(layer, number, batch, wanted, statistics)
+                _run(layer, number, batch, groups[number], scheme, statistics)
         if not all(isfinite(inputs.peak) for inputs in statistics.inputs.values()):
             raise InputError(
                 f"{model.folder.label} computes NaN or infinite values by layer {number}",
@@ -76,7 +75,7 @@ class _ModelWeights(Weights):
         return read_tensor(self._source, self._names[name], rows).float()
 
 
-def _grouped(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+def _batched(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
     """Samples of like length go together, to waste little on padding."""
     group: list[Sequence[int]] = []
     for sample in sorted(samples, key=len):
@@ -122,7 +121,14 @@ def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: boo
     return batch
 
 
-def _run(layer: Any, number: int, batch: _Batch, wanted: Wanted, found: LayerStatistics) -> None:
+def _run(
+    layer: Any,
+    number: int,
+    batch: _Batch,
+    groups: Sequence[LinearGroup],
+    scheme: Scheme,
+    found: LayerStatistics,
+) -> None:
     seen: list[tuple[Tensor, InputStatistics]] = []
 
     def measure(name: str, _: Any, arguments: tuple[Tensor, ...]) -> None:
@@ -134,11 +140,11 @@ def _run(layer: Any, number: int, batch: _Batch, wanted: Wanted, found: LayerSta
         seen.append((arguments[0], statistics))
         x = arguments[0].flatten(0, -2)[batch.is_real.flatten()]
         statistics.peak = max(float(x.abs().max()), statistics.peak)  # this order keeps a NaN
-        if wanted.products:
-            statistics.add_products(x)
+        if scheme.needs_hessians:
+            statistics.add_to_hessian(x)
 
     with ExitStack() as hooks:
-        for name in wanted.modules:
+        for name in (group.input_module for group in groups):
             hook = partial(measure, name)
             hooks.enter_context(layer.get_submodule(name).register_forward_pre_hook(hook))
         arguments, keywords = batch.arguments[number]

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -98,11 +99,12 @@ def _one_flag_for_each_lora_dir(arguments: list[str]) -> list[str]:
 @dataclass(frozen=True)
 class Command:
     options: type[Options]
-    render: Callable[[Any], None]
+    render: Callable[..., None]
     help: str
     example: str
     parser: type[TyperCommand] = TyperCommand
     ignored: tuple[tuple[str, object], ...] = ()  # hidden flags with no effect, and their defaults
+    has_verbose: bool = False
 
 
 COMMANDS = (
@@ -156,6 +158,7 @@ COMMANDS = (
         "a mismatch or an inconclusive result.",
         "--adapter-dir lora --checkpoint-dir trt_ckpt",
         _ValidateParser,
+        has_verbose=True,
     ),
     Command(
         options.InspectOptions,
@@ -175,6 +178,7 @@ COMMANDS = (
         "Run every stage from a recipe, skipping those that are current.",
         "recipe.yaml --set convert.tp_size=2 --until validate",
         _RunParser,
+        has_verbose=True,
     ),
 )
 
@@ -185,13 +189,13 @@ def register(app: typer.Typer, command: Command) -> None:
 
     def callback(context: typer.Context, json: bool, debug: bool, **given: Any) -> None:
         values = {o.name: context.args if o.flag == "--" else given[o.name] for o in declared}
-        _execute(
-            lambda: getattr(api, name.replace("-", "_"))(**values), command.render, json, debug
-        )
+        show = partial(command.render, verbose=True) if given.get("verbose") else command.render
+        _execute(lambda: getattr(api, name.replace("-", "_"))(**values), show, json, debug)
 
     parameters = [
         _parameter("context", typer.Context, REQUIRED),
         *(_flag(option) for option in declared if option.flag != "--"),
+        *[_switch("verbose", False, help="Print every check's value.")] * command.has_verbose,
         _switch("json", False, help="Print one JSON object on stdout."),
         _switch("debug", False, help="Show the traceback of an error."),
         *(_switch(flag, default, hidden=True) for flag, default in command.ignored),

@@ -13,9 +13,11 @@ from llmconv.cli import console
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
 from llmconv.options import GPU_NAMES
+from llmconv.schemes import named_scheme
 from llmconv.text import byte_size, command, counted, figure, listing, printable
 
 _VERDICT_COLOURS = {"verified": "green", "inconclusive": "yellow", "mismatch": "red"}
+_OUTCOMES = {"pass": "pass", "fail": "FAIL", "not checked": "-   "}
 _LABEL_WIDTH = 26
 
 
@@ -44,11 +46,9 @@ def _adapter_left(result: results.MergeResult | results.ConvertResult) -> None:
 
 
 def convert(result: results.ConvertResult) -> None:
-    from llmconv.convert.schemes import Scheme  # --help needs none of the families
-
     contents = f"{result.architecture}, {result.dtype}"
     if result.quantize or result.kv_cache_dtype:
-        contents += f", {Scheme(result.quantize, result.group_size, result.kv_cache_dtype)}"
+        contents += f", {named_scheme(result.quantize, result.group_size, result.kv_cache_dtype)}"
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     heads = HeadLayout(result.query_heads, result.kv_heads, result.head_size)
     console.write(f"  {heads}; TP {result.tp_size}, PP {result.pp_size}")
@@ -134,37 +134,47 @@ def golden(result: results.GoldenResult) -> None:
     console.next_command(result.next_command)
 
 
-def validate(result: results.ValidationResult) -> None:
-    """A failure leads with its cause and fix. A success ends with its verdict."""
-    if not result.verified:
-        console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
-        for label, texts in (("cause", result.causes), ("fix  ", result.fixes)):
-            for text in texts:
-                console.write(f"  {label}  {text}")
+def validate(result: results.ValidationResult, verbose: bool = False) -> None:
+    """Print the verdict, any cause and fix, and a line for each thing that was checked."""
+    console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
+    for label, texts in (("cause", result.causes), ("fix  ", result.fixes)):
+        for text in texts:
+            console.write(f"  {label}  {text}")
+    width = max(len(topic.name) for topic in result.topics)
+    for topic in result.topics:
+        failed = [c for c in result.checks if c.topic == topic.name and not c.passed]
+        lines = [topic.text] * bool(topic.text) + list(map(_failed_check, failed))
+        label = f"  {topic.name.ljust(width)}  {_OUTCOMES[topic.outcome]} "
+        console.field(
+            label, ("not checked: " * (topic.outcome == "not checked")) + "\n".join(lines)
+        )
     console.write(result.reference, label="reference")
-    values = f"{result.values_checked:,} stored values; " if result.values_checked else ""
-    positions = f"{result.prompt_positions} prompt and {result.decode_positions} decode positions"
-    console.write(values + positions, label="compared")
-    rows = [("check", "value", "bound", "")]
-    for check in result.checks:
-        bound = f"{check.comparison} {figure(check.bound)}"
-        rows.append((check.name, figure(check.value), bound, "pass" if check.passed else "FAIL"))
-    console.table(rows)
-    if result.quantization:
-        scheme, *costs = result.quantization.lines()
-        for label, text in (scheme, ("Faithful", "yes" if result.faithful else "no"), *costs):
-            console.write(text, label=label.lower())
-    for reason, checks in groupby(result.not_run, lambda check: check.reason):
-        console.write(f"{listing(check.name for check in checks)}: {reason}", label="not run")
+    if verbose:
+        _every_check(result)
     if flags := [check.would_pass.split() for check in result.checks if check.would_pass]:
         widest = dict(sorted(flags, key=lambda flag: float(flag[1])))
         words = " ".join(f"{flag} {value}" for flag, value in widest.items())
         console.write(words, label="a near miss; bounds that would admit these values")
     for note in result.notes:
         console.write(note, label="note")
-    if result.verified:
-        console.write(result.summary, colour=_VERDICT_COLOURS[result.verdict])
     console.next_command(result.next_command)
+
+
+def _failed_check(check: results.Check) -> str:
+    limit = f"{'at most' if check.comparison == '<=' else 'at least'} {figure(check.bound)}"
+    return f"{check.name} is {figure(check.value)}, and must be {limit}: {check.description}"
+
+
+def _every_check(result: results.ValidationResult) -> None:
+    rows = [("check", "value", "bound", "")]
+    for check in result.checks:
+        bound = f"{check.comparison} {figure(check.bound)}"
+        rows.append((check.name, figure(check.value), bound, "pass" if check.passed else "FAIL"))
+    console.table(rows)
+    for label, text in result.quantization.lines()[1:] if result.quantization else ():
+        console.write(text, label=label.lower())
+    for reason, checks in groupby(result.not_run, lambda check: check.reason):
+        console.write(f"{listing(check.name for check in checks)}: {reason}", label="not run")
 
 
 def inspect(result: results.InspectResult) -> None:
@@ -194,15 +204,15 @@ def doctor(result: results.DoctorResult) -> None:
     console.next_command("llmconv inspect MODEL")
 
 
-def run(result: results.RunResult) -> None:
+def run(result: results.RunResult, verbose: bool = False) -> None:
     rows = [("stage", "time", "size", "verdict")]
     for stage in (stage for adapter in result.adapters for stage in adapter.stages):
         if stage.validation and not stage.validation.verified:
-            validate(stage.validation)
+            validate(stage.validation, verbose)
             console.write("")
     for stage in result.stages:
         if stage.validation:
-            validate(replace(stage.validation, next_command=None))
+            validate(replace(stage.validation, next_command=None), verbose)
             console.write("")
         time = "-" if stage.verdict in ("not run", "planned") else f"{stage.seconds:.1f} s"
         verdict = f"{stage.verdict} (skipped: up to date)" if stage.reused else stage.verdict

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llmconv.commands import Job
-from llmconv.commands.inspect.capacity import kernels_of, kv_bytes, weight_bytes
+from llmconv.convert.gpu_needs import kernels_of, kv_bytes, weight_bytes
 from llmconv.convert.plan import Plan, plan_checkpoint
-from llmconv.convert.schemes import USUAL_SCHEMES, Scheme
 from llmconv.errors import InputError
+from llmconv.hf.model import Model
 from llmconv.inputs.calibration import Calibration
 from llmconv.inputs.reference import LiveReference
 from llmconv.options import CompareOptions, ConvertOptions
+from llmconv.quantize.types import LinearGroup
 from llmconv.results import CompareResult, QuantizationCost, SchemeSummary
+from llmconv.schemes import DEFAULT_SCHEME, FP8, SCHEMES, Scheme, usual_schemes
 from llmconv.text import command
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import graph_of
@@ -21,7 +23,7 @@ from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits
 
 if TYPE_CHECKING:
-    from llmconv.weights.statistics import LayerStatistics
+    from llmconv.quantize.statistics import LayerStatistics
 
 _FLOAT32_ONLY = Coverage(sketch_dtypes=(), weight_dtypes=(), run_dtypes=(), serving=False)
 
@@ -31,11 +33,11 @@ class CompareJob(Job[CompareResult]):
         self.options, self._reference = options, LiveReference(options)
         self._fine_tune = self._reference.fine_tune
         self._calibration = Calibration(options.calibration, options.device)
-        self._statistics: list[LayerStatistics] = []
-        self._in_16_bits = self._plan(Scheme())
+        self._peaks: list[LayerStatistics] = []
+        self._plan(Scheme())  # refuses a model that cannot be converted at all
 
     def run(self) -> CompareResult:
-        wanted = [*USUAL_SCHEMES[:-1], Scheme("int4", self.options.group_size)]
+        wanted = usual_schemes(self.options.group_size)
         plans, refusals = {}, {}
         for scheme in wanted:
             try:
@@ -43,14 +45,15 @@ class CompareJob(Job[CompareResult]):
             except InputError as error:
                 refusals[scheme] = error
         if len(plans) == 1:
-            raise refusals[Scheme("fp8")]  # which takes the most shapes
+            raise refusals[SCHEMES[DEFAULT_SCHEME]]
         self._fine_tune.fetch()
-        self._calibration.prepare(self._fine_tune, self._in_16_bits.spec)
+        self._calibration.prepare(self._fine_tune)
         golden = self._reference.golden(
             lambda facts: (LengthLimits(facts.positions, facts.positions), _FLOAT32_ONLY)
         )
-        # Backwards, since int4's calibration measures all that the others need too.
-        rows = {scheme: self._measured(plans[scheme], golden) for scheme in reversed(plans)}
+        # A calibration with Hessians also gives the others their peaks, which saves a second pass.
+        in_order = sorted(plans, key=lambda scheme: not scheme.needs_hessians)
+        rows = {scheme: self._measured(plans[scheme], golden) for scheme in in_order}
         for scheme, refusal in refusals.items():
             why = refusal.found or refusal.message
             rows[scheme] = SchemeSummary(name=str(scheme), flags=_flags(scheme), refused=why)
@@ -59,13 +62,13 @@ class CompareJob(Job[CompareResult]):
             schemes=tuple(rows[scheme] for scheme in wanted),
             reference=str(self._reference),
             positions=len(golden.rows),
-            next_command=ConvertOptions.command_line(**converting, quantize="fp8"),
+            next_command=ConvertOptions.command_line(**converting, quantize=DEFAULT_SCHEME),
         )
 
     def _plan(self, scheme: Scheme) -> Plan:
         fine_tune = self._fine_tune
         return plan_checkpoint(
-            fine_tune.merged, fine_tune.named, ConvertOptions(**_options(scheme))
+            fine_tune.merged, fine_tune.named, ConvertOptions(**scheme.as_options())
         )
 
     def _measured(self, plan: Plan, golden: Golden) -> SchemeSummary:
@@ -80,42 +83,40 @@ class CompareJob(Job[CompareResult]):
         )
 
     def _cost(self, plan: Plan, golden: Golden) -> QuantizationCost:
-        from llmconv.convert.encoders.layers import encode_layers
         from llmconv.convert.in_memory import PlannedRank
+        from llmconv.convert.quantized import checkpoint_groups, checkpoint_reader, rank_tensors
+        from llmconv.quantize.layers import quantize_layers
         from llmconv.validate.judge.cost import cost_of
         from llmconv.validate.subjects.checkpoint import simulate_once
 
-        fine_tune = self._fine_tune
+        fine_tune, groups = self._fine_tune, checkpoint_groups(plan)
+        model = fine_tune.to_quantize(plan.dtype)
+        statistics = self._statistics(model, groups, plan.scheme)
+        read = checkpoint_reader(plan, model.weights)
+        layers = quantize_layers(plan.scheme, plan.dtype, groups, statistics, read)
         source = plan.source(fine_tune.rounded(plan.dtype))
-        unrounded = fine_tune.to_quantize(plan.dtype).weights
-        rank = PlannedRank(plan, source, encode_layers(plan, unrounded, self._layers(plan)))
+        rank = PlannedRank(plan, source, rank_tensors(plan, layers))
         config = CheckpointConfig.model_validate(plan.config)
-        checkpoint = Checkpoint(self._fine_tune.base_folder, config, graph_of(config), [rank], None)
+        checkpoint = Checkpoint(fine_tune.base_folder, config, graph_of(config), [rank], None)
         trace = simulate_once(checkpoint, golden, f"measuring {plan.scheme}")
-        return cost_of(golden, trace, config.quantization)
+        return cost_of(golden, trace, plan.scheme)
 
-    def _layers(self, plan: Plan) -> Iterator["LayerStatistics"]:
-        if self._statistics:
-            yield from self._statistics
+    def _statistics(
+        self, model: Model, groups: list[list[LinearGroup]], scheme: Scheme
+    ) -> Iterator["LayerStatistics"]:
+        """Yield each layer's statistics. Peaks are measured once, and serve every scheme."""
+        if self._peaks and not scheme.needs_hessians:
+            yield from (layer.peaks_only() for layer in self._peaks)
             return
-        scheme = replace(plan.scheme, kv_cache="fp8")
-        model = self._fine_tune.to_quantize(plan.dtype)
-        for layer in self._calibration.measure(model, plan.spec, scheme):
-            self._statistics.append(layer)  # it is small once the encoder has taken its products
+        self._peaks = []
+        for layer in self._calibration.measure(model, groups, replace(scheme, kv_cache=FP8)):
+            self._peaks.append(layer.peaks_only())
             yield layer
-
-
-def _options(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "quantize": scheme.weights,
-        "group_size": scheme.group_size,
-        "kv_cache_dtype": scheme.kv_cache,
-    }
 
 
 def _flags(scheme: Scheme) -> str:
     return (
-        ConvertOptions.command_line(**_options(scheme))
+        ConvertOptions.command_line(**scheme.as_options())
         .removeprefix(command("llmconv", "convert"))
         .strip()
     )

@@ -2,7 +2,8 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 from llmconv.commands import PlannedJob
 from llmconv.convert.announce import announce
@@ -11,7 +12,7 @@ from llmconv.convert.plan import plan_checkpoint
 from llmconv.events import Silent, listening
 from llmconv.files.kinds import TOKENIZER_FOLDER
 from llmconv.hf.model import Model
-from llmconv.inputs.calibration import Calibration, with_progress
+from llmconv.inputs.calibration import Calibration
 from llmconv.inputs.fine_tune import FineTune
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
@@ -63,8 +64,14 @@ class ConvertJob(PlannedJob[ConvertResult]):
 
     def run(self) -> ConvertResult:
         # A dry run needs no numpy.
-        from llmconv.adapters.retention import Retention, measure_retention
+        from llmconv.adapters.retention import measure_retention
         from llmconv.convert.output import Extras, write_checkpoint
+        from llmconv.convert.quantized import (
+            checkpoint_groups,
+            checkpoint_reader,
+            quantized_source_tensors,
+            rank_tensors,
+        )
 
         small_files = self._group.run_in_all(self._fetch_and_check)
         announce(self.plan)
@@ -74,22 +81,18 @@ class ConvertJob(PlannedJob[ConvertResult]):
         # A fine-tune starts from what `merge` would write. The plan casts any other model itself.
         is_tuned = fine_tune.adapters or method == "stochastic"
         weights = rounded if is_tuned else fine_tune.merged.weights
-        extras, retention = Extras(small_files, method), Retention()
-        if not plan.scheme.stores_codes:
-            retention = self._group.run_in_all(
-                lambda: measure_retention(fine_tune.base, fine_tune.merged, rounded)
-            )
+        extras, quantized = Extras(small_files, method), quantized_source_tensors(plan)
+        retention = self._group.run_in_all(
+            lambda: measure_retention(fine_tune.base, fine_tune.merged, rounded, quantized)
+        )
         if plan.scheme.is_calibrated:
-            from llmconv.convert.encoders.layers import encode_layers
-
-            calibration, model = self._calibration, fine_tune.to_quantize(plan.dtype)
-            self._group.run_in_all(lambda: calibration.prepare(fine_tune, plan.spec))
-            statistics = with_progress(
-                calibration.measure(model, plan.spec, plan.scheme), plan.spec
+            calibration, reader_of = self._calibration, partial(checkpoint_reader, plan)
+            self._group.run_in_all(lambda: calibration.prepare(fine_tune))
+            layers = calibration.quantize(
+                fine_tune, plan.scheme, plan.dtype, checkpoint_groups(plan), reader_of, retention
             )
-            change = (fine_tune.base.weights, retention) if fine_tune.adapters else None
-            encoded = encode_layers(plan, model.weights, statistics, change)
-            extras = replace(extras, encoded=encoded, calibration=calibration.record)
+            computed = chain.from_iterable(rank_tensors(plan, layers))
+            extras = replace(extras, computed=computed, calibration=calibration.record)
         threads = self.options.threads
         write_checkpoint(
             plan, weights, extras, self.destination, self.provenance, self._group, threads
@@ -126,7 +129,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
             attention_windows=tuple(plan.windows) if plan.windows else None,
             total_bytes=plan.nbytes,
             next_command=next_command,
-            quantize=plan.scheme.weights,
+            quantize=plan.scheme.name,
             group_size=plan.scheme.group_size,
-            kv_cache_dtype=plan.scheme.kv_cache,
+            kv_cache_dtype=self.options.kv_cache_dtype,
         )

@@ -6,7 +6,8 @@ from llmconv.inputs.reference import LiveReference
 from llmconv.options import GoldenOptions, ValidateOptions
 from llmconv.results import GoldenResult
 from llmconv.store.output import check_file_destination, claimed_file
-from llmconv.validate.golden.file import Coverage, is_golden
+from llmconv.validate.golden.file import Coverage
+from llmconv.validate.golden.loading import is_golden
 from llmconv.validate.golden.prompts import LengthLimits
 
 

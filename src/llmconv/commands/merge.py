@@ -1,7 +1,7 @@
 """llmconv merge."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from llmconv.adapters.inclusion import merged_adapters, weights_digest
@@ -9,24 +9,24 @@ from llmconv.adapters.retention import Retention, adapted_tensors, measure_reten
 from llmconv.commands import PlannedJob
 from llmconv.convert.families import describe
 from llmconv.convert.plan import plan_checkpoint
-from llmconv.convert.schemes import Scheme, fitted, quantized_linears
 from llmconv.convert.source_check import check_all_used, check_required_tensors
-from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.events import Silent, listening, warn
 from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model, own_class
 from llmconv.hf.rounding import Rounded
-from llmconv.inputs.calibration import Calibration, with_progress
+from llmconv.inputs.calibration import Calibration
 from llmconv.inputs.fine_tune import FineTune
+from llmconv.inputs.reference import refuse_own_class
 from llmconv.merge.folder import plan_folder
-from llmconv.merge.fp8 import FP8Form, FP8Tensors
+from llmconv.merge.quantized import QuantizedModules, folder_reader
 from llmconv.option_types import Scope
-from llmconv.options import ConvertOptions, InspectOptions, Layout, MergeOptions, ValidateOptions
+from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
-from llmconv.weights.source import TensorSource, main_dtype
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import main_dtype
 
 
 class MergeJob(PlannedJob[MergeResult]):
@@ -40,48 +40,22 @@ class MergeJob(PlannedJob[MergeResult]):
         model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
         self._plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
         self._calibration = Calibration(options.calibration, options.device)
-        if options.quantize:
-            self._plan = self._plan.in_fp8(self._fp8_form)
+        self._quantized = _quantized_modules(model, self.options) if options.quantize else None
+        if self._quantized:
+            self._plan = self._quantized.planned_in(self._plan)
         self.nbytes = self._plan.nbytes
 
     @property
     def provenance(self) -> Provenance:
         settings = self.options.values(Scope.MANIFEST)
         if self.options.quantize:
-            settings |= {"quantize": "fp8", "kv_cache_dtype": self.options.kv_cache_dtype}
+            settings |= self.options.scheme.as_options()
             settings |= self._calibration.settings
         return Provenance("merged", self._fine_tune.snapshots, settings)
 
     @property
     def _rounded(self) -> Rounded:
         return self._fine_tune.rounded(self.options.dtype)
-
-    @cached_property
-    def _spec(self) -> ModelSpec:
-        return describe(self._fine_tune.merged.config, self._fine_tune.merged.config_label)
-
-    @cached_property
-    def _fp8_form(self) -> FP8Form:
-        options, spec = self.options, self._spec
-        fitted(Scheme("fp8"), spec, Layout(), options.dtype)
-        groups = {
-            name: rule.module_names(spec.sizes) for name, rule in quantized_linears(spec).items()
-        }
-        # The families that TensorRT-LLM's PyTorch backend has all name their modules as Llama does.
-        if groups["attention.dense"] != ["self_attn.o_proj"] or spec.is_text_part:
-            name = self._fine_tune.merged.architecture
-            raise InputError(
-                f"TensorRT-LLM 1.3 is not known to load {name} in FP8",
-                fix="write a checkpoint for an engine, with `llmconv convert --quantize fp8`",
-            )
-        if options.kv_cache_dtype and len(groups["attention.qkv"]) == 1:
-            raise InputError(
-                "this form has no known place for a cache's scales beside a fused QKV matrix",
-                fix="leave out --kv-cache-dtype",
-            )
-        groups["mlp.fc"] += groups.pop("mlp.gate", [])
-        layers = [f"{spec.layer_prefix}.{number}." for number in range(spec.sizes.layers)]
-        return FP8Form(layers, list(groups.values()), bool(options.kv_cache_dtype))
 
     @property
     def planned_model(self) -> Model:
@@ -99,13 +73,9 @@ class MergeJob(PlannedJob[MergeResult]):
         fine_tune.fetch()
         model = self.planned_model
         self._plan = self._plan.with_tying_settled(fine_tune.base, model)
-        if self.options.quantize:
-            self._calibration.prepare(fine_tune, self._spec)
-
+        retention, computed = self._measure_and_quantize(model)
         with staged(self.destination, self._plan.nbytes) as staging:
-            weights = self._in_fp8() if self.options.quantize else model.weights
-            retention = measure_retention(fine_tune.base, fine_tune.merged, weights)
-            self._plan.write(staging, weights, self.options.threads)
+            self._plan.write(staging, model.weights, computed, self.options.threads)
             held = merged_adapters(fine_tune.base_folder)
             recorded = {
                 "calibration": self._calibration.record,
@@ -121,11 +91,22 @@ class MergeJob(PlannedJob[MergeResult]):
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
-    def _in_fp8(self) -> TensorSource:
-        scheme, dtype = Scheme("fp8", None, self.options.kv_cache_dtype), self.options.dtype
-        model = self._fine_tune.to_quantize(dtype)
-        statistics = with_progress(self._calibration.measure(model, self._spec, scheme), self._spec)
-        return FP8Tensors(self._fp8_form, self._rounded, model.weights, statistics, dtype)
+    def _measure_and_quantize(self, model: Model) -> tuple[Retention, Iterable[tuple[str, Array]]]:
+        """Return what is left of the adapters, and the quantized tensors.
+
+        Each layer is quantized as it is asked for, and only then counts towards the first.
+        """
+        fine_tune, modules, dtype = self._fine_tune, self._quantized, self.options.dtype
+        retention = measure_retention(
+            fine_tune.base, fine_tune.merged, model.weights, self._plan.computed
+        )
+        if modules is None:
+            return retention, ()
+        self._calibration.prepare(fine_tune)
+        layers = self._calibration.quantize(
+            fine_tune, modules.scheme, dtype, modules.layers, folder_reader, retention
+        )
+        return retention, modules.packed(layers)
 
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
         return MergeResult(
@@ -142,6 +123,16 @@ class MergeJob(PlannedJob[MergeResult]):
             next_command=next_command,
             quantize=self.options.quantize,
         )
+
+
+def _quantized_modules(model: Model, options: MergeOptions) -> QuantizedModules:
+    from llmconv.calibrate.groups import find_linears  # a merge in floats needs no torch
+
+    refuse_own_class(model)
+    linears = find_linears(model)
+    modules = QuantizedModules(options.scheme, linears.layers, linears.others)
+    modules.check(model, options.dtype)
+    return modules
 
 
 def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:

@@ -2,7 +2,7 @@
 
 from llmconv.convert.layouts import most_stages_within, pads_alike, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import Plan
-from llmconv.convert.schemes import suits
+from llmconv.convert.scheme_fit import suits
 from llmconv.events import note, warn
 
 
@@ -60,10 +60,14 @@ def _warn_of_refused_layout(plan: Plan) -> None:
 
 def _explain_scheme(plan: Plan) -> None:
     scheme = plan.scheme
-    if scheme.weights == "int8":
+    if scheme.rounding == "build":
         note(
-            "int8 keeps 16-bit weights, which the build quantizes for its own GPU: "
-            "it saves GPU memory, not disk"
+            f"with {scheme.name}, the checkpoint keeps 16-bit weights, and the build quantizes "
+            "them for its own GPU: this saves GPU memory, not disk"
         )
-    if scheme.kv_cache and scheme.weights != "fp8":
-        note("an FP8 cache without FP8 weights costs block reuse and chunked prompts in serving")
+    if scheme.kv_cache and scheme.kv_cache != scheme.inputs:
+        name = scheme.kv_cache.name.upper()
+        note(
+            f"with an {name} cache but no {name} weights, "
+            "a server has no block reuse and no chunked prompts"
+        )

@@ -1,21 +1,19 @@
 """A planned checkpoint of one rank that is computed as it is read, and never written."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from llmconv.convert.plan import Plan
 from llmconv.weights.dtypes import Array
-from llmconv.weights.plan import read_spans
+from llmconv.weights.plan import ComputedTensor, read_spans
 from llmconv.weights.source import TensorSource
-
-if TYPE_CHECKING:
-    from llmconv.convert.encoders.layers import Encoded
 
 
 class PlannedRank(TensorSource):
     """Only one layer's codes are held, so the layers must be read once, and in order."""
 
-    def __init__(self, plan: Plan, source: TensorSource, layers: Iterator[list["Encoded"]]) -> None:
+    def __init__(
+        self, plan: Plan, source: TensorSource, layers: Iterator[list[ComputedTensor]]
+    ) -> None:
         (self._file,) = plan.files
         self._source, self._layers = source, layers
         self._encoded: dict[str, Array] = {}

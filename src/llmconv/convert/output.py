@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from llmconv.convert.mpi import ProcessGroup
 from llmconv.convert.plan import Plan
@@ -14,11 +11,9 @@ from llmconv.events import task
 from llmconv.files.documents import Json, json_bytes
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import Destination, Staging, disk_errors, staged
+from llmconv.weights.plan import ComputedTensor
 from llmconv.weights.source import TensorSource
-from llmconv.weights.writer import write_files
-
-if TYPE_CHECKING:
-    from llmconv.convert.encoders.layers import Encoded
+from llmconv.weights.writer import fill_in, write_files
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class Extras:
 
     small_files: Mapping[str, bytes]
     rounding: str  # nearest or stochastic
-    encoded: Iterable[list["Encoded"]] | None = None  # by layer, computed as it is asked for
+    computed: Iterable[ComputedTensor] = ()  # quantized tensors, each computed as it is asked for
     calibration: Json | None = None
 
 
@@ -73,8 +68,7 @@ def write_checkpoint(
         def publish() -> None:
             if staging:
                 with disk_errors(destination.label):
-                    if extras.encoded:
-                        _fill_in(staging.path, plan, extras.encoded)
+                    fill_in(staging.path, plan.files, extras.computed)
                     for name, data in extras.small_files.items():
                         staging.write(name, data)
                     staging.write("config.json", json_bytes(plan.config))
@@ -87,13 +81,3 @@ def write_checkpoint(
 
         group.run_in_all(write_share)
         group.run_in_all(publish)
-
-
-def _fill_in(folder: Path, plan: Plan, layers: Iterable[list["Encoded"]]) -> None:
-    with ExitStack() as stack:
-        files = [stack.enter_context((folder / file.name).open("r+b")) for file in plan.files]
-        for item in chain.from_iterable(layers):
-            header = plan.files[item.rank].encoded[1]
-            assert item.values.nbytes == header.tensors[item.name].nbytes
-            files[item.rank].seek(header.offsets[item.name])
-            files[item.rank].write(item.values.tobytes())

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
+from llmconv.convert.packing import KV_CACHE_SCALE, ONE_SCALE, PACKINGS, quantization_config
 from llmconv.convert.rules import Operand, Shard, ShardContext
-from llmconv.convert.schemes import KV_SCALE, ONE_SCALE, Scheme, fitted, quantized_linears
+from llmconv.convert.scheme_fit import fitted, quantized_linears
 from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
@@ -16,6 +17,7 @@ from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions, Layout
 from llmconv.results import RankSummary
+from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.plan import OutputFile, OutputTensor, Span
 from llmconv.weights.source import TensorInfo, TensorSource, main_dtype
@@ -72,8 +74,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     check_layout(spec, layout, model.model_type)
     windows = runtime_windows(spec)
     _check_qk_scale(spec, dtype, model.config_label)
-    wanted = Scheme(options.quantize, options.group_size, options.kv_cache_dtype)
-    scheme = fitted(wanted, spec, layout, dtype)
+    scheme = fitted(options.scheme, spec, layout, dtype)
     ranks = [dict(rank_shards(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
         OutputFile(f"rank{rank}.safetensors", dict(_outputs(shards, spec, dtype, scheme)))
@@ -82,7 +83,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     operands = {
         operand for shards in ranks for shard in shards.values() for operand, _ in shard.rows
     }
-    config = _config(spec, layout, dtype, windows) | {"quantization": scheme.config}
+    config = _config(spec, layout, dtype, windows) | {"quantization": quantization_config(scheme)}
     return Plan(spec, layout, config, files, operands, windows, scheme)
 
 
@@ -127,16 +128,16 @@ def rank_shards(spec: ModelSpec, layout: Layout, rank: int) -> Iterator[tuple[st
 def _outputs(
     shards: dict[str, Shard], spec: ModelSpec, dtype: str, scheme: Scheme
 ) -> Iterator[tuple[str, OutputTensor]]:
-    """One rank's tensors. Codes and scales have no spans: the encoders fill them in."""
+    """Yield one rank's tensors. Quantized values and scales have no spans: they are computed."""
     matrices = tuple(f".{name}.weight" for name in quantized_linears(spec))
     for name, shard in shards.items():
         if scheme.stores_codes and name.endswith(matrices):
-            for kind, info in scheme.tensors(*shard.shape).items():
+            for kind, info in PACKINGS[scheme.name].tensors(scheme, *shard.shape).items():
                 yield name.removesuffix("weight") + kind, OutputTensor(info, ())
         else:
             yield name, output_of(shard, FLOAT_CODES[dtype])
         if scheme.kv_cache and name.endswith(".attention.qkv.weight"):
-            yield name.replace("attention.qkv.weight", KV_SCALE), OutputTensor(ONE_SCALE, ())
+            yield name.replace("attention.qkv.weight", KV_CACHE_SCALE), OutputTensor(ONE_SCALE, ())
 
 
 def output_of(shard: Shard, dtype: str) -> OutputTensor:

@@ -1,22 +1,23 @@
 """The calibration that `convert`, `merge` and `compare` share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from llmconv.calibrate.samples import Samples, built_in_samples, users_samples
-from llmconv.convert.schemes import Scheme, quantized_linears
-from llmconv.convert.spec import ModelSpec
 from llmconv.events import task
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.hf.prompt_file import digest_of, read_prompts
 from llmconv.inputs.fine_tune import FineTune
+from llmconv.quantize.types import LinearGroup, QuantizedLayer
+from llmconv.schemes import Scheme
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
-    from llmconv.weights.statistics import LayerStatistics
-
-T = TypeVar("T")
+    from llmconv.adapters.retention import Retention
+    from llmconv.quantize.layers import MatrixReader
+    from llmconv.quantize.statistics import LayerStatistics
 
 
 class Calibration:
@@ -36,34 +37,52 @@ class Calibration:
     def record(self) -> Json | None:
         return self._samples.record() | {"device": self._device} if self._samples else None
 
-    def prepare(self, fine_tune: FineTune, spec: ModelSpec) -> None:
+    def prepare(self, fine_tune: FineTune) -> None:
         """Tokenize the samples, and check the device."""
-        from llmconv.hf.live.loading import load_tokenizer, quietly
+        from llmconv.hf.live.loading import load_config, load_tokenizer, quietly, readable_config
+        from llmconv.hf.live.structure import positions_of
         from llmconv.weights.torch_io import require_device
 
-        sizes, tokenizer = (spec.sizes.vocabulary, spec.sizes.positions), None
+        model, tokenizer = fine_tune.merged, None
         with quietly():  # transformers would warn of long samples, which are cut into pieces
+            config = readable_config(model.config, model.config_label)
+            text = load_config(config, model.config_label).get_text_config()
+            sizes = text.vocab_size, positions_of(text)
             if not self._entries or not all(entry.ids for entry in self._entries):
                 folders = [fine_tune.base_folder, *fine_tune.adapter_folders]
-                tokenizer = load_tokenizer(fine_tune.merged.config, folders)
+                tokenizer = load_tokenizer(model.config, folders)
             if self._file:
                 self._samples = users_samples(str(self._file), self._entries, tokenizer, *sizes)
             else:
                 self._samples = built_in_samples(tokenizer, *sizes)
         require_device(self._device)
 
-    def measure(self, model: Model, spec: ModelSpec, scheme: Scheme) -> Iterator["LayerStatistics"]:
-        from llmconv.calibrate.layers import Wanted, measure_layers
+    def measure(
+        self, model: Model, groups: Sequence[Sequence[LinearGroup]], scheme: Scheme
+    ) -> Iterator["LayerStatistics"]:
+        """Yield each layer's statistics. The samples must have been prepared."""
+        from llmconv.calibrate.layers import measure_layers
 
         assert self._samples is not None
-        modules = [rule.module_names(spec.sizes)[0] for rule in quantized_linears(spec).values()]
-        wanted = Wanted(modules, scheme.weights == "int4", scheme.kv_cache is not None)
-        return measure_layers(model, self._samples.ids, wanted, self._device)
+        return measure_layers(model, self._samples.ids, groups, scheme, self._device)
 
+    def quantize(
+        self,
+        fine_tune: FineTune,
+        scheme: Scheme,
+        dtype: str,
+        groups: Sequence[Sequence[LinearGroup]],
+        reader_of: Callable[[TensorSource], "MatrixReader"],
+        retention: "Retention",
+    ) -> Iterator[QuantizedLayer]:
+        """Calibrate and quantize each layer in turn. `retention` gets what is left of adapters."""
+        from llmconv.quantize.layers import AdapterChange, quantize_layers
 
-def with_progress(layers: Iterator[T], spec: ModelSpec) -> Iterator[T]:
-    """A layer counts as done when the next is asked for, so the estimate includes encoding it."""
-    with task("calibrating and quantizing", spec.sizes.layers) as advance:
-        for layer in layers:
-            yield layer
-            advance(1)
+        model, change = fine_tune.to_quantize(dtype), None
+        if fine_tune.adapters:
+            change = AdapterChange(reader_of(fine_tune.base.weights), retention)
+        statistics, read = self.measure(model, groups, scheme), reader_of(model.weights)
+        with task("calibrating and quantizing", len(groups)) as advance:
+            for layer in quantize_layers(scheme, dtype, groups, statistics, read, change):
+                yield layer
+                advance(1)

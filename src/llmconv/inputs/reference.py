@@ -46,7 +46,7 @@ class LiveReference:
         self.fine_tune = fine_tune or FineTune(options)
         model = self.fine_tune.merged
         refuse_classifier(model.config)
-        _refuse_own_class(model)
+        refuse_own_class(model)
         if self.fine_tune.trained_on and package_version("bitsandbytes") is None:
             raise MachineError(
                 "the reference for --trained-on needs bitsandbytes, which is not installed",
@@ -132,7 +132,7 @@ class LiveReference:
         )
 
 
-def _refuse_own_class(model: Model) -> None:
+def refuse_own_class(model: Model) -> None:
     """Many newer models still name the code that transformers has since taken in, by its name."""
     if name := own_class(model.config):
         from transformers.models.auto import modeling_auto as auto

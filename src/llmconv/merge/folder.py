@@ -1,6 +1,6 @@
 """Plans and writes the merged Hugging Face folder."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +12,6 @@ from llmconv.hf.config import is_classifier
 from llmconv.hf.model import Model
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.merge.companions import carried_files
-from llmconv.merge.fp8 import FP8Form
 from llmconv.merge.tokens import (
     GENERATION_CONFIG,
     check_vocabulary,
@@ -20,10 +19,11 @@ from llmconv.merge.tokens import (
     with_pad_token,
 )
 from llmconv.store.output import Staging
+from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import tuned_for_blocks
-from llmconv.weights.plan import OutputFile, OutputTensor, Span
+from llmconv.weights.plan import ComputedTensor, OutputFile, OutputTensor, Span
 from llmconv.weights.source import TensorInfo, TensorSource
-from llmconv.weights.writer import write_files
+from llmconv.weights.writer import fill_in, write_files
 
 SHARD_BYTES = 5_000_000_000
 
@@ -37,6 +37,7 @@ class MergedFolder:
     tied: bool
     base_config: Json
     companions: dict[str, bytes]  # the tokenizer, the generation config and the like
+    computed: frozenset[str] = frozenset()  # the quantized tensors and their scales
 
     @property
     def config(self) -> Json:
@@ -45,7 +46,8 @@ class MergedFolder:
     @cached_property
     def shards(self) -> list[OutputFile]:
         left_out = self.head if self.tied else None
-        return _shards({name: info for name, info in self.tensors.items() if name != left_out})
+        kept = {name: info for name, info in self.tensors.items() if name != left_out}
+        return _shards(kept, self.computed)
 
     @cached_property
     def small_files(self) -> dict[str, bytes]:
@@ -71,17 +73,19 @@ class MergedFolder:
             _announce_untying(base)
         return replace(self, tied=tied)
 
-    def in_fp8(self, form: FP8Form) -> "MergedFolder":
-        return replace(
-            self,
-            tensors=form.tensors(self.tensors),
-            base_config=self.base_config | form.config,
-            companions=self.companions | form.files,
-        )
-
-    def write(self, staging: Staging, weights: TensorSource, threads: int | None) -> None:
+    def write(
+        self,
+        staging: Staging,
+        weights: TensorSource,
+        computed: Iterable[tuple[str, Array]],
+        threads: int | None,
+    ) -> None:
+        """Copy the float tensors from `weights`, and then fill in the computed ones."""
         with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:
             write_files(staging.path, self.shards, weights, advance, threads)
+        files = {name: index for index, file in enumerate(self.shards) for name in file.tensors}
+        tensors = (ComputedTensor(files[name], name, values) for name, values in computed)
+        fill_in(staging.path, self.shards, tensors)
         for name, data in self.small_files.items():
             staging.write(name, data)
 
@@ -142,14 +146,15 @@ def _announce_untying(base: Model) -> None:
         )
 
 
-def _shards(tensors: dict[str, TensorInfo]) -> list[OutputFile]:
+def _shards(tensors: dict[str, TensorInfo], computed: Collection[str]) -> list[OutputFile]:
     groups: list[dict[str, OutputTensor]] = [{}]
     filled = 0
     for name, info in tensors.items():
         if filled and filled + info.nbytes > SHARD_BYTES:
             groups.append({})
             filled = 0
-        groups[-1][name] = OutputTensor(info, (Span(name, range(info.rows)),))
+        spans = () if name in computed else (Span(name, range(info.rows)),)
+        groups[-1][name] = OutputTensor(info, spans)
         filled += info.nbytes
     if len(groups) == 1:
         return [OutputFile("model.safetensors", groups[0])]

@@ -12,7 +12,6 @@ from llmconv.commands.build import BuildJob
 from llmconv.commands.convert import ConvertJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
-from llmconv.convert.schemes import Scheme
 from llmconv.errors import InputError, MachineError
 from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
@@ -23,6 +22,7 @@ from llmconv.recipe.loading import Recipe, files_named_in, load_recipe
 from llmconv.recipe.reports import HeldReports, report_of_adapter, with_those_of_adapters
 from llmconv.recipe.stages import VALIDATIONS, StageRunner
 from llmconv.results import RunResult, StageResult
+from llmconv.schemes import Scheme
 from llmconv.store.output import Destination
 from llmconv.text import counted
 from llmconv.trtllm.engine import open_engine

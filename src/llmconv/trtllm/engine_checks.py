@@ -1,11 +1,10 @@
 """Refuses an existing engine that would answer wrongly, hang or not start, whoever built it."""
 
 from llmconv.errors import InputError
-from llmconv.trtllm.classes import graph_of
+from llmconv.kernels import NO_RIGHT_KERNEL
 from llmconv.trtllm.engine import SERVE_OPTIONS, WAITS_FOR_LOGITS, Engine
-from llmconv.trtllm.gpus import NO_RIGHT_KERNEL, Kernels
 from llmconv.trtllm.machine import TARGET_VERSION, WHY_NOT_OLDER, is_too_old, sm_of
-from llmconv.trtllm.shapes import check_head_size, check_length
+from llmconv.trtllm.shapes import check_head_size, check_length, kernels_for
 from llmconv.trtllm.stages import check_stages, window_of_each_layer
 
 
@@ -50,7 +49,7 @@ def check_unvalidated_engine(engine: Engine) -> None:
 def _check_gpu(engine: Engine) -> None:
     gpu = (engine.manifest and engine.manifest.gpu) or {}
     sm = sm_of(gpu.get("compute_capability", ""))
-    kernels = Kernels(engine.config.quantization, graph_of(engine.config).caps_attention)
+    kernels = kernels_for(engine.config)
     if sm and (lacking := kernels.lacking_on(sm)):
         raise InputError(
             f"{engine.folder.label} was built for the {gpu.get('name')}, "

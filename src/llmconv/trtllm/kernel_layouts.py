@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from llmconv.trtllm.gpus import HOPPER, MOST_GPUS
+from llmconv.kernels import HOPPER, MOST_GPUS
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmconv.errors import MachineError
 from llmconv.events import warn
-from llmconv.trtllm.gpus import OLDEST_SM
+from llmconv.kernels import OLDEST_SM
 
 TARGET_VERSION = "1.2.1"
 INSTALL_STEPS = (

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from math import ceil
 
+from llmconv.kernels import kv_bytes_per_token
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.quantization import GROUPWISE, WEIGHT_ONLY_BITS
@@ -33,12 +34,6 @@ def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) ->
         return info.nbytes
 
     return sum(size(name, info) for name, info in tensors.items())
-
-
-def kv_bytes_per_token(
-    layers: int, kv_heads: int, head_size: int, value_bytes: int, tp_size: int, pp_size: int
-) -> int:
-    return 2 * ceil(layers / pp_size) * ceil(kv_heads / tp_size) * head_size * value_bytes
 
 
 def kv_bytes_of(config: CheckpointConfig) -> int:

@@ -1,7 +1,10 @@
 """The quantized forms that TensorRT-LLM's loader takes, as far as llmconv knows them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from llmconv.kernels import GROUP_SIZES
+from llmconv.schemes import FP8, INT4, INT8, Format, Scheme
 from llmconv.trtllm.config import CheckpointConfig, Quantization
 from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.source import TensorInfo
@@ -12,23 +15,37 @@ WEIGHT_ONLY_BITS = {"W8A16": 8, "W4A16": 4}
 PREQUANT = "prequant_scaling_factor"
 # NVIDIA's tools write these too. They repeat what the config or another tensor says.
 OPTIONAL = ("k_cache_scaling_factor", "v_cache_scaling_factor", "clamp_val")
-_NAMES = {
-    "W8A16": "INT8 weights",
-    "W4A16": "INT4 weights",
-    GROUPWISE: "INT4 weights in groups of {group_size}",
-    "FP8": "FP8 weights and activations",
-    ROWWISE: "FP8 weights by row and activations by token",
+_FP8_BY_ROW, _FP4 = replace(FP8, scale_per="row"), Format("fp", 4, "group", 16)
+_INT8_BY_ROW, _INT4_IN_GROUPS = replace(INT8, scale_per="row"), replace(INT4, scale_per="group")
+# By quant_algo: the formats of the weights, and of a linear layer's inputs.
+_FORMATS: dict[str, tuple[Format, Format | None]] = {
+    "W8A16": (_INT8_BY_ROW, None),
+    "W4A16": (replace(INT4, scale_per="row"), None),
+    GROUPWISE: (_INT4_IN_GROUPS, None),
+    "FP8": (FP8, FP8),
+    ROWWISE: (_FP8_BY_ROW, _FP8_BY_ROW),
+    "W4A16_GPTQ": (_INT4_IN_GROUPS, None),
+    "W4A8_AWQ": (_INT4_IN_GROUPS, FP8),
+    "W8A16_GPTQ": (replace(INT8, scale_per="group"), None),
+    "W8A8_SQ": (_INT8_BY_ROW, INT8),  # SmoothQuant, whose several names start like this
+    "NVFP4": (_FP4, _FP4),
+    "W4A8_NVFP4_FP8": (_FP4, FP8),
 }
+_CACHE_FORMATS = {"FP8": FP8, "INT8": INT8, "NVFP4": _FP4}
+_DECODED = ("W8A16", "W4A16", GROUPWISE, "FP8", ROWWISE)  # by validate/stored/trtllm.py
 _MATRICES = ("attention.qkv", "attention.dense", "mlp.fc", "mlp.gate", "mlp.proj")
 _ONE_SCALE = TensorInfo("F32", (1,))
 
 
-def describe_quantization(settings: Quantization) -> str:
-    algorithm, cache = settings.quant_algo, settings.kv_cache_quant_algo
-    weights = algorithm and _NAMES.get(algorithm, algorithm).replace(
-        "{group_size}", str(settings.group_size)
-    )
-    return ", with ".join(filter(None, (weights, cache and f"an {cache} KV cache")))
+def scheme_of(settings: Quantization) -> Scheme:
+    """Return the scheme that a config states. One with an unknown quant_algo has only a name."""
+    algorithm = settings.quant_algo or ""
+    family = "W8A8_SQ" if algorithm.startswith("W8A8_SQ") else algorithm
+    weights, inputs = _FORMATS.get(family, (None, None))
+    if weights and weights.scale_per == "group" and not weights.group_size:
+        weights = replace(weights, group_size=settings.group_size)
+    cache = _CACHE_FORMATS.get(settings.kv_cache_quant_algo or "")
+    return Scheme(settings.quant_algo, weights, inputs, cache)
 
 
 def is_quantized_matrix(name: str) -> bool:
@@ -38,8 +55,8 @@ def is_quantized_matrix(name: str) -> bool:
 def unmodelled_quantization(config: CheckpointConfig) -> str | None:
     settings = config.quantization
     algorithm, cache = settings.quant_algo, settings.kv_cache_quant_algo
-    if algorithm not in (None, *_NAMES) or cache not in (None, "FP8", "INT8"):
-        return f"{cache if algorithm in (None, *_NAMES) else algorithm} quantization"
+    if algorithm not in (None, *_DECODED) or cache not in (None, "FP8", "INT8"):
+        return f"{cache if algorithm in (None, *_DECODED) else algorithm} quantization"
     if algorithm is None:
         return None
     # A list replaces the default exclusions, and weight-only would then quantize the embedding.
@@ -49,7 +66,7 @@ def unmodelled_quantization(config: CheckpointConfig) -> str | None:
         f"exclude_modules = {settings.exclude_modules}": settings.exclude_modules not in allowed,
         "use_meta_recipe": settings.other("use_meta_recipe"),
         f"groups of {settings.group_size}": (
-            algorithm == GROUPWISE and settings.group_size not in (64, 128)
+            algorithm == GROUPWISE and settings.group_size not in GROUP_SIZES
         ),
     }
     return next((fault for fault, applies in faults.items() if applies), None)

@@ -3,10 +3,11 @@
 from math import ceil
 
 from llmconv.errors import InputError
+from llmconv.kernels import Kernels, SplitMatrix, misfit
 from llmconv.text import listing
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.quantization import IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
+from llmconv.trtllm.quantization import WEIGHT_ONLY_BITS, scheme_of
 
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 _HEAD_SIZES_WITH_CAP = (128, 256)
@@ -37,36 +38,27 @@ def check_length(config: CheckpointConfig, max_seq_len: int) -> None:
         )
 
 
-def misfit(config: CheckpointConfig, ranks: int, group_size: int | None = None) -> str | None:
-    """The first matrix that the scheme's kernels cannot take, when it is split over `ranks`."""
-    algorithm, is_fp8 = config.quantization.quant_algo, False
-    if algorithm in IN_GROUPS:
-        unit = group_size or config.quantization.group_size
-    elif algorithm in WEIGHT_ONLY_BITS and not has_no_plugin(config):
-        unit = 64
-    elif algorithm in ("FP8", ROWWISE):
-        unit, is_fp8 = 16, True
-    else:
+def config_misfit(config: CheckpointConfig, ranks: int, group_size: int = 0) -> str | None:
+    """Describe the first matrix that the kernels cannot take on so many ranks. None if all fit."""
+    scheme = scheme_of(config.quantization)
+    if class_of(config) is None or (scheme.name in WEIGHT_ONLY_BITS and has_no_plugin(config)):
         return None
-    for name, (split, whole) in _matrices(config, ranks).items():
-        # The integer kernels' layers pad both sides of the unsplit matrix, as if both were split.
-        for side, multiple in ((split, unit * ranks), (whole, unit if is_fp8 else unit * ranks)):
-            if side % multiple:
-                return f"{name} has a side of {side}, which is not a multiple of {multiple}"
-    return None
+    graph, hidden = graph_of(config), config.hidden_size
+    queries = graph.heads * graph.head_size
+    keys = ceil(graph.kv_heads / ranks) * ranks * graph.head_size
+    matrices = [
+        SplitMatrix("attention.qkv", (queries + 2 * keys, hidden), 0, graph.kv_heads < ranks),
+        SplitMatrix("attention.dense", (hidden, queries), 1),
+    ]
+    if not graph.experts:
+        matrices.append(SplitMatrix("mlp.proj", (hidden, graph.intermediate), 1))
+    return misfit(scheme.in_groups_of(group_size or scheme.group_size), matrices, ranks)
+
+
+def kernels_for(config: CheckpointConfig) -> Kernels:
+    return Kernels(scheme_of(config.quantization), graph_of(config).caps_attention)
 
 
 def has_no_plugin(config: CheckpointConfig) -> bool:
     """Plain int8, which TensorRT multiplies itself."""
     return bool(config.other("disable_weight_only_quant_plugin"))
-
-
-def _matrices(config: CheckpointConfig, ranks: int) -> dict[str, tuple[int, int]]:
-    """Of each unsplit matrix, the side that the ranks share and the other. Only those we know."""
-    if class_of(config) is None:
-        return {}
-    graph, hidden = graph_of(config), config.hidden_size
-    queries = graph.heads * graph.head_size
-    keys = ceil(graph.kv_heads / ranks) * ranks * graph.head_size  # with their copies
-    matrices = {"attention.qkv": (queries + 2 * keys, hidden), "attention.dense": (queries, hidden)}
-    return matrices if graph.experts else matrices | {"mlp.proj": (graph.intermediate, hidden)}

@@ -9,7 +9,7 @@ from llmconv.errors import InputError
 from llmconv.text import listing
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.shapes import misfit
+from llmconv.trtllm.shapes import config_misfit
 
 
 def check_stages(config: CheckpointConfig, windows: list[int] | None, takes_lora: bool) -> None:
@@ -78,7 +78,7 @@ def _convert_again(config: CheckpointConfig, windows: list[int] | None, takes_lo
         if not any(width % ranks for width in widths)
         and (graph.kv_heads % ranks == 0 or ranks % graph.kv_heads == 0)
         and not (graph.experts and graph.intermediate // ranks % 8)  # the expert kernel's unit
-        and not misfit(config, ranks)
+        and not config_misfit(config, ranks)
     ]
 
     def works(ranks: int, stages: int) -> bool:

@@ -39,6 +39,15 @@ class OutputFile:
         return len(self.encoded[0]) + sum(tensor.info.nbytes for tensor in self.tensors.values())
 
 
+@dataclass(frozen=True)
+class ComputedTensor:
+    """The values of an output tensor that has no spans, such as a quantized matrix."""
+
+    file: int  # its place among the output's files
+    name: str
+    values: Array
+
+
 def read_spans(tensor: OutputTensor, source: TensorSource, rows: range | None = None) -> Array:
     """The values that the writer would give these rows of an output tensor; by default, all."""
     import numpy as np

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pathlib import Path
 from llmconv.weights.direct_io import OutputWriter, scratch
 from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import storage_type, tuned_for_blocks
-from llmconv.weights.plan import OutputFile, Span
+from llmconv.weights.plan import ComputedTensor, OutputFile, Span
 from llmconv.weights.source import TensorSource
 
 _JOB_BYTES = 7 << 20
@@ -83,6 +83,17 @@ def write_files(
             advance(future.result())
         for writer in writers:
             writer.sync()
+
+
+def fill_in(folder: Path, files: Sequence[OutputFile], tensors: Iterable[ComputedTensor]) -> None:
+    """Write computed tensors into the places that `write_files` left for them."""
+    with ExitStack() as stack:
+        opened = [stack.enter_context((folder / file.name).open("r+b")) for file in files]
+        for tensor in tensors:
+            header = files[tensor.file].encoded[1]
+            assert tensor.values.nbytes == header.tensors[tensor.name].nbytes
+            opened[tensor.file].seek(header.offsets[tensor.name])
+            opened[tensor.file].write(tensor.values.tobytes())
 
 
 def _targets(file: OutputFile, writer: OutputWriter) -> Iterator[_Target]:

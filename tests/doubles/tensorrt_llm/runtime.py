@@ -13,8 +13,8 @@ from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.executor import attention, linear, model, norm, positions
-from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.trace import Prompt
+from llmconv.validate.stored.trtllm import decoded_rank
 from llmconv.weights.safetensors_file import SafetensorsFile
 from tensorrt_llm import mpi_rank, mpi_world_size
 

@@ -16,7 +16,7 @@ from llmconv.weights.plan import read_spans
 from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
-    from llmconv.validate.executor.decoded import Decoded
+    from llmconv.validate.stored.decoded import Decoded
 
 _SAMPLED_ROWS = 4
 _SETTINGS = ("rotary_base", "scaling_type")  # what bases of the same weights are known to differ in
@@ -80,7 +80,7 @@ def _holds(
 
 def _decoded(checkpoint: Checkpoint, rank: int) -> "Decoded":
     """This imports torch, which a float checkpoint does without."""
-    from llmconv.validate.executor.quantized import decoded_rank
+    from llmconv.validate.stored.trtllm import decoded_rank
 
     return decoded_rank(checkpoint, rank)
 
@@ -92,6 +92,6 @@ def _are_rounded_from(codes: "Decoded", name: str, rows: range, values: Array) -
     if name not in codes.matrices or codes.tensors[name].shape[1:] != values.shape[1:]:
         return False
     weights = torch.tensor(values)
-    steps, share = (1.5, 0.35) if codes.in_groups else (0.5, 0.02)  # GPTQ strays, and clips
+    steps, share = (1.5, 0.35) if codes.scheme.group_size else (0.5, 0.02)  # GPTQ strays, and clips
     allowed = steps * codes.steps(module, weights) + share * weights.abs()
     return bool(((codes.decode(module, rows) - weights).abs() <= allowed + 1e-7).all())

@@ -7,10 +7,14 @@ from pathlib import Path
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import read_settings
 from llmconv.adapters.vetting import check_headers
-from llmconv.build.lora import demand_of
 from llmconv.build.plan import for_gpu
 from llmconv.commands.build import BuildJob
-from llmconv.commands.inspect.capacity import Demand, check_capacity_options, converted_capacity
+from llmconv.commands.inspect.capacity import (
+    Demand,
+    check_capacity_options,
+    converted_capacity,
+    demand_of,
+)
 from llmconv.commands.inspect.model import describe_model
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import InputError, MachineError
@@ -61,7 +65,7 @@ def inspect_folder(options: InspectOptions) -> InspectResult:
     check_capacity_options(options)
     if os.path.isfile(path := os.path.expanduser(options.path)):
         from llmconv.commands.inspect.golden import inspect_golden
-        from llmconv.validate.golden.file import is_golden
+        from llmconv.validate.golden.loading import is_golden
 
         if is_golden(Path(path)):
             _warn_if_gpu_named(options, "a golden file")

@@ -1,26 +1,25 @@
 """How much GPU memory a model takes in each layout and scheme, and how much KV cache is left."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from llmconv.convert.gpu_needs import kernels_of, kv_bytes, weight_bytes
 from llmconv.convert.layouts import (
-    as_the_class_splits,
-    stage_layers,
     valid_pp_sizes,
     valid_tp_sizes,
 )
-from llmconv.convert.rules import Rule, ShardContext
-from llmconv.convert.schemes import USUAL_SCHEMES, Scheme, fitted, quantized_linears
+from llmconv.convert.scheme_fit import fitted
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
 from llmconv.events import warn
 from llmconv.files.documents import Json
+from llmconv.kernels import GPU_KINDS, Kernels
 from llmconv.options import InspectOptions, Layout
-from llmconv.trtllm.classes import graph_of
-from llmconv.trtllm.config import CheckpointConfig, Quantization
-from llmconv.trtllm.gpus import GPU_KINDS, Kernels, scheme_name
-from llmconv.trtllm.memory import cache_tokens, kv_bytes_of, kv_bytes_per_token
+from llmconv.schemes import Scheme, usual_schemes
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.memory import cache_tokens, kv_bytes_of
+from llmconv.trtllm.quantization import scheme_of
+from llmconv.trtllm.shapes import kernels_for
 
 _DEFAULT_TOKENS = 4096
 _USUAL_GPU_COUNTS = (1, 2, 4, 8)
@@ -92,66 +91,17 @@ def demand_of(
     return Demand(options.gpu, sm, memory, length, concurrency, options.max_seq_len or longest)
 
 
-def kernels_of(spec: ModelSpec, scheme: Scheme) -> Kernels:
-    caps_attention = bool(spec.config.get("attn_logit_softcapping"))
-    return Kernels(Quantization.model_validate(scheme.config), caps_attention)
-
-
-def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
-    """What the largest rank holds on its GPU. An int4 `scheme` must have been `fitted`."""
-    context = ShardContext(spec.sizes, layout=as_the_class_splits(spec, layout))
-
-    def size(rules: Mapping[str, Rule], quantized: Mapping[str, Rule]) -> int:
-        return sum(
-            scheme.gpu_bytes(*shard.shape)
-            if name in quantized and kind == "weight"
-            else math.prod(shard.shape) * (4 if shard.in_float32 else 2)
-            for name, rule in rules.items()
-            for kind, shard in rule.shards(context)
-        )
-
-    first, last = size(spec.first, {}), size(spec.last, {})
-    layer = size(spec.layer, quantized_linears(spec) if scheme.weights else {})
-    stages = layout.pp_size
-    return max(
-        layer * len(stage_layers(spec.sizes.layers, stages, stage))
-        + first * (stage == 0)
-        + last * (stage == stages - 1)
-        for stage in (0, stages - 1)
-    )
-
-
-def kv_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
-    """Of one token's keys and values, on the rank with the most layers."""
-    heads, value_bytes = spec.sizes.heads, 1 if scheme.kv_cache else 2
-    return kv_bytes_per_token(
-        spec.sizes.layers,
-        heads.kv_heads,
-        heads.head_size,
-        value_bytes,
-        layout.tp_size,
-        layout.pp_size,
-    )
-
-
-def smallest_layout(spec: ModelSpec, demand: Demand) -> Json | None:
-    """In 16 bits: the layout that fits with the fewest GPUs, then the fewest stages."""
-    if demand.lacks(kernels_of(spec, Scheme())):
-        return None
+def smallest_layout(spec: ModelSpec, demand: Demand) -> Json:
+    """Return the options of the 16-bit layout that fits on the fewest GPUs. Empty if none does."""
     rows = _rows(spec, demand, Scheme(), _layouts(spec, demand))
     row = next((row for row in rows if row["fits"]), None)
-    return row and {
-        "tp_size": row["tp_size"],
-        "pp_size": row["pp_size"],
-        "bytes_per_gpu": row["weight_bytes"] + demand.tokens * row["kv_cache_bytes_per_token"],
-        "kv_cache_tokens": demand.tokens,
-    }
+    return {name: row[name] for name in ("tp_size", "pp_size")} if row else {}
 
 
 def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
     """Each scheme on the usual numbers of GPUs, and on every layout that is one's smallest."""
     layouts, schemes, unavailable = _layouts(spec, demand), [], {}
-    for scheme in USUAL_SCHEMES:
+    for scheme in usual_schemes():
         try:
             fitted(scheme, spec, Layout())
             reason = demand.lacks(kernels_of(spec, scheme))
@@ -174,17 +124,16 @@ def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
 
 def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -> Json:
     """A checkpoint or engine has one layout and one scheme."""
-    quantization, mapping = config.quantization, config.mapping
-    name = scheme_name(quantization.quant_algo, quantization.kv_cache_quant_algo) or config.dtype
-    if reason := demand.lacks(Kernels(quantization, graph_of(config).caps_attention)):
+    name, mapping = _name(scheme_of(config.quantization), config.dtype), config.mapping
+    if reason := demand.lacks(kernels_for(config)):
         return demand.table([], {name: reason})
     row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, kv_bytes_of(config))
     return demand.table([row], {})
 
 
-def _name(scheme: Scheme) -> str:
-    weights = scheme.weights or "16 bits"
-    return f"{weights} + {scheme.kv_cache} cache" if scheme.kv_cache else weights
+def _name(scheme: Scheme, in_floats: str = "16 bits") -> str:
+    weights = scheme.name or in_floats
+    return f"{weights} + {scheme.kv_cache.name} cache" if scheme.kv_cache else weights
 
 
 def _layouts(spec: ModelSpec, demand: Demand) -> list[Layout]:

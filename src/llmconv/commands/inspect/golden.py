@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llmconv.options import ValidateOptions
 from llmconv.results import InspectResult
-from llmconv.validate.golden.file import load_golden
+from llmconv.validate.golden.loading import load_golden
 
 
 def inspect_golden(path: Path) -> InspectResult:
@@ -20,7 +20,7 @@ def inspect_golden(path: Path) -> InspectResult:
         "trained_on": described.trained_on,
         "prompts": len(golden.rows.prompts),
         "positions": len(golden.rows),
-        "covers_every_weight": not golden.is_format_1,
+        "covers_every_weight": bool(golden.weights),
         "covers_tokenizer": described.tokenizer is not None,
         "noise_kl": {dtype: noise["kl"] for dtype, noise in golden.noise().items()},
         "provenance": {

@@ -3,18 +3,11 @@
 import math
 from dataclasses import asdict
 
-from llmconv.build.lora import demand_of
-from llmconv.commands.inspect.capacity import (
-    kernels_of,
-    kv_bytes,
-    model_capacity,
-    smallest_layout,
-    weight_bytes,
-)
+from llmconv.commands.inspect.capacity import demand_of, model_capacity, smallest_layout
 from llmconv.convert.families import describe
+from llmconv.convert.gpu_needs import kernels_of, kv_bytes, weight_bytes
 from llmconv.convert.layouts import most_stages, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import runtime_windows
-from llmconv.convert.schemes import Scheme
 from llmconv.convert.source_check import (
     check_all_used,
     check_required_tensors,
@@ -30,6 +23,7 @@ from llmconv.hf.model import HEAD_NAMES, named_model, says_tied
 from llmconv.hf.quantization import find_quantization
 from llmconv.hf.stored import open_stored_model, repair_command, weights_entry
 from llmconv.options import ConvertOptions, InspectOptions, Layout
+from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.source import main_dtype
@@ -65,12 +59,10 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
         facts["cannot_convert"] = str(error)
         return facts, repair if quantization else None
     if demand := demand_of(options, spec.sizes.positions):
-        fitting = smallest_layout(spec, demand)
-        facts["smallest_layout"] = fitting or "none fits"
         facts["capacity"] = model_capacity(spec, demand)
         if demand.lacks(kernels_of(spec, Scheme())):
             return facts, None
-        converting |= {name: fitting[name] for name in ("tp_size", "pp_size") if fitting}
+        converting |= smallest_layout(spec, demand)
     if quantization:
         return facts, repair
     return facts, ConvertOptions.command_line(**converting)

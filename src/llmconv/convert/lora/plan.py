@@ -11,7 +11,7 @@ from functools import cached_property
 
 from llmconv.adapters.terms import LowRank
 from llmconv.convert.rules import Rows, ShardContext
-from llmconv.convert.schemes import quantized_linears
+from llmconv.convert.scheme_fit import quantized_linears
 from llmconv.convert.spec import ModelSpec
 from llmconv.files.documents import Json
 from llmconv.options import Layout

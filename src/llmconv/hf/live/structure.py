@@ -17,6 +17,13 @@ def decoder_layers(model: Any) -> Any:
     return next((layers for layers in lists if len(layers) == count), nn.ModuleList())
 
 
+def positions_of(text_config: Any) -> int:
+    """Return the length of the longest sequence that the model is made for."""
+    return getattr(
+        text_config, "max_position_embeddings", getattr(text_config, "max_seq_len", 2048)
+    )
+
+
 def attention_of(layer: nn.Module) -> nn.Module | None:
     return next((child for child in layer.children() if _is_a("Attention", child)), None)
 

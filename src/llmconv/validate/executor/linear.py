@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llmconv.trtllm.graph import Graph
-from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.executor.lora import WithTerms
+from llmconv.validate.stored.decoded import Decoded
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
 

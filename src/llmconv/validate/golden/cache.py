@@ -14,7 +14,8 @@ from pathlib import Path
 from llmconv.errors import LlmconvError
 from llmconv.store.output import write_whole_file
 from llmconv.trtllm.machine import cache_dir
-from llmconv.validate.golden.file import Golden, load_golden
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.loading import load_golden
 
 MOST_BYTES = 500_000_000
 

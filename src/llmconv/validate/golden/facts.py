@@ -32,7 +32,6 @@ class ModelFacts(Document):
     norm_epsilon: float | None = None
     biases: tuple[str, ...] = ()  # QKV and MLP, where the model has them
 
-    # Golden files of format 1 lack the rest.
     # The distinct tables that the layers use: for a short sequence, and for the longest one.
     rotary_tables: list[tuple[RotaryTable, RotaryTable]] | None = None
     rotary_table_of_layer: list[int] = []  # noqa: RUF012
@@ -45,10 +44,6 @@ class ModelFacts(Document):
     experts_per_token: int = 0  # of a mixture whose routing is recorded
     architectures: list[str] = []  # noqa: RUF012  (its class, and the names in its config)
     unmasked_window: int | None = None  # no mask applies it, but the KV cache may
-
-    @property
-    def is_format_1(self) -> bool:
-        return not self.architectures
 
     @property
     def folds(self) -> bool:

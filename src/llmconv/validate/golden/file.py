@@ -1,38 +1,33 @@
 """The golden file: all that a comparison needs of the reference, as one safetensors file."""
 
 import json
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from pydantic import Field, PositiveInt
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
-from llmconv.errors import InputError
-from llmconv.files.documents import Document, Json, parse_as, parse_json
+from llmconv.files.documents import Document, Json
 from llmconv.options import DTYPES
 from llmconv.store.manifest import InputRecord
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.tokenizer import ServingSamples, StopIds, TokenizerRecord
 from llmconv.validate.golden.trace import (
-    SKETCH_WIDTH,
     Prompt,
+    Recorder,
     ScoredPositions,
     Trace,
-    site_count,
     with_swept_columns,
 )
-from llmconv.validate.golden.weights import ReferenceTensor, WeightEntry, pack, unpack
+from llmconv.validate.golden.weights import Probe, ReferenceTensor, WeightEntry, pack, unpack
 from llmconv.weights.dtypes import Array
-from llmconv.weights.safetensors_file import SafetensorsFile
 
 FORMAT = 2
 RECORD_AGAIN = "record it again with `llmconv golden`"
-_KEY = "llmconv_golden"
+METADATA_KEY = "llmconv_golden"
 
 # The runs of the reference. All but the 16-bit ones take on its known differences.
 EXACT = "exact"  # float32, with the adapter unmerged
@@ -40,12 +35,7 @@ BASE = "base"  # the same without the adapter
 PERTURBED = "run_float32"  # a second float32 run, which rounds differently
 EXACT_GELU = "exact_gelu"  # like EXACT, but with the model's own GELU in place of the tanh form
 
-_KNOWN_TO_FORMAT_1 = (
-    "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt",
-    "phi3", "qwen2", "qwen3",
-)  # fmt: skip
 HALF_DTYPES = ("bfloat16", "float16")
-PROBE_ROWS, PROBE_COLUMNS = 4, 128
 
 
 def rounded(dtype: str, of: str = "weights") -> str:
@@ -63,12 +53,16 @@ def tipped(dtype: str) -> str:
     return f"tipped_{dtype}"
 
 
-class Probe(Document):
-    """Format 1 kept only this of the weights: a few rows of each matrix that an adapter changes."""
+@dataclass(frozen=True)
+class Gaps:
+    """What a recording in an earlier format cannot support. A current one has no gaps."""
 
-    tensor: str
-    rows: list[int]
-    width: int
+    checks: Mapping[str, str] = field(default_factory=dict)  # why each of these cannot run
+    facts: Collection[str] = ()  # the fields of ModelFacts that were not recorded
+    doubts: Sequence[tuple[str, str]] = ()  # why a folder is at best inconclusive, and the fix
+    has_known_differences: bool = True  # its runs took on TensorRT-LLM's GELU and folds
+    is_approximate: bool = False  # its runs differ from the model by about 16-bit noise
+    checkpoint_refusal: str | None = None  # why it cannot judge a checkpoint at all
 
 
 class Coverage(Document):
@@ -89,7 +83,7 @@ class Coverage(Document):
 
 
 class Description(Document):
-    """The JSON part of the file. The defaults are what a file of format 1 means."""
+    """The JSON part of the file. A field that has its default value is not written."""
 
     format: int
     created: str
@@ -103,7 +97,6 @@ class Description(Document):
     notes: list[str]
     top_tokens: PositiveInt = 128
     coverage: Coverage = Field(default_factory=Coverage)
-    probes: list[Probe] = Field(default_factory=list)
     weights: list[WeightEntry] = Field(default_factory=list)
     tokenizer_files: str | None = None
     tokenizer: TokenizerRecord | None = None
@@ -120,30 +113,15 @@ class Golden:
     description: Description
     columns: Array  # [rows, columns]: the token ids whose logits every trace keeps
     traces: dict[str, Trace]
-    weights: list[ReferenceTensor]  # empty in format 1
-    # Format 1: [probes, before and after the adapter, PROBE_ROWS, PROBE_COLUMNS].
-    probe_values: Array = field(default_factory=lambda: np.zeros(0))
+    weights: list[ReferenceTensor]
     # For experts, by prompt: [layers, fed tokens, experts per token], as EXACT chose them.
     routing: dict[int, Array] = field(default_factory=dict)
+    probes: Sequence[Probe] = ()  # the only evidence on weights, in a recording without `weights`
+    gaps: Gaps = Gaps()
 
     @property
     def facts(self) -> ModelFacts:
         return self.description.facts
-
-    @property
-    def is_format_1(self) -> bool:
-        return self.description.format == 1
-
-    @property
-    def predates_qk_folding(self) -> bool:
-        """Format 1 gave Qwen3's QK norm TensorRT-LLM's epsilon, and so is not quite the model."""
-        is_qwen3 = self.facts.model_type == "qwen3"
-        return self.is_format_1 and is_qwen3 and self.facts.norm_epsilon != 1e-5
-
-    @property
-    def predates_its_family(self) -> bool:
-        """Of other families, format 1 guessed the windows and took on no known difference."""
-        return self.is_format_1 and self.facts.model_type not in _KNOWN_TO_FORMAT_1
 
     @property
     def top(self) -> int:
@@ -184,6 +162,10 @@ class Golden:
             if computed_in(dtype) in self.traces
         }
 
+    def recorder(self) -> Recorder:
+        """Return a recorder for a subject's run of these prompts."""
+        return Recorder(self.rows, self.facts.vocab_size, self.facts.layers, self.top, self.columns)
+
     def text(self, *tokens: int) -> str:
         return "".join(self.description.token_texts.get(token, f"<{token}>") for token in tokens)
 
@@ -200,57 +182,25 @@ class Golden:
             tensors |= {f"{name}.{part}": values for part, values in parts.items()}
         described = self.description.model_dump(exclude_defaults=True) | {"noise": self.noise()}
         contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
-        return save(contiguous, metadata={_KEY: json.dumps(described)})
+        return save(contiguous, metadata={METADATA_KEY: json.dumps(described)})
 
     def as_stored(self) -> "Golden":
         """What loading its file would give, so that a reused recording judges exactly alike."""
-        return _assemble(self.description, load(self.to_bytes()))
+        return assemble(self.description, load(self.to_bytes()))
 
 
-def is_golden(path: Path) -> bool:
-    try:
-        with safe_open(path, "numpy") as file:
-            return _KEY in (file.metadata() or {})
-    except (SafetensorError, OSError):
-        return False
+def assemble(description: Description, tensors: dict[str, Array]) -> Golden:
+    """Return the Golden that a file's description and tensors hold."""
+    facts = description.facts
+    columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
+    weights = list(unpack(description.weights, facts.heads, tensors))
+    routed = range(len(description.prompts) if facts.experts_per_token else 0)
+    routing = {index: tensors[f"routing.{index}"] for index in routed}
+    return Golden(description, columns, traces_in(tensors), weights, routing)
 
 
-def load_golden(path: Path) -> Golden:
-    record = "record one with `llmconv golden`"
-    SafetensorsFile(path)  # for its clearer messages about pointers and truncation
-    try:
-        with safe_open(path, "numpy") as file:
-            stated = (file.metadata() or {}).get(_KEY)
-            if stated is None:
-                raise InputError(f"{path} is not a golden file", fix=record)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
-        raise InputError(f"{path} is damaged", found=str(error), fix=record) from error
-    described = parse_json(stated, path)
-    if isinstance(described, dict) and described.get("format") not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} has golden format {described.get('format')}, "
-            f"and this llmconv reads up to {FORMAT}",
-            fix="upgrade llmconv",
-        )
-    description = parse_as(Description, described, path)
-    if description.tokenizer and description.serving is None:  # it may predate that default
-        coverage = description.coverage.model_copy(update={"serving": False})
-        description = description.model_copy(update={"coverage": coverage})
-    if (stops := description.stop_ids) and not stops.covers_template and description.serving:
-        # The token that ends a turn was not recorded, but it is among the sample chats' markers.
-        in_chats = {token for chat in description.serving.chats for token in chat.ids}
-        allowed = {*stops.allowed, *in_chats.intersection(description.serving.special_ids)}
-        stops = stops.model_copy(update={"allowed": sorted(allowed)})
-        description = description.model_copy(update={"stop_ids": stops})
-    with suppress(KeyError, ValueError, ZeroDivisionError):
-        if _is_whole(golden := _assemble(description, tensors)):
-            return golden
-    raise InputError(f"{path} is damaged: its parts do not fit together", fix=record)
-
-
-def _assemble(description: Description, tensors: dict[str, Array]) -> Golden:
-    traces, facts = {}, description.facts
+def traces_in(tensors: dict[str, Array]) -> dict[str, Trace]:
+    traces = {}
     for name in (key.removesuffix(".best") for key in tensors if key.endswith(".best")):
         logits = tensors.get(f"{name}.logits")
         if logits is None:
@@ -259,40 +209,4 @@ def _assemble(description: Description, tensors: dict[str, Array]) -> Golden:
         traces[name] = Trace(
             logits, rest, best, tensors.get(f"{name}.hidden"), tensors.get(f"{name}.following")
         )
-    if description.format == 1:
-        return Golden(description, tensors["columns"], traces, [], tensors["probes"])
-    columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
-    weights = list(unpack(description.weights, facts.heads, tensors))
-    routed = range(len(description.prompts) if facts.experts_per_token else 0)
-    routing = {index: tensors[f"routing.{index}"] for index in routed}
-    return Golden(description, columns, traces, weights, routing=routing)
-
-
-def _is_whole(golden: Golden) -> bool:
-    rows, facts, described = golden.rows, golden.facts, golden.description
-    needed = {EXACT, PERTURBED, *map(computed_in, described.coverage.run_dtypes)}
-    needed |= {BASE} if golden.has_adapter and not described.coverage.brief else set()
-    needed |= {EXACT_GELU} if facts.adopts_tanh_gelu else set()
-    hidden = (site_count(facts.layers), len(rows.sketched), SKETCH_WIDTH)
-    tokens = np.concatenate(
-        [golden.columns.ravel(), *(p.ids + p.continuation for p in rows.prompts)]
-    )
-    probes = (len(described.probes), 2, PROBE_ROWS, PROBE_COLUMNS)
-    return (
-        needed <= golden.traces.keys()
-        and all(prompt.ids and prompt.continuation for prompt in rows.prompts)
-        and all(
-            chosen.shape == (facts.layers, len(rows.prompts[index].fed), facts.experts_per_token)
-            and chosen.min() >= 0
-            for index, chosen in golden.routing.items()
-        )
-        and 0 <= tokens.min() <= tokens.max() < facts.vocab_size
-        and (golden.probe_values.shape == probes if golden.is_format_1 else bool(golden.weights))
-        and all(
-            trace.logits.shape == golden.columns.shape
-            and trace.rest.shape == trace.best.shape == golden.columns.shape[:1] == (len(rows),)
-            and (trace.hidden is None or trace.hidden.shape == hidden)
-            and (trace.following is None or trace.following.shape == trace.rest.shape)
-            for trace in golden.traces.values()
-        )
-    )
+    return traces

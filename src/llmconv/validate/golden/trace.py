@@ -90,6 +90,15 @@ class Trace:
         return np.asarray(self.best >= 0)
 
 
+@dataclass(frozen=True)
+class SubjectOutput:
+    trace: Trace
+    ran_on: str
+    lengths: list[int]  # of the prompts that ran
+    tokens: dict[int, list[int]] | None = None  # by prompt, where the subject chose its own
+    notes: tuple[str, ...] = ()
+
+
 def with_swept_columns(top: Array, vocab_size: int) -> Array:
     """Add to each row's top tokens a slice of the vocabulary, so that together they cover it."""
     swept = min(_MOST_SWEPT_TOKENS, -(-vocab_size // len(top)))

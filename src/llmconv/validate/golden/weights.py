@@ -85,6 +85,20 @@ class ReferenceTensor:
         return self.sketches.get(dtype, self.sketches["float32"])
 
 
+PROBE_COLUMNS = 128
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The first columns of a few rows of a matrix that an adapter changes."""
+
+    tensor: str
+    rows: list[int]
+    width: int  # of the whole matrix
+    before: Array  # [rows, columns], without the adapter
+    after: Array
+
+
 def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
     """Join the sketches into a few arrays. A rounded one is kept as a float16 difference."""
     wide, narrow, scales, indices = [], [np.zeros(0)], [], []

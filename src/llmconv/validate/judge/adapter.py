@@ -20,7 +20,7 @@ from llmconv.validate.golden.measures import finite, root_mean_square
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.judge.bounds import NOISE_FACTOR, Bounds
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import FLOAT_CODES, Array
 from llmconv.weights.floats import narrow, widen
 
@@ -29,7 +29,6 @@ _TOO_UNSURE = 0.75
 _OVERALL_TOLERANCE = 0.03
 _FLOAT32_ERROR = 1e-6  # of a row's length
 _SIGMAS, _SIGMAS_IN_FLOATS = 7, 6
-_QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 _WHOLE = "the model as a whole"
 
 
@@ -107,18 +106,15 @@ def sketched_samples(golden: Golden, pairings: Sequence[Pairing], precision: str
 
 
 def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[Sample]:
-    """The same from a golden file of format 1, which kept a few values themselves."""
+    """Return a sample for each probe. `probed` has the subject's values in the probes' places."""
     code, samples = FLOAT_CODES[precision], []
-    for probe, values, found in zip(
-        golden.description.probes, golden.probe_values, probed, strict=True
-    ):
-        if not (golden.predates_qk_folding and probe.tensor.endswith(_QUERIES_AND_KEYS)):
-            before, after = values[:, : found.shape[0], : found.shape[1]].reshape(2, -1)
-            change = after.astype(float) - before
-            seen = found.ravel().astype(float) - widen(narrow(before, code, probe.tensor), code)
-            variance = _rounding_variance(np.abs(change), np.abs(after), precision)
-            sizes = change @ change, seen @ seen
-            samples.append(Sample(probe.tensor, change, seen, variance, sizes, before))
+    for probe, found in zip(golden.probes, probed, strict=True):
+        before, after = probe.before.ravel(), probe.after.ravel()
+        change = after.astype(float) - before
+        seen = found.ravel().astype(float) - widen(narrow(before, code, probe.tensor), code)
+        variance = _rounding_variance(np.abs(change), np.abs(after), precision)
+        sizes = change @ change, seen @ seen
+        samples.append(Sample(probe.tensor, change, seen, variance, sizes, before))
     return samples
 
 
@@ -192,12 +188,12 @@ def shares_under_noise(evidence: Sequence[Evidence], bias: float) -> list[Adapte
 
 
 def has_effect(bounds: Bounds) -> bool:
-    """Whether the adapters change any weight; or in format 1, any probed weight or any logit."""
+    """Return whether the adapters change any weight. Without sketches, any logit will do."""
     golden = bounds.golden
-    if not golden.is_format_1:
+    if golden.weights:
         return any(tensor.entry.sampled for tensor in golden.weights)
     change = np.abs(golden.traces[EXACT].logits - golden.traces[BASE].logits)
-    return bool(golden.description.probes or change.max() > bounds.float32_error)
+    return bool(golden.probes or change.max() > bounds.float32_error)
 
 
 def effect_left(golden: Golden, found: Trace) -> float | None:

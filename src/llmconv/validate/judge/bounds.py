@@ -1,16 +1,14 @@
 """What a right subject may differ by, from the reference's own measured noise."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.file import (
     EXACT,
-    HALF_DTYPES,
     PERTURBED,
-    Coverage,
     Golden,
     computed_in,
 )
@@ -22,10 +20,8 @@ from llmconv.validate.golden.measures import (
     root_mean_square,
 )
 from llmconv.validate.golden.trace import Trace, site_count
-from llmconv.validate.subjects.base import Subject
 from llmconv.weights.dtypes import Array
 
-_LARGE_MODEL = 5e8  # parameters; a smaller one runs all the built-in prompts in seconds
 NOISE_FACTOR = 3
 TOO_NOISY_KL = 0.05
 # Two float32 programs differ so little that their bounds can afford a wide margin, and a floor.
@@ -104,13 +100,22 @@ def generous_mean_kl(noise: Distance, rows: Array) -> float:
     return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
 
 
-def bounds_for(golden: Golden, subject: Subject, precision: str, slack: float | None) -> Bounds:
-    """`slack` comes from comparing the weights; it is None where that could not be done."""
+def gpu_bounds(golden: Golden, dtype: str, precision: str) -> Bounds:
+    """Return the bounds for a subject that computes in 16 bits, with weights of this precision."""
     exact, stored = golden.traces[EXACT], golden.with_weights(precision)
     rounding = [] if stored is exact else [stored]
-    if subject.on_gpu or golden.predates_qk_folding:
-        runs = golden.runs_in(_gpu_dtype(subject.dtype))
-        return Bounds(golden, exact, [*rounding, *runs], subject.on_gpu)
+    return Bounds(golden, exact, [*rounding, *golden.runs_in(gpu_dtype(dtype))], on_gpu=True)
+
+
+def cpu_bounds(golden: Golden, dtype: str, precision: str, slack: float | None) -> Bounds:
+    """Return the bounds for a subject that computes in float32.
+
+    `slack` comes from comparing the weights. It is None where that could not be done.
+    """
+    if golden.gaps.is_approximate:
+        return replace(gpu_bounds(golden, dtype, precision), on_gpu=False)
+    exact, stored = golden.traces[EXACT], golden.with_weights(precision)
+    rounding = [] if stored is exact else [stored]
     if slack is None and golden.has_adapter:
         return Bounds(golden, exact, rounding, on_gpu=False)
     # It has the rounded reference's very weights, but for `slack` times their rounding error.
@@ -118,21 +123,10 @@ def bounds_for(golden: Golden, subject: Subject, precision: str, slack: float | 
     return Bounds(golden, stored, noisy, on_gpu=False, slack=slack or 0)
 
 
-def coverage_for(facts: ModelFacts, subject: Subject, precision: str) -> Coverage:
-    """What must be recorded of the reference to judge this subject."""
-    return Coverage(
-        sketch_dtypes=("bfloat16",) if subject.dtype == "bfloat16" else HALF_DTYPES,
-        weight_dtypes=() if precision == "float32" else (precision,),
-        run_dtypes=_noise_dtypes(facts, subject),
-        brief=not subject.on_gpu and facts.parameters > _LARGE_MODEL,
-        serving=False,
-    )
-
-
-def too_noisy(golden: Golden, subject: Subject, precision: str) -> tuple[str, str] | None:
-    """Why this precision cannot be judged, and what to use instead."""
-    runs = [golden.traces[computed_in(dtype)] for dtype in _noise_dtypes(golden.facts, subject)]
-    traces = [*((subject.dtype, run) for run in runs), (precision, golden.with_weights(precision))]
+def too_noisy(golden: Golden, run_dtypes: Sequence[str], precision: str) -> tuple[str, str] | None:
+    """Return why a subject in these dtypes cannot be judged, and the fix. None if it can be."""
+    traces = [(dtype, golden.traces[computed_in(dtype)]) for dtype in run_dtypes]
+    traces.append((precision, golden.with_weights(precision)))
     for dtype, trace in traces:
         kl, better = golden.kl_from_exact(trace), "float16" if dtype == "bfloat16" else "float32"
         if not np.isfinite(kl):
@@ -145,19 +139,12 @@ def too_noisy(golden: Golden, subject: Subject, precision: str) -> tuple[str, st
     return None
 
 
-def known_difference_bound(golden: Golden, subject: Subject) -> float:
+def known_difference_bound(golden: Golden, dtype: str) -> float:
     """A known difference is within the noise if it moves the model less than its dtype does."""
-    run = golden.traces.get(computed_in(_gpu_dtype(subject.dtype)))
+    run = golden.traces.get(computed_in(gpu_dtype(dtype)))
     return float(np.fmax(NEGLIGIBLE_KL, golden.kl_from_exact(run) if run else 0))
 
 
-def _noise_dtypes(facts: ModelFacts, subject: Subject) -> tuple[str, ...]:
-    if subject.on_gpu:
-        return (_gpu_dtype(subject.dtype),)
-    # The CPU runs in float32, but a dtype that the model was not published in may not suit it.
-    return (subject.dtype,) if subject.dtype in set(HALF_DTYPES) - {facts.dtype} else ()
-
-
-def _gpu_dtype(dtype: str) -> str:
+def gpu_dtype(dtype: str) -> str:
     """A float32 engine may multiply in TF32, which is as coarse as float16."""
     return "bfloat16" if dtype == "bfloat16" else "float16"

@@ -8,10 +8,10 @@ from llmconv.options import ValidateOptions
 from llmconv.results import LayerError
 from llmconv.validate.golden.file import BASE, Golden
 from llmconv.validate.golden.measures import Distance, finite
-from llmconv.validate.golden.trace import shared_length
+from llmconv.validate.golden.trace import SubjectOutput, Trace, shared_length
 from llmconv.validate.judge.bounds import Bounds
+from llmconv.validate.judge.diagnosis import layer_errors
 from llmconv.validate.judge.findings import Findings
-from llmconv.validate.subjects.base import SubjectOutput
 from llmconv.weights.dtypes import Array
 
 
@@ -48,12 +48,20 @@ def check_logits(
     findings.at_most("max_logit_error", finite(errors.max()), limit, "--max-logit-error")
 
 
-def check_hidden(layers: list[LayerError], findings: Findings) -> None:
-    """Each site has its own bound. The check shows the site that is worst against it."""
+def check_hidden(
+    bounds: Bounds, found: Trace, options: ValidateOptions, findings: Findings
+) -> list[LayerError]:
+    """Return the error of each attention and MLP output. The check shows the worst one."""
+    if not findings.supports("hidden_error"):
+        return []
+    if not (layers := layer_errors(bounds, found, options.max_hidden_error)):
+        findings.skip("hidden_error", because="not every layer has an attention and an MLP module")
+        return []
     errors = [math.inf if site.error is None else site.error for site in layers]
     ratios = [error / max(site.bound, 1e-30) for error, site in zip(errors, layers, strict=True)]
     worst = layers[int(np.argmax(ratios))]
     findings.at_most("hidden_error", worst.error, worst.bound, "--max-hidden-error", max(errors))
+    return layers
 
 
 def check_tokens(

@@ -32,7 +32,7 @@ from llmconv.validate.judge.adapter import (
     shares_under_noise,
 )
 from llmconv.validate.judge.weights import fault_in
-from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix
+from llmconv.validate.stored.rows import Pairing, StoredMatrix
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
@@ -101,7 +101,7 @@ def compare_codes(
 
 
 def _is_compensated(measured: Sequence[_Rows]) -> bool:
-    if not measured or not measured[0].pairing.stored.coded_in[0].in_groups:
+    if not measured or not measured[0].pairing.stored.coded_in[0].scheme.group_size:
         return False
     if not measured[0].beyond:
         # Sketches cannot tell. But AWQ, whose mark is its prequant scales, rounds to the nearest.
@@ -152,7 +152,7 @@ def _measure(
             errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
             unclipped = errors
-            if stored.coded_in[0].in_groups:
+            if stored.coded_in[0].scheme.group_size:
                 unclipped = errors * (sizes <= _UNCLIPPED_STEPS * steps)
                 is_tilted[part] = _is_tilted(errors / steps, expected / steps)
             products = torch.stack([unclipped * expected, expected.square()]).sum(1)

@@ -2,36 +2,27 @@
 
 import numpy as np
 
+from llmconv.options import ValidateOptions
 from llmconv.results import LayerError, QuantizationCost
-from llmconv.trtllm.config import Quantization
-from llmconv.trtllm.quantization import GROUPWISE, ROWWISE, describe_quantization
+from llmconv.schemes import Scheme, default_budget
 from llmconv.validate.golden.file import EXACT, Golden
 from llmconv.validate.golden.measures import distance, finite, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.adapter import effect_left
+from llmconv.validate.judge.findings import Findings
 from llmconv.weights.dtypes import Array
 
-# Mean KL. docs/quantization.md has the measurements behind these.
-_BUDGETS = {"W8A16": 0.02, "FP8": 0.1, ROWWISE: 0.1, GROUPWISE: 0.4, "W4A16": 0.4}
-_OTHER_SCHEME_BUDGET = 0.1
-_CACHE_BUDGET = 0.03
 _NAMED_LAYERS = 3
 
 
-def default_budget(settings: Quantization) -> float:
-    cache = _CACHE_BUDGET if settings.kv_cache_quant_algo else 0
-    scheme = _BUDGETS.get(settings.quant_algo, _OTHER_SCHEME_BUDGET) if settings.quant_algo else 0.0
-    return round(scheme + cache, 3)
-
-
-def cost_of(golden: Golden, found: Trace, settings: Quantization) -> QuantizationCost:
+def cost_of(golden: Golden, found: Trace, scheme: Scheme) -> QuantizationCost:
     exact, rows = golden.traces[EXACT], found.present
     apart = distance(exact, found, golden.top)
     # The continuations are the reference's own choices, which would flatter it.
     lengths = np.array([len(prompt.ids) for prompt in golden.rows.prompts])
     in_text = rows & (golden.rows.position < lengths[golden.rows.prompt] - 1)
     return QuantizationCost(
-        scheme=describe_quantization(settings) or "16 bits",
+        scheme=scheme.description,
         kl=finite(apart.kl[rows].mean()),
         top1_agreement=float(1 - apart.disagrees[rows].mean()),
         perplexity=_perplexity(found, in_text, golden.top),
@@ -39,6 +30,22 @@ def cost_of(golden: Golden, found: Trace, settings: Quantization) -> Quantizatio
         adapter_effect_left=effect_left(golden, found),
         worst_layers=_worst_layers(exact, found),
     )
+
+
+def check_cost(
+    cost: QuantizationCost, scheme: Scheme, options: ValidateOptions, findings: Findings
+) -> None:
+    was_faithful = not findings.failed
+    budget = default_budget(scheme) if options.max_kl is None else options.max_kl
+    findings.at_most("quantization_kl", cost.kl, budget, "--max-kl")
+    if options.min_top1 is not None:
+        findings.at_least("quantization_top1", cost.top1_agreement, options.min_top1, "--min-top1")
+    if was_faithful and findings.failed:
+        findings.explain(
+            ["Nothing is wrong with it, but this scheme costs this model more than the budget."],
+            "choose a finer scheme with `llmconv compare`, calibrate on your own data, "
+            "or accept the cost with a higher --max-kl or a lower --min-top1",
+        )
 
 
 def _perplexity(trace: Trace, rows: Array, top: int) -> float | None:

@@ -1,16 +1,18 @@
 """After a mismatch: where the subject first goes wrong, and what the evidence suggests."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from llmconv.hf.names import layer_of
 from llmconv.results import LayerError, WeightFault
 from llmconv.text import counted, listing
 from llmconv.trtllm.classes import graph_of
+from llmconv.trtllm.config import CheckpointConfig
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import finite, hidden_errors, root_mean_square
 from llmconv.validate.golden.trace import ScoredPositions, Trace
 from llmconv.validate.judge.bounds import Bounds
-from llmconv.validate.subjects.base import Subject
 from llmconv.weights.dtypes import Array
 
 _NAMED_FAULTS = 3
@@ -59,15 +61,15 @@ def describe_site(site: LayerError) -> str:
     )
 
 
-def causes_in_config(facts: ModelFacts, subject: Subject) -> list[str]:
-    """What a TensorRT-LLM config gets wrong at every position."""
-    config, causes = subject.config, []
-    if config is None:
-        return []
+def causes_in_config(
+    facts: ModelFacts, config: CheckpointConfig, ignored_tensors: Sequence[str] = ()
+) -> list[str]:
+    """Return what a TensorRT-LLM config gets wrong at every position."""
+    causes = []
     if facts.rotary_style not in (None, config.position_embedding_type):
         ours, theirs = config.position_embedding_type, facts.rotary_style
         causes.append(f"Wrong rotary style: it uses {ours}, and the model has {theirs}.")
-    if ignored := listing(subject.ignored_tensors, 3):
+    if ignored := listing(ignored_tensors, 3):
         causes.append(f"TensorRT-LLM ignores tensors that the config does not call for: {ignored}.")
     graph = graph_of(config)
     has_bias = {"QKV": graph.qkv_bias, "MLP": graph.mlp_bias}
@@ -104,7 +106,8 @@ def causes_in_states(
     at_start = rows.position[rows.sketched] == 0
     if site.part == "attention" and at_start.any() and not wrong[at_start].any():
         return [
-            "The first token is right, so values and output are: suspect Q, K or the positions."
+            "Attention is right for the first token, which rules out V and the output projection. "
+            "Check Q, K and the position encoding."
         ]
     return []
 

@@ -6,31 +6,49 @@ from dataclasses import dataclass, field, replace
 
 from llmconv.results import Check, SkippedCheck
 
-DESCRIPTIONS = {
-    "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
-    "wrong_quantized_rows": "rows whose codes times scales are beyond the scheme's own error",
-    "wrong_activation_scales": "static scales that the activations overflow, or come nowhere near",
-    "quantization_kl": "what quantization costs: mean KL divergence from the float model",
-    "quantization_top1": "the share of positions at which quantization keeps the likeliest token",
-    "checkpoint_faults": "checks that fail on the checkpoint, whose simulation is the yardstick",
-    "loader_faults": "parts of the adapter that TensorRT-LLM would stop at, or misread",
-    "wrong_adapter_rows": "rows to which the loaded adapter adds something else than PEFT does",
-    "wrong_settings": "rotary tables, norm epsilons, caps and lengths that are not the model's",
-    "layers_with_wrong_window": "layers whose attention window is not the model's",
-    "nonfinite_positions": "positions with a NaN or infinite logit",
-    "kl": "mean KL divergence from the reference's next-token probabilities",
-    "kl_decode": "the same, over the tokens that were decoded through the KV cache",
-    "top1_agreement": "the share of positions with the same likeliest token",
-    "max_logit_error": "the largest error in any compared logit",
-    "hidden_error": "the relative error of the worst attention or MLP output",
-    "greedy_margin": "by how much the reference prefers its own token where the answers part",
-    "tanh_gelu_kl": "how far TensorRT-LLM's tanh form of GELU alone moves the model",
-    "adapter_missing_in_weights": "the share of the adapter's change that a tensor lacks",
-    "adapter_missing_in_logits": "the share of the adapter's effect that the logits lack",
-    "tokenizer_differences": "ways in which its tokenizer is not the reference's",
-    "wrong_chat_template": "1 if its chat template is not the reference's",
-    "wrong_stop_ids": "faults in the token ids that end an answer",
+# By topic: each check, and what its value is.
+CHECKS = {
+    "weights": {
+        "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
+        "wrong_quantized_rows": "quantized rows that differ by more than the scheme's rounding",
+        "wrong_activation_scales": "activation scales that saturate, or are far too large",
+        "checkpoint_faults": "checks that fail on the checkpoint that it was built from",
+    },
+    "settings": {
+        "wrong_settings": "rotary tables, norm epsilons, caps and lengths that differ",
+        "layers_with_wrong_window": "layers whose attention window is not the model's",
+        "tanh_gelu_kl": "how far TensorRT-LLM's tanh form of GELU alone moves the model",
+    },
+    "outputs": {
+        "nonfinite_positions": "positions with a NaN or infinite logit",
+        "kl": "mean KL divergence from the reference's next-token probabilities",
+        "kl_decode": "the same, over the tokens that were decoded through the KV cache",
+        "top1_agreement": "the share of positions with the same likeliest token",
+        "max_logit_error": "the largest error in any compared logit",
+        "hidden_error": "the relative error of the worst attention or MLP output",
+        "greedy_margin": "by how much the reference prefers its own token where the answers part",
+    },
+    "adapter": {
+        "adapter_missing_in_weights": "the share of the adapter's change that a tensor lacks",
+        "adapter_missing_in_logits": "the share of the adapter's effect that the logits lack",
+        "loader_faults": "parts of the adapter that TensorRT-LLM would stop at, or misread",
+        "wrong_adapter_rows": "rows to which the loaded adapter adds another term than PEFT does",
+    },
+    "tokenizer": {
+        "tokenizer_differences": "ways in which its tokenizer is not the reference's",
+        "wrong_chat_template": "1 if its chat template is not the reference's",
+        "wrong_stop_ids": "faults in the token ids that end an answer",
+    },
+    "files": {
+        "lost_files": "files that its manifest lists, and that it no longer has",
+    },
+    "quantization": {
+        "quantization_kl": "what quantization costs: mean KL divergence from the float model",
+        "quantization_top1": "the share of positions that keep their likeliest token",
+    },
 }
+DESCRIPTIONS = {name: text for checks in CHECKS.values() for name, text in checks.items()}
+_TOPICS = {name: topic for topic, checks in CHECKS.items() for name in checks}
 _NEAR_MISS = 2  # times the bound
 _NEAR_MISS_TOP1 = 0.02
 
@@ -44,6 +62,7 @@ class Findings:
     doubts: list[tuple[str, str]] = field(default_factory=list)  # why passing proves too little
     notes: list[str] = field(default_factory=list)
     descriptions: Mapping[str, str] = field(default_factory=lambda: DESCRIPTIONS)  # by check
+    unsupported: Mapping[str, str] = field(default_factory=dict)  # by check: why it cannot run
 
     @property
     def failed(self) -> bool:
@@ -79,7 +98,14 @@ class Findings:
             self.fixes.append(fix)
 
     def skip(self, *names: str, because: str) -> None:
-        self.not_run += [SkippedCheck(name=name, reason=because) for name in names]
+        self.not_run += [SkippedCheck(name=n, reason=because, topic=_TOPICS[n]) for n in names]
+
+    def supports(self, *names: str) -> bool:
+        """Return whether the golden file supports these checks. Any that it cannot are skipped."""
+        lacking = [name for name in names if name in self.unsupported]
+        for name in lacking:
+            self.skip(name, because=self.unsupported[name])
+        return not lacking
 
     def final_checks(self) -> tuple[Check, ...]:
         """A wider bound is suggested only if every failed check is a near miss."""
@@ -105,5 +131,6 @@ class Findings:
                 passed=passed,
                 would_pass=flag,
                 description=self.descriptions[name],
+                topic=_TOPICS[name],
             )
         )

@@ -13,7 +13,7 @@ from llmconv.trtllm.lora import LoadedAdapter
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.weights import fault_in
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 EXPORT = "export the reference's adapter with `llmconv export-lora`, and serve that folder"
-WRONG_TERM = "gets another term from the adapter than in PEFT"
+_WRONG_TERM = "gets another term from the adapter than in PEFT"
 _TERM_ERROR = 1e-4  # of the term's length: two float32 products
 _WEIGHT_ERROR = 1e-6  # of the row's length: the reference's term is a difference of two weights
 _SHOWN = 3
@@ -71,4 +71,7 @@ def wrong_terms(
             masks.append(~((found - expected * pairing.factor).norm(dim=1).numpy() <= allowed))
         if (mask := np.concatenate(masks)).any():
             wrong[stored.name, stored.ranks].append((pairing, mask))
-    return [replace(fault_in(parts), problem=WRONG_TERM) for parts in wrong.values()]
+    return [
+        replace(fault_in(parts), kind="adapter term", problem=_WRONG_TERM)
+        for parts in wrong.values()
+    ]

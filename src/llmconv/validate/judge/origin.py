@@ -1,26 +1,64 @@
 """What a subject's manifest says that it was made with, and the reference lacks."""
 
+import os
+
+from llmconv.events import Silent, listening, warn
+from llmconv.files.folders import local_folder
+from llmconv.store.manifest import InputSnapshot, Manifest, read_manifest
 from llmconv.text import listing
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.judge.findings import Findings
-from llmconv.validate.subjects.base import Subject
 
 _SAME_INPUTS = "validate it against the inputs that it was made from"
 
 
-def explain_other_origin(golden: Golden, subject: Subject, findings: Findings) -> None:
-    if cause := _other_origin(golden, subject):
+def own_rounding(golden: Golden, manifest: Manifest | None, precision: str) -> str | None:
+    """nearest or stochastic, if the manifests show one rounding of the reference's very inputs."""
+    steps, theirs = [manifest], [each.digest for each in golden.description.inputs]
+    if manifest and len(manifest.inputs) == 1 and os.path.isdir(manifest.inputs[0].location):
+        source = InputSnapshot.of("model", local_folder(manifest.inputs[0].location))
+        with listening(Silent()):
+            earlier = read_manifest(source.folder)
+        is_source = source.record().digest == manifest.inputs[0].digest
+        if earlier and is_source and [manifest.inputs[0].digest] != theirs:
+            steps.append(manifest := earlier)
+    if manifest is None or manifest.options.get("dtype") not in ("auto", "float32", precision):
+        return None
+    if [each.digest for each in manifest.inputs] != theirs:
+        return None
+    return "stochastic" if any(s and s.rounding == "stochastic" for s in steps) else "nearest"
+
+
+def warn_of_other_origin(golden: Golden, manifest: Manifest | None, label: str) -> None:
+    made_from = manifest.inputs if manifest else []
+    # A checkpoint's one input is often the merge of the reference's model and adapters.
+    if len(made_from) == 1 and len(golden.description.inputs) > 1:
+        return
+    ours = manifest and manifest.options.get("trained_on")
+    theirs = golden.description.trained_on
+    if made_from and ours != theirs:
+        warn(
+            f"{label} was made with --trained-on {ours or 'unset'}, "
+            f"and the reference has {theirs or 'it unset'}; they must agree"
+        )
+    if made_from and [o.digest for o in made_from] != [o.digest for o in golden.description.inputs]:
+        names = " + ".join(origin.location for origin in made_from)
+        warn(f"the manifest of {label} names other files than the reference: {names}")
+
+
+def explain_other_origin(golden: Golden, manifest: Manifest | None, findings: Findings) -> None:
+    if cause := _other_origin(golden, manifest):
         findings.explain([f"{cause}."], _SAME_INPUTS)
 
 
-def doubt_other_origin(golden: Golden, subject: Subject, findings: Findings) -> None:
+def doubt_other_origin(golden: Golden, manifest: Manifest | None, findings: Findings) -> None:
     """For codes whose noise could hide a faint adapter that only the subject has."""
-    if cause := _other_origin(golden, subject):
+    if cause := _other_origin(golden, manifest):
         findings.doubts.append((f"{cause}, which its noise can hide.", _SAME_INPUTS))
 
 
-def _other_origin(golden: Golden, subject: Subject) -> str | None:
-    manifest, reference = subject.manifest, golden.description
+def _other_origin(golden: Golden, manifest: Manifest | None) -> str | None:
+    reference = golden.description
     made_from = manifest.inputs if manifest else []
     if not manifest or not made_from or made_from[0].digest != reference.inputs[0].digest:
         return None

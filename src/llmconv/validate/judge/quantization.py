@@ -6,44 +6,26 @@ engine's roundings, which gives the cost, and without them, for the usual checks
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmconv.options import ValidateOptions
-from llmconv.results import QuantizationCost, ValidationResult
+from llmconv.results import ValidationResult
 from llmconv.text import figure
-from llmconv.trtllm.config import Quantization
-from llmconv.validate.executor.rounding import StaticScale
 from llmconv.validate.golden.measures import distance
 from llmconv.validate.golden.trace import Trace
 from llmconv.validate.judge.bounds import Bounds, generous_mean_kl
-from llmconv.validate.judge.cost import default_budget
 from llmconv.validate.judge.findings import Findings
-from llmconv.validate.subjects.base import Subject, SubjectOutput
-from llmconv.validate.subjects.stand_ins import Dithered, Restored
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.stored.decoded import Decoded
+from llmconv.validate.stored.scales import StaticScale
 from llmconv.weights.dtypes import Array
 
-if TYPE_CHECKING:
-    from llmconv.validate.reference.rows import ReferenceRows
-
-_COST_KL, _COST_TOP1 = "quantization_kl", "quantization_top1"
-COST_CHECKS = (_COST_KL, _COST_TOP1)
 _MOST_SATURATED_TOKENS = 0.2
 _MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
-_MOST_HEADROOM = {"FP8": 32, "INT8": 8}  # a scale's limit, over the largest value that it met
+_MOST_HEADROOM = {"fp": 32, "int": 8}  # a scale's limit, over the largest value that it met
 _ROUNDING = 1.02  # two copies of a scale may have been through different dtypes
 _ENGINE_FACTOR = 1.5  # on the simulation's KL
 _RECALIBRATE = "convert it again, with --calibration samples that are like these prompts"
-
-
-@dataclass(frozen=True)
-class Runs:
-    bounds: Bounds
-    judged: SubjectOutput  # the one that the bounds are for
-    simulated: SubjectOutput
-    is_restored: bool = False  # `judged` had the reference's weights, and so its adapter too
 
 
 @dataclass(frozen=True)
@@ -53,26 +35,10 @@ class WrongScale:
     cause: str
 
 
-def run_on_cpu(
-    bounds: Bounds,
-    subject: Subject,
-    precision: str,
-    pairings: Sequence[Pairing],
-    reference: "ReferenceRows | None",
-) -> Runs:
-    golden, ranks = bounds.golden, subject.decoded
-    simulated = subject.run_with(golden, precision, ranks, "simulating its quantization")
-    if not any(pairing.stored.coded_in for pairing in pairings):
-        return Runs(bounds, subject.run(golden, precision), simulated)
-    if reference:
-        restored = [Restored(rank, pairings, reference, precision) for rank in ranks]
-        label = "running with the reference's matrices"
-        judged = subject.run_with(golden, precision, restored, label)
-        return Runs(bounds, judged, simulated, is_restored=True)
-    # A golden file has no matrices, so the bounds must allow for the noise of rounding them.
-    other = subject.run_with(golden, precision, list(map(Dithered, ranks)), "measuring that noise")
-    noisy = _moved_alike(bounds.expected, simulated.trace, other.trace)
-    return Runs(replace(bounds, noisy=[*bounds.noisy, noisy], slack=1), simulated, simulated)
+def with_quantization_noise(bounds: Bounds, simulated: Trace, dithered: Trace) -> Bounds:
+    """Widen the bounds by what a second rounding of the weights does to the subject's outputs."""
+    noisy = _moved_alike(bounds.expected, simulated, dithered)
+    return replace(bounds, noisy=[*bounds.noisy, noisy], slack=1)
 
 
 def _moved_alike(trace: Trace, start: Trace, end: Trace) -> Trace:
@@ -103,7 +69,7 @@ def engine_bounds(bounds: Bounds, simulated: Trace) -> Bounds:
 
 def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
     """A simulation can be an engine's yardstick only if its checkpoint is faithful."""
-    failed = [c for c in on_cpu.checks if not c.passed and c.name not in COST_CHECKS]
+    failed = [c for c in on_cpu.checks if not c.passed and c.topic != "quantization"]
     findings.at_most("checkpoint_faults", len(failed), 0)
     for fix in on_cpu.fixes if failed else ():
         findings.explain([f"In {on_cpu.subject_dir}: {cause}" for cause in on_cpu.causes], fix)
@@ -129,9 +95,12 @@ def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None
         findings.doubts.append(("It gave no logits to hold to --max-kl.", "restore its checkpoint"))
 
 
-def check_static_scales(subject: Subject, findings: Findings) -> list[WrongScale]:
-    """Call it after the simulation, which the scales have kept count of."""
-    scales = [scale for rank in subject.decoded for scale in rank.static_scales.values()]
+def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[WrongScale]:
+    """Return the activation scales that saturate or are far too large.
+
+    Run the simulation first: it collects the counts.
+    """
+    scales = [scale for rank in ranks for scale in rank.static_scales.values()]
     if not scales:
         return []
     scales.sort(key=lambda scale: (scale.layer, scale.part))
@@ -155,34 +124,18 @@ def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
     peak = max((each.peak for each in of_layer if each.limit == scale.limit), default=0)
     sizes = f"it covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
-    is_default = scale.of_cache and scale.kind == "FP8" and float(scale.scale) == 1
+    is_default = scale.of_cache and scale.format.is_float and float(scale.scale) == 1
     if not 0 < scale.limit < np.inf:
         return "is not a positive number"
     if share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
         return f"saturates for {share:.1%} of the tokens: {sizes}"
-    if 0 < _MOST_HEADROOM[scale.kind] * peak < scale.limit and not is_default:
-        return f"is too large to be its own: {sizes}"
+    if 0 < _MOST_HEADROOM[scale.format.number_type] * peak < scale.limit and not is_default:
+        return f"is {scale.limit / peak:.0f} times larger than its activations need: {sizes}"
     for other in of_layer:
         if scale.met_the_same_as(other) and scale.limit > _ROUNDING * other.limit > 0:
             return f"is {scale.limit / other.limit:.3g} times {other.name}, for the same values"
     return None
 
 
-def explain_scales(wrong: list[WrongScale], findings: Findings) -> None:
+def explain_scales(wrong: Sequence[WrongScale], findings: Findings) -> None:
     findings.explain([scale.cause for scale in wrong[:3]], _RECALIBRATE)
-
-
-def check_cost(
-    cost: QuantizationCost, settings: Quantization, options: ValidateOptions, findings: Findings
-) -> None:
-    was_faithful = not findings.failed
-    budget = default_budget(settings) if options.max_kl is None else options.max_kl
-    findings.at_most(_COST_KL, cost.kl, budget, "--max-kl")
-    if options.min_top1 is not None:
-        findings.at_least(_COST_TOP1, cost.top1_agreement, options.min_top1, "--min-top1")
-    if was_faithful and findings.failed:
-        findings.explain(
-            ["Nothing is wrong with it, but this scheme costs this model more than the budget."],
-            "choose a finer scheme with `llmconv compare`, calibrate on your own data, "
-            "or accept the cost with a higher --max-kl or a lower --min-top1",
-        )

@@ -1,28 +1,85 @@
 """Compares the settings whose effect may show only at positions that no prompt reaches."""
 
 import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from llmconv.text import listing
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
-from llmconv.validate.subjects.base import Settings
+from llmconv.validate.golden.file import EXACT_GELU, Golden
+from llmconv.validate.golden.measures import finite
+from llmconv.validate.judge.bounds import known_difference_bound
+from llmconv.validate.judge.findings import Findings
 
 _RELATIVE_ERROR = 1e-5  # two float32 programs compute a frequency this alike
 
 
-def wrong_settings(facts: ModelFacts, own: Settings, longest: int) -> list[str]:
-    """A sentence for each difference, in sequences of up to `longest` tokens. Windows go apart."""
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What decides a subject's arithmetic at positions that no prompt may reach."""
+
+    positions: int
+    windows: list[int] | None  # repeated over the layers
+    rotary_tables: list[tuple[RotaryTable, RotaryTable]] | None  # by layer; None if unknown
+    rotary_names: tuple[str | None, float | None, str | None]  # style, base and scaling
+    longrope_length: int | None
+    norm_epsilons: list[float]
+    head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
+    architecture: str | None = None  # these two are a merged folder's; see ModelFacts
+    unmasked_window: int | None = None
+    caps: dict[str, float | None] = field(default_factory=dict)  # those that it can have
+    contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
+
+
+def check_settings(
+    golden: Golden, own: Settings | None, longest: int, fix: str, findings: Findings
+) -> None:
+    """Compare a subject's settings with the model's, for sequences of up to `longest` tokens."""
+    facts = golden.facts
+    if own is None:
+        names = ("wrong_settings", "layers_with_wrong_window")
+        findings.skip(*names, because="llmconv does not know this class or its position settings")
+        return
+    findings.count("wrong_settings", _wrong_settings(golden, own, longest), fix)
+    is_unread = facts.rotary_tables is None or own.rotary_tables is None
+    if is_unread and "rotary_tables" not in golden.gaps.facts:
+        findings.notes.append(
+            "This model's rotary tables cannot be read, so they were not compared."
+        )
+    if findings.supports("layers_with_wrong_window") and (own.windows or any(facts.windows)):
+        wrong = facts.wrong_windows(own.windows, longest)
+        findings.at_most("layers_with_wrong_window", wrong, 0)
+        theirs, ours = facts.thresholds.get("attention window", "none"), own.windows or "none"
+        cause = (
+            f"A lost or wrong attention window: the model's is {theirs}, and it runs with {ours}."
+        )
+        findings.explain([cause] if wrong else [], fix)
+
+
+def check_tanh_gelu(golden: Golden, dtype: str, findings: Findings) -> None:
+    """Check that TensorRT-LLM's form of GELU moves the model less than its dtype does."""
+    if golden.facts.adopts_tanh_gelu:
+        kl = finite(golden.kl_from_exact(golden.traces[EXACT_GELU]))
+        findings.at_most("tanh_gelu_kl", kl, known_difference_bound(golden, dtype))
+        if not findings.checks[-1].passed:
+            cause = "TensorRT-LLM computes GELU with tanh, which moves this model beyond its noise."
+            findings.explain([cause], "serve this model with transformers")
+
+
+def _wrong_settings(golden: Golden, own: Settings, longest: int) -> list[str]:
+    """Return a sentence for each difference, except in the attention windows."""
+    facts, unknown = golden.facts, golden.gaps.facts
     found = [f"Its settings contradict each other: {text}." for text in own.contradictions]
     found += _wrong_rotary(facts, own)
     if own.positions < longest:
         found.append(f"Wrong length: it has {own.positions} positions, and the model {longest}.")
-    if own.architecture and not facts.is_format_1 and own.architecture not in facts.architectures:
+    if own.architecture not in (None, *facts.architectures) and "architectures" not in unknown:
         found.append(_differs("architecture", own.architecture, facts.architectures[0]))
-    window = own.unmasked_window
-    if window and window < longest and window != facts.unmasked_window and not facts.is_format_1:
+    window = None if "unmasked_window" in unknown else own.unmasked_window
+    if window and window < longest and window != facts.unmasked_window:
         found.append(_differs("sliding_window", window, facts.unmasked_window))
-    for name, cap in () if facts.is_format_1 else own.caps.items():
+    for name, cap in () if "caps" in unknown else own.caps.items():
         if cap != facts.caps.get(name):
             found.append(_differs(f"cap on the {name}", cap, facts.caps.get(name)))
     epsilons = facts.norm_epsilons or ([facts.norm_epsilon] if facts.norm_epsilon else [])

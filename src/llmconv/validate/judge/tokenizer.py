@@ -27,8 +27,7 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
             stops = inner
         folder = inner
     digest, theirs = files_digest([folder]), described.tokenizer
-    if golden.is_format_1:
-        findings.skip(*names, _STOPS, because="a golden file of format 1 does not record it")
+    if not findings.supports(*names, _STOPS):
         return
     _check_stop_ids(golden, stops, digest is not None, findings)
     leftovers = _batch_settings(folder, golden.facts.positions)

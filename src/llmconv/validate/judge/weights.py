@@ -27,7 +27,7 @@ import numpy as np
 from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import SPACING, ReferenceTensor
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 
 _FLOAT32_ERROR = 2e-5  # of a row's length: the sketch's own sums, and its storage
@@ -45,7 +45,7 @@ _STOCHASTIC_ROW = 1 / 4  # the variance in a row whose every value lies halfway 
 _UNLIKE_NEAREST = 0.1  # of the variance by which stochastic and nearest rounding can differ
 _TWO_DRAWS = 1.5  # two stochastic roundings are this much farther apart than each from the truth
 _SHOWN_RUNS = 8
-_WAS_ROUNDED = "is rounded to 16 bits, though the model has it in float32,"
+_WAS_ROUNDED = "rounded", "is rounded to 16 bits, though the model has it in float32,"
 
 
 @dataclass(frozen=True)
@@ -326,14 +326,15 @@ def _fault(parts: list[tuple[_Rows, Array]]) -> WeightFault:
     expected = np.concatenate([each.pairing.expected(each.dtype)[mask] for each, mask in parts])
     found, reference = stored.sketch.rows[rows].astype(np.float64), first.pairing.reference
     entry = reference.entry if reference else None
+    is_rounded = _is_only_rounded(first)
+    kind, problem = _WAS_ROUNDED if is_rounded else _problem(found, expected, stored.norms[rows])
     return WeightFault(
         tensor=stored.name,
         ranks=_ranks_at_fault(first),
         rows=_runs(np.sort(rows)),
         count=len(rows),
-        problem=_WAS_ROUNDED
-        if _is_only_rounded(first)
-        else _problem(found, expected, stored.norms[rows]),
+        kind=kind,
+        problem=problem,
         reference=entry.name if entry else None,
         layer=entry.layer if entry else None,
         part=entry.part if entry else None,
@@ -347,18 +348,19 @@ def _is_only_rounded(rows: _Rows) -> bool:
     return any(not _Rows(rows.pairing, d).excess.any() for d in reference.entry.rounded_in)
 
 
-def _problem(found: Array, expected: Array, norms: Array) -> str:
+def _problem(found: Array, expected: Array, norms: Array) -> tuple[str, str]:
+    """Return the kind of fault, and the same in words."""
     if not np.isfinite(found).all():
-        return "is not finite"
+        return "not finite", "is not finite"
     if not expected.any():
-        return "should be zero"
+        return "not zero", "should be zero"
     if not norms.any():
-        return "is zero"
+        return "zero", "is zero"
     factor = float(found @ expected / (expected @ expected))
     explained = np.linalg.norm(found - factor * expected) < 0.25 * np.linalg.norm(found - expected)
     if len(found) >= 4 and explained:
-        return f"is {factor:.{3 if abs(factor - 1) > 0.05 else 5}g} times the reference's"
-    return "differs from the reference"
+        return "scaled", f"is {factor:.{3 if abs(factor - 1) > 0.05 else 5}g} times the reference's"
+    return "differs", "differs from the reference"
 
 
 def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
@@ -387,6 +389,7 @@ def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
             ranks=(),
             rows=_runs(np.flatnonzero(mask)),
             count=int(mask.sum()),
+            kind="missing",
             problem="is missing",
             reference=name,
             layer=tensors[name].entry.layer,

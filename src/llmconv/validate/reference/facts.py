@@ -10,7 +10,7 @@ from torch import nn
 
 from llmconv.files.documents import Json
 from llmconv.hf.live.loading import unusable
-from llmconv.hf.live.structure import attention_of, decoder_layers, mlp_of
+from llmconv.hf.live.structure import attention_of, decoder_layers, mlp_of, positions_of
 from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.reference.known_differences import exact_gelus, fold_of, norms_add_one
@@ -32,7 +32,7 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = model.get_output_embeddings().weight.numel() if weights.tied else 0
     parts = {"QKV": attention_of, "MLP": mlp_of}
-    positions = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", 2048))
+    positions = positions_of(config)
     is_known = has_class_for(model.config.model_type)  # others never run in TensorRT-LLM's classes
     norms = _norm_epsilons(model.get_decoder())
     on_heads = next((value for name, value in norms if name.endswith(_ON_HEADS)), None)

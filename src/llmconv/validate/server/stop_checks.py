@@ -30,9 +30,10 @@ def check_stops(
 ) -> None:
     """`tie` is the margin of a near-tie, or None if the server has another model anyway."""
     described, special = golden.description, Spelling(golden).special
+    if not findings.supports(STOPS):
+        return
     if described.stop_ids is None:
-        reason = "the reference names no end-of-sequence id"
-        findings.skip(STOPS, because="this golden file has none" if golden.is_format_1 else reason)
+        findings.skip(STOPS, because="the reference names no end-of-sequence id")
         return
     required = set(described.stop_ids.required)
     ends = {step.token for step in observed.steps.values() if step.ends}

@@ -41,7 +41,7 @@ class _Outcome:
 
 def check_texts(golden: Golden, server: Server, findings: Findings) -> None:
     described, serving = golden.description, golden.description.serving
-    if serving is None and (golden.is_format_1 or described.tokenizer):
+    if serving is None and (described.tokenizer or TOKENIZER in golden.gaps.checks):
         findings.skip(TOKENIZER, TEMPLATE, because="this golden file has no samples for a server")
         cause = "This golden file cannot show a wrong tokenizer or chat template on a server."
         findings.doubts.append((cause, RECORD_AGAIN))

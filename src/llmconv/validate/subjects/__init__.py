@@ -1,1 +1,1 @@
-"""What can be validated. Each subject runs a golden file's prompts, and gives a SubjectOutput."""
+"""What can be validated: a folder on the CPU, a folder that TensorRT-LLM runs, or a server."""

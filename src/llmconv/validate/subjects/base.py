@@ -1,98 +1,97 @@
-"""What every subject offers to the one comparison."""
+"""What every subject offers to the one comparison. This module must not need torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 from llmconv.files.folders import Folder
-from llmconv.store.manifest import Manifest
-from llmconv.trtllm.config import CheckpointConfig, Quantization
-from llmconv.trtllm.lora import LoadedAdapter
-from llmconv.validate.executor.decoded import Decoded
-from llmconv.validate.golden.facts import ModelFacts, RotaryTable
-from llmconv.validate.golden.file import Golden
+from llmconv.options import ValidateOptions
+from llmconv.results import LayerError, WeightFault
+from llmconv.schemes import Scheme
+from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.file import Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits
-from llmconv.validate.golden.trace import Recorder, Trace
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.golden.trace import Trace
+from llmconv.validate.judge.bounds import Bounds
+from llmconv.validate.judge.findings import DESCRIPTIONS, Findings
 from llmconv.weights.dtypes import Array
-from llmconv.weights.source import TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.validate.reference.rows import ReferenceRows
 
 
 @dataclass(frozen=True)
-class SubjectOutput:
-    trace: Trace
-    ran_on: str
-    lengths: list[int]  # of the prompts that ran
-    tokens: dict[int, list[int]] | None = None  # by prompt, where the subject chose its own
-    notes: tuple[str, ...] = ()
+class Comparison:
+    """What a subject is compared with."""
+
+    golden: Golden
+    options: ValidateOptions
+    reference: str  # its name in the result
+    # A live reference's own weights. They are read only where a sketch is too coarse.
+    weights: "ReferenceRows | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What decides a subject's arithmetic at positions that no prompt may reach."""
+class Observation:
+    """What checking a subject's model showed. Rows are the golden file's scored positions."""
 
-    positions: int
-    windows: list[int] | None  # repeated over the layers
-    rotary_tables: list[tuple[RotaryTable, RotaryTable]] | None  # by layer; None if unknown
-    rotary_names: tuple[str | None, float | None, str | None]  # style, base and scaling
-    longrope_length: int | None
-    norm_epsilons: list[float]
-    head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
-    architecture: str | None = None  # these two are a merged folder's; see ModelFacts
-    unmasked_window: int | None = None
-    caps: dict[str, float | None] = field(default_factory=dict)  # those that it can have
-    contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
+    ran_on: str
+    url: str | None = None
+    precision: str
+    bounds: Bounds  # those that it was held to
+    covered: Array  # by row: whether it was tested
+    decoded: Array  # by row: whether it was computed through the KV cache
+    logit_errors: Mapping[int, float]  # by row, where the subject gave logits
+    choices: Mapping[int, tuple[int, str]]  # by row: its token and the text, where that differs
+    answers: Mapping[int, str]  # by prompt
+    trace: Trace | None = None  # its logits, with all of its quantization
+    layers: Sequence[LayerError] = ()
+    first_divergence: LayerError | None = None
+    weight_faults: Sequence[WeightFault] = ()
+    values_checked: int = 0
 
 
 class Subject(ABC):
-    kind: str  # merged, checkpoint or engine
-    folder: Folder
-    manifest: Manifest | None
-    dtype: str  # in which it is stored, and in which a GPU would run it
-    on_gpu = False  # in TensorRT-LLM, where it chooses its own tokens and hides its states
-    config: CheckpointConfig | None = None
-    ignored_tensors: tuple[str, ...] = ()
-    quantization: Quantization | None = None
-    decoded: Sequence[Decoded] = ()  # by rank, if it is quantized and its weights can be read
-    lora: LoadedAdapter | None = None  # the adapter that is applied at run time
-    simulated_by: "Subject | None" = None  # for a quantized subject on a GPU: itself, on the CPU
+    """Something that claims to be the reference model."""
+
+    kind: ClassVar[str]  # its name in a result: merged, checkpoint, engine or server
+    descriptions: ClassVar[Mapping[str, str]] = DESCRIPTIONS  # what each check's value is
+    scheme = Scheme()  # as its own files state it
+
+    @property
+    @abstractmethod
+    def noun(self) -> str:
+        """What a summary calls it, such as "quantized checkpoint"."""
+
+    @property
+    def folders(self) -> list[Folder]:
+        """The folders that the verdict rests on. None may change during the comparison."""
+        return []
 
     @abstractmethod
-    def check_fits(self, facts: ModelFacts) -> None:
-        """Refuse a reference that is another model altogether."""
+    def needs(self, facts: ModelFacts, has_adapter: bool) -> tuple[LengthLimits, Coverage]:
+        """Return what must be recorded of the reference. Raises if the two cannot be compared."""
 
     @abstractmethod
-    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
-        """The dtype to which its weights were rounded, perhaps by an earlier step."""
+    def check_model(self, comparison: Comparison, findings: Findings) -> Observation:
+        """Check what it computes, and explain any failure."""
 
     @abstractmethod
-    def settings(self) -> Settings | None:
-        """None for a TensorRT-LLM class that llmconv does not know."""
+    def check_tokenizer(self, comparison: Comparison, findings: Findings) -> None:
+        """Check what surrounds the model: the tokenizer, the chat template and the stop ids."""
+
+    def place(self, observed: Observation) -> str:
+        """Return where it was checked, such as "on the CPU"."""
+        return f"on {observed.ran_on}"
 
     @abstractmethod
-    def run(self, golden: Golden, precision: str) -> SubjectOutput: ...
+    def caveat(self, observed: Observation, findings: Findings) -> str:
+        """Return what follows the word "verified" and the place, so that none reads too much in."""
 
-    def run_with(
-        self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
-    ) -> SubjectOutput:
-        """Run on the CPU with other tensors. Those that are `Decoded` round activations too."""
-        raise NotImplementedError
+    @abstractmethod
+    def next_command(self, golden: Golden) -> str | None:
+        """Return the command to run once it is verified."""
 
-    def paired_rows(self, golden: Golden) -> list[Pairing] | None:
-        """Every stored row with its reference row. None if the weights cannot be read."""
-        return None
-
-    def probed_rows(self, golden: Golden) -> list[Array] | None:
-        """The subject's values for each probe in a golden file of format 1."""
-        return None
-
-    def check_machine(self) -> None:  # noqa: B027
-        """Only the subjects that need TensorRT-LLM have anything to check."""
-
-    def limits(self, facts: ModelFacts) -> LengthLimits:
-        return LengthLimits(facts.positions, facts.positions)
-
-
-def recorder_for(golden: Golden) -> Recorder:
-    facts = golden.facts
-    return Recorder(golden.rows, facts.vocab_size, facts.layers, golden.top, golden.columns)
+    def close(self) -> None:  # noqa: B027
+        """Release what it holds open."""

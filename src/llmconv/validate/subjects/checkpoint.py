@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,26 +11,31 @@ from torch import Tensor
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.files.folders import Folder
+from llmconv.options import BuildOptions
+from llmconv.store.manifest import MANIFEST
 from llmconv.trtllm import kernel_layouts
 from llmconv.trtllm.checkpoint import Checkpoint, check_tensors, open_checkpoint
 from llmconv.trtllm.classes import unmodelled
-from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.lora import load_adapter, require_lora
-from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS
+from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS, scheme_of
 from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.executor.mlp import ACTIVATIONS
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.executor.positions import beyond_the_executor
-from llmconv.validate.executor.quantized import decoded_rank
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import RECORD_AGAIN, Golden
-from llmconv.validate.golden.trace import Trace, batches, site_count
-from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
+from llmconv.validate.golden.trace import SubjectOutput, Trace, batches, site_count
+from llmconv.validate.judge.diagnosis import causes_in_config
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.settings import Settings
+from llmconv.validate.stored.rows import Pairing
+from llmconv.validate.stored.stand_ins import Restored
+from llmconv.validate.stored.trtllm import decoded_rank
+from llmconv.validate.subjects.base import Comparison, Observation
 from llmconv.validate.subjects.checkpoint_rows import pair_checkpoint
 from llmconv.validate.subjects.config_settings import quantization_contradictions, settings_of
 from llmconv.validate.subjects.probes import find_probed_rows
-from llmconv.validate.subjects.stand_ins import Restored
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.subjects.readable import Readable
 from llmconv.weights.dtypes import Array
 from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import TensorSource
@@ -37,14 +43,15 @@ from llmconv.weights.source import TensorSource
 _FOLDED = {None: "", "projections": "vocab_embedding|lm_head"}  # any other fold is in qkv
 
 
-class CheckpointSubject(Subject):
+class CheckpointSubject(Readable):
     kind = "checkpoint"
-    config: CheckpointConfig
+    make_again = "convert it again with `llmconv convert --force`"
+    is_trtllm_graph = True
 
     def __init__(self, folder: Folder, lora: Folder | None = None) -> None:
         self._checkpoint = checkpoint = open_checkpoint(folder)
-        config, graph = checkpoint.config, checkpoint.graph
-        self.folder, self.manifest, self.config = folder, checkpoint.manifest, config
+        self._config = config = checkpoint.config
+        graph = checkpoint.graph
         has_activation = graph.mlp == "swiglu" or graph.experts or config.hidden_act in ACTIVATIONS
         part = unmodelled(config) or beyond_the_executor(config, graph)
         if part or not has_activation:
@@ -54,43 +61,48 @@ class CheckpointSubject(Subject):
                 fix="build it, and validate the engine with --engine-dir",
             )
         check_tensors(checkpoint, may_lack=(PREQUANT,))
-        self.dtype, self.ignored_tensors = config.dtype, tuple(checkpoint.ignored_tensors())
-        self._floats = self._compared = checkpoint.ranks
-        if config.quantization.is_on:
-            self.quantization = config.quantization
-            self.decoded = [decoded_rank(checkpoint, n) for n in range(len(checkpoint.ranks))]
-            self._floats = [rank.floats for rank in self.decoded]
-            if any(map(self.decoded[0].holds_codes, self.decoded[0].matrices)):
-                self._compared = list(self.decoded)
         if lora:
             require_lora(config, folder.label)
-            self.lora = load_adapter(lora, config)
+        loaded = load_adapter(lora, config) if lora else None
+        super().__init__(folder, checkpoint.manifest, config.dtype, loaded)
+        self.scheme = scheme_of(config.quantization)
+        if self.scheme:
+            self.decoded = [decoded_rank(checkpoint, n) for n in range(len(checkpoint.ranks))]
 
     def check_fits(self, facts: ModelFacts) -> None:
-        check_config_fits(facts, self.config, self.folder.label)
-        if facts.is_format_1 and facts.model_type.startswith(("gemma", "mpt")):
-            raise InputError(
-                f"a golden file of format 1 cannot judge a {facts.model_type} checkpoint",
-                cause="it lacks the roundings and the GELU that such a checkpoint has",
-                fix=RECORD_AGAIN,
-            )
+        check_config_fits(facts, self._config, self.folder.label)
 
-    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+    def check_model(self, comparison: Comparison, findings: Findings) -> Observation:
+        if cause := comparison.golden.gaps.checkpoint_refusal:
+            model = comparison.golden.facts.model_type
+            message = f"this golden file cannot judge a {model} checkpoint"
+            raise InputError(message, cause=cause, fix=RECORD_AGAIN)
+        return super().check_model(comparison, findings)
+
+    def causes_in_config(self, facts: ModelFacts) -> list[str]:
+        return causes_in_config(facts, self._config, self._checkpoint.ignored_tensors())
+
+    def next_command(self, golden: Golden) -> str:
+        lora = self.lora and _with_its_siblings(self.lora.folder)
+        return BuildOptions.command_line(checkpoint_dir=self.folder.label, lora_dir=lora)
+
+    def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""
         folded = [_FOLDED.get(facts.fold, r"\.qkv\.")]
         if facts.norms_add_one:
             folded.append("layernorm|ln_f")
-        found = effective_precision(self._floats, "|".join(filter(None, folded)))
+        floats = [rank.floats for rank in self.decoded] or self._checkpoint.ranks
+        found = effective_precision(floats, "|".join(filter(None, folded)))
         only_folds_are_rounded = facts.folds and not has_adapter and found == facts.dtype
         return self.dtype if only_folds_are_rounded else found
 
     def settings(self) -> Settings | None:
-        settings = settings_of(self.config, self.config.windows, self._checkpoint.ranks)
+        settings = settings_of(self._config, self._config.windows, self._checkpoint.ranks)
         found = tuple(quantization_contradictions(self._checkpoint))
         return settings and replace(settings, contradictions=settings.contradictions + found)
 
     def paired_rows(self, golden: Golden) -> list[Pairing]:
-        ranks = self._with_lora(self._compared)
+        ranks = self._with_lora(self.decoded if self.holds_codes else self._checkpoint.ranks)
         total = sum(info.nbytes for rank in ranks for info in rank.tensors.values())
         with task("checkpoint: reading every weight", total) as advance:
             return pair_checkpoint(replace(self._checkpoint, ranks=ranks), golden, advance)
@@ -104,7 +116,7 @@ class CheckpointSubject(Subject):
     def run_with(
         self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
     ) -> SubjectOutput:
-        config, graph, prompts = self.config, self._checkpoint.graph, golden.rows.prompts
+        config, graph, prompts = self._config, self._checkpoint.graph, golden.rows.prompts
         is_merged = isinstance(ranks[0], Restored)  # the reference's weights have the adapter
         executor = Executor(
             config, graph, ranks if is_merged else self._with_lora(ranks), config.windows
@@ -121,14 +133,23 @@ class CheckpointSubject(Subject):
         return list(map(WithTerms, ranks, terms))
 
     def _layout_note(self) -> Iterator[str]:
-        bits = WEIGHT_ONLY_BITS.get(self.config.quantization.quant_algo or "")
-        is_plain = self.config.other("disable_weight_only_quant_plugin")
-        if bits and self._compared is not self._checkpoint.ranks and not is_plain:
+        bits = WEIGHT_ONLY_BITS.get(self._config.quantization.quant_algo or "")
+        is_plain = self._config.other("disable_weight_only_quant_plugin")
+        if bits and self.holds_codes and not is_plain:
             layout = kernel_layouts.of(self._checkpoint.ranks[0], bits)
             yield (
                 f"Its codes were read in the order for GPUs of {layout}. It cannot be built for "
-                "any other; `llmconv convert --quantize int8` writes a portable form."
+                "any other; `llmconv convert --quantize` writes a portable form."
             )
+
+
+def _with_its_siblings(lora: Folder) -> str:
+    """The folder of all the exports, if this is one of several: an engine must fit each."""
+    parent = Path(lora.label).parent
+    exports = [path.parent for path in parent.glob(f"*/{MANIFEST}")]
+    adapters = [path.parent for path in parent.glob("*/adapter_config.json")]
+    is_one_of_them = len(adapters) > 1 and set(adapters) <= set(exports)
+    return str(parent) if is_one_of_them else lora.label
 
 
 def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
@@ -140,7 +161,7 @@ def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
 
 def _execute(executor: Executor, golden: Golden, groups: list[list[int]], label: str) -> Trace:
     """Run the golden file's prompts, one group of their indices at a time."""
-    prompts, recorder = golden.rows.prompts, recorder_for(golden)
+    prompts, recorder = golden.rows.prompts, golden.recorder()
     with task(label, len(groups) * site_count(golden.facts.layers)) as advance:
         for batch in groups:
 

@@ -16,7 +16,7 @@ from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.graph import Experts
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import ReferenceTensor
-from llmconv.validate.subjects.stored_rows import Pairing, StoredMatrix, best_of, sketch_stored
+from llmconv.validate.stored.rows import Pairing, StoredMatrix, best_of, sketch_stored
 from llmconv.weights.dtypes import Array
 
 # A run of a rank's rows: their indices, the reference module, its rows, and whether to multiply

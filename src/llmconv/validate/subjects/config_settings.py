@@ -18,7 +18,7 @@ from llmconv.validate.executor.positions import (
     rotary_table,
 )
 from llmconv.validate.golden.facts import RotaryTable
-from llmconv.validate.subjects.base import Settings
+from llmconv.validate.judge.settings import Settings
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor
 

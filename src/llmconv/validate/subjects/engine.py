@@ -1,16 +1,18 @@
 """An engine as the subject, run by TensorRT-LLM's C++ runtime."""
 
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from llmconv.errors import InputError, MachineError
 from llmconv.events import warn
-from llmconv.files.folders import Folder
+from llmconv.files.folders import Folder, local_folder
+from llmconv.kernels import require_kernels
+from llmconv.store.manifest import InputSnapshot
 from llmconv.text import command
 from llmconv.trtllm.classes import graph_of
-from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import Engine, open_engine
 from llmconv.trtllm.engine_checks import check_engine
-from llmconv.trtllm.gpus import Kernels, require_kernels
 from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter, require_lora
 from llmconv.trtllm.machine import (
@@ -20,36 +22,59 @@ from llmconv.trtllm.machine import (
     require_gpus,
     warn_of_gpu_order,
 )
+from llmconv.trtllm.quantization import scheme_of
+from llmconv.trtllm.shapes import kernels_for
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.prompts import LengthLimits
-from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput
+from llmconv.validate.golden.trace import SubjectOutput
+from llmconv.validate.judge.diagnosis import causes_in_config
+from llmconv.validate.judge.settings import Settings
+from llmconv.validate.subjects.checkpoint import CheckpointSubject
 from llmconv.validate.subjects.config_settings import settings_of
 from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
+from llmconv.validate.subjects.opaque import Opaque
 
 
-class EngineSubject(Subject):
+class EngineSubject(Opaque):
     kind = "engine"
-    on_gpu = True
-    config: CheckpointConfig
+    make_again = "validate its checkpoint: if that fails convert again, and if not build again"
+    is_trtllm_graph = True
 
-    def __init__(self, folder: Folder, timeout: float, lora: Folder | None = None) -> None:
+    def __init__(
+        self, folder: Folder, timeout: float, lora: Folder | None = None, has_budget: bool = False
+    ) -> None:
+        """`has_budget` says that the user stated what its quantization may cost."""
         self._engine = engine = open_engine(folder)
-        self._timeout = timeout
-        self.folder, self.manifest, self.config = folder, engine.manifest, engine.config
-        self.dtype = engine.config.dtype
+        self._config, self._timeout = engine.config, timeout
+        self.scheme = scheme_of(engine.config.quantization)
         check_engine(engine)
-        if lora:
-            self.lora = _as_this_engine_loads(lora, engine)
+        loaded = _as_this_engine_loads(lora, engine) if lora else None
+        twin = _its_checkpoint(engine, lora) if self.scheme else None
+        if self.scheme and twin is None and not has_budget:
+            raise InputError(
+                f"{folder.label} is quantized, and its checkpoint cannot be simulated",
+                cause="that simulation says what the engine should cost; the checkpoint has moved "
+                "or changed, has a scheme that llmconv lacks, or was not built by llmconv",
+                fix="put the checkpoint beside the engine, or state the cost to accept with "
+                "--max-kl",
+            )
+        super().__init__(folder, engine.manifest, engine.config.dtype, loaded, twin)
+
+    def causes_in_config(self, facts: ModelFacts) -> list[str]:
+        return causes_in_config(facts, self._config)
+
+    def next_command(self, golden: Golden) -> str:
+        return self._engine.serve_command()
 
     def check_fits(self, facts: ModelFacts) -> None:
-        check_config_fits(facts, self.config, self.folder.label)
+        check_config_fits(facts, self._config, self.folder.label)
 
-    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+    def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         return (self.manifest and self.manifest.weights_precision) or self.dtype
 
     def settings(self) -> Settings | None:
-        return settings_of(self.config, self._engine.windows)
+        return settings_of(self._config, self._engine.windows)
 
     def limits(self, facts: ModelFacts) -> LengthLimits:
         build = self._engine.build
@@ -57,7 +82,7 @@ class EngineSubject(Subject):
 
     def check_machine(self) -> None:
         version, _ = require_engine_backend("validating an engine")
-        ranks = self.config.mapping.world_size
+        ranks = self._config.mapping.world_size
         gpus = require_gpus(ranks, "this engine")[:ranks]
         warn_of_gpu_order()
         built_with = self.manifest.versions.get("tensorrt") if self.manifest else None
@@ -75,7 +100,7 @@ class EngineSubject(Subject):
                     fix=f"install {built}, or {BUILD_AGAIN}" if can_go_back else BUILD_AGAIN,
                 )
         built_on = (self.manifest and self.manifest.gpu) or {}
-        kernels = Kernels(self.config.quantization, graph_of(self.config).caps_attention)
+        kernels = kernels_for(self._config)
         for gpu in gpus:
             require_kernels(kernels, gpu.name, gpu.sm)
             if built_on.get("compute_capability", gpu.compute_capability) != gpu.compute_capability:
@@ -89,8 +114,8 @@ class EngineSubject(Subject):
                 )
         self._launch = Launch(gpus, self._timeout, mpirun(ranks) if ranks > 1 else [])
 
-    def run(self, golden: Golden, precision: str) -> SubjectOutput:
-        build, pipelined = self._engine.build, self.config.mapping.pp_size > 1
+    def run(self, golden: Golden) -> SubjectOutput:
+        build, pipelined = self._engine.build, self._config.mapping.pp_size > 1
         if pipelined and build.gather_generation_logits:
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
         job = {"backend": "engine", "logits": not pipelined, "windows": self._engine.windows}
@@ -108,9 +133,20 @@ class EngineSubject(Subject):
         job["needs_context"] = build.gather_context_logits
         if build.takes_lora:  # the runner must have an adapter, even if only the base is asked
             job["lora"] = self.lora and str(self.lora.folder.path("").resolve())
-            job["hidden_size"] = self.config.hidden_size
-            job["query_rows"] = (graph := graph_of(self.config)).heads * graph.head_size
+            job["hidden_size"] = self._config.hidden_size
+            job["query_rows"] = (graph := graph_of(self._config)).heads * graph.head_size
         return run_in_child(self, golden, job, self._launch, notes)
+
+
+def _its_checkpoint(engine: Engine, lora: Folder | None) -> CheckpointSubject | None:
+    """Return the checkpoint that the engine was built from: where it was, or moved with it."""
+    for origin in engine.manifest.inputs if engine.manifest else ():
+        beside = Path(engine.folder.label).absolute().parent / Path(origin.location).name
+        for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
+            if InputSnapshot.of("checkpoint", folder).record().digest == origin.digest:
+                with suppress(InputError):  # a scheme that the executor lacks
+                    return CheckpointSubject(folder, lora)
+    return None
 
 
 def _as_this_engine_loads(folder: Folder, engine: Engine) -> LoadedAdapter:

@@ -16,8 +16,8 @@ from llmconv.trtllm.log import UNFUSED, explain
 from llmconv.trtllm.machine import GET_MPI, GPU, find_program
 from llmconv.trtllm.process import run_logged
 from llmconv.validate.golden.file import Golden
-from llmconv.validate.golden.trace import Recorder, shared_length
-from llmconv.validate.subjects.base import Subject, SubjectOutput, recorder_for
+from llmconv.validate.golden.trace import Recorder, SubjectOutput, shared_length
+from llmconv.validate.subjects.folder import FolderSubject
 
 _CHILD = "llmconv.validate.subjects.trtllm_child"
 
@@ -38,7 +38,7 @@ def mpirun(ranks: int) -> list[str]:
 
 
 def run_in_child(
-    subject: Subject, golden: Golden, job: Json, launch: Launch, notes: list[str]
+    subject: FolderSubject, golden: Golden, job: Json, launch: Launch, notes: list[str]
 ) -> SubjectOutput:
     prompts, requests = golden.rows.prompts, _requests(subject, golden)
     if skipped := len(prompts) - len(requests):
@@ -56,7 +56,7 @@ def run_in_child(
     status = run_logged(arguments, log, launch.timeout, folder=scratch)
     _refuse_lost_windows(subject, golden, log)
 
-    recorder, tokens = recorder_for(golden), {}
+    recorder, tokens = golden.recorder(), {}
     for request in requests:
         file = scratch / f"{request['index']}.npz"
         if status != 0 or not file.exists():
@@ -78,7 +78,7 @@ def run_in_child(
     return SubjectOutput(recorder.trace(), ran_on, lengths, tokens, notes=tuple(notes))
 
 
-def _requests(subject: Subject, golden: Golden) -> list[Json]:
+def _requests(subject: FolderSubject, golden: Golden) -> list[Json]:
     limits = subject.limits(golden.facts)
     requests = [
         {
@@ -99,7 +99,7 @@ def _requests(subject: Subject, golden: Golden) -> list[Json]:
     return requests
 
 
-def _refuse_lost_windows(subject: Subject, golden: Golden, log: Path) -> None:
+def _refuse_lost_windows(subject: FolderSubject, golden: Golden, log: Path) -> None:
     """Unfused attention ignores windows, which prompts that are shorter would not show."""
     longest = subject.limits(golden.facts).max_total - 1
     if not any(size and size < longest for size in golden.facts.windows):

@@ -13,21 +13,24 @@ from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, stored_shapes, transposed_weights
 from llmconv.hf.stored import open_stored_model
+from llmconv.options import ConvertOptions
 from llmconv.store.manifest import read_manifest
+from llmconv.text import command
+from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_classifier
-from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.trace import SubjectOutput
+from llmconv.validate.golden.weights import PROBE_COLUMNS
+from llmconv.validate.judge.settings import Settings
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
-from llmconv.validate.subjects.base import Settings, Subject, SubjectOutput, recorder_for
-from llmconv.validate.subjects.fp8_folder import (
-    FP8Weights,
-    open_fp8_folder,
-    rounding_activations,
-    with_weights,
-)
-from llmconv.validate.subjects.stored_rows import Pairing, sketch_stored
+from llmconv.validate.stored.decoded import Decoded
+from llmconv.validate.stored.modelopt import open_modelopt, with_weights
+from llmconv.validate.stored.rows import Pairing, sketch_stored
+from llmconv.validate.stored.simulation import rounding_activations
+from llmconv.validate.subjects.readable import Readable
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import TensorSource, main_dtype
@@ -37,14 +40,15 @@ _HEAD_IS_DROPPED = (
 )
 
 
-class MergedSubject(Subject):
+class MergedSubject(Readable):
     kind = "merged"
+    make_again = "merge it again with `llmconv merge --force`"
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
-        if quantized := open_fp8_folder(folder):
-            stored, weights, self.quantization = quantized
-            stored, self.decoded = with_weights(stored, weights), [weights]
-            self._floats = weights.floats
+        if quantized := open_modelopt(folder):
+            stored, weights = quantized
+            stored, self._floats = with_weights(stored, weights), weights.floats
+            self.decoded, self.scheme = [weights], weights.scheme
         else:
             stored = open_stored_model(folder)
             stored.fetch()
@@ -54,16 +58,20 @@ class MergedSubject(Subject):
             # The config is not translated, so that it is read as the user's transformers reads it.
             self._model = model = Reference(stored, stored.config, [], device)
             self._live_name = live_namer(model.skeleton)
-        self.folder, self.manifest = folder, read_manifest(folder)
-        self.dtype = (
-            FLOAT_NAMES[main_dtype(self._floats.tensors)] if quantized else model.facts.dtype
-        )
+        dtype = FLOAT_NAMES[main_dtype(self._floats.tensors)] if quantized else model.facts.dtype
+        super().__init__(folder, read_manifest(folder), dtype, lora=None)
+        self.model_type = model.facts.model_type
         self._files, self._transposed = stored.files, transposed_weights(model.skeleton)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
 
-    def precision(self, facts: ModelFacts, has_adapter: bool) -> str:
+    def next_command(self, golden: Golden) -> str:
+        if self.scheme or not has_class_for(self.model_type):
+            return command("trtllm-serve", self.folder.label)
+        return ConvertOptions.command_line(model_dir=self.folder.label)
+
+    def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
         return effective_precision([self._floats])
 
     def settings(self) -> Settings:
@@ -111,7 +119,7 @@ class MergedSubject(Subject):
 
     def probed_rows(self, golden: Golden) -> list[Array]:
         found = []
-        for probe in golden.description.probes:
+        for probe in golden.probes:
             name = self._live_name(probe.tensor)
             read, (stored,) = self._model.stored.matrices.read_float32, matrices_in(name, ())
             if name in self._transposed:
@@ -140,7 +148,7 @@ class MergedSubject(Subject):
         label: str,
         weights: TensorSource | None = None,
     ) -> SubjectOutput:
-        prompts, recorder = golden.rows.prompts, recorder_for(golden)
+        prompts, recorder = golden.rows.prompts, golden.recorder()
         ids, switch = [prompt.ids for prompt in prompts], golden.facts.longrope_length
 
         def follow(index: int, step: int, logits: Tensor) -> int:
@@ -148,7 +156,7 @@ class MergedSubject(Subject):
                 recorder.add_logits(index, len(ids[index]) - 1 + step, logits[None].numpy())
             return prompts[index].continuation[step]
 
-        if golden.predates_its_family:
+        if not golden.gaps.has_known_differences:
             plain = {"fold": None, "norms_add_one": False, "adopts_tanh_gelu": False}
             source.facts = source.facts.model_copy(update=plain)
         top_k = source.facts.experts_per_token
@@ -157,7 +165,7 @@ class MergedSubject(Subject):
         with quietly(), exact_alibi(source.config):
             # The reference's rounded run folds as a checkpoint does, so this run must fold alike.
             model = source.rounded_to(precision if source.facts.folds else "float32")
-            if isinstance(weights, FP8Weights):  # one pass scores the continuations too
+            if isinstance(weights, Decoded):  # one pass scores the continuations too
                 with rounding_activations(model, weights):
                     score(model, recorder, switch, label)
             else:

@@ -1,7 +1,7 @@
-"""Finds in a checkpoint the few adapted rows that a golden file of format 1 kept.
+"""Finds a golden file's probes in a checkpoint.
 
-That format does not say what each tensor does. But conversion only moves rows within a layer, so
-each is found by its values.
+A probe does not say what its tensor does. But conversion only moves rows within a layer, so each
+row is found by its values.
 """
 
 from collections.abc import Iterator
@@ -11,19 +11,20 @@ import numpy as np
 
 from llmconv.hf.names import layer_of
 from llmconv.trtllm.checkpoint import Checkpoint
-from llmconv.validate.golden.file import PROBE_COLUMNS, Golden
+from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.weights import PROBE_COLUMNS
 from llmconv.weights.dtypes import Array
 
 
 def find_probed_rows(checkpoint: Checkpoint, golden: Golden) -> list[Array]:
     matrices = lru_cache(maxsize=1)(lambda part: list(_matrices(checkpoint, part)))
     found = []
-    for probe, values in zip(golden.description.probes, golden.probe_values, strict=True):
+    for probe in golden.probes:
         layer = layer_of(probe.tensor)
         table = "lm_head" if probe.tensor.startswith(("lm_head", "embed_out")) else "_embedding"
         part = table if layer is None else layer
         fitting = [rows for width, rows in matrices(part) if width == probe.width]
-        before, after = values[:, : len(probe.rows), : min(probe.width, PROBE_COLUMNS)]
+        before, after = probe.before, probe.after
         candidates = np.concatenate(fitting) if fitting else np.zeros_like(before)
         found.append(
             np.stack([_nearest(candidates, *ends) for ends in zip(before, after, strict=True)])

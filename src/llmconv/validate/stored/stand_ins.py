@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from llmconv.validate.executor.decoded import Decoded
-from llmconv.validate.subjects.stored_rows import Pairing
+from llmconv.validate.stored.decoded import Decoded
+from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 from llmconv.weights.source import TensorSource
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale
+from llmconv.schemes import Scheme
+from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import Renamed, TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
@@ -15,12 +16,16 @@ from llmconv.weights.torch_io import read_tensor
 class Decoded(TensorSource):
     """A float model's tensors. Those in `matrices` read as what the engine multiplies by."""
 
-    in_groups = False  # only schemes with groups may choose a code other than the nearest
     has_prequant = False
 
     def __init__(
-        self, stored: TensorSource, matrices: Mapping[str, tuple[int, ...]], scales: set[str]
+        self,
+        stored: TensorSource,
+        scheme: Scheme,
+        matrices: Mapping[str, tuple[int, ...]],
+        scales: set[str],
     ) -> None:
+        self.scheme = scheme  # as the subject's own config states it
         self.stored, self.matrices = stored, frozenset(matrices)
         self.static_scales: dict[str, StaticScale] = {}  # by the module whose values they scale
         self.tensors = {name: info for name, info in stored.tensors.items() if name not in scales}

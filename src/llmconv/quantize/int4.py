@@ -9,13 +9,16 @@ This is GPTQ (Frantar et al., 2022) in the form that QuIP calls LDLQ, which need
    inputs were correlated during calibration.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from llmconv.quantize.statistics import InputStatistics
+from llmconv.quantize.types import QuantizedMatrix
+from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
-from llmconv.weights.statistics import InputStatistics
 from llmconv.weights.torch_io import row_blocks
 
 _LOWEST, _HIGHEST = -8, 7
@@ -32,39 +35,43 @@ class Feedback:
     importance: Tensor  # by column: what its error costs, once later columns have made up for it
 
 
-def feedback_from(statistics: InputStatistics) -> Feedback:
-    products, statistics.products = statistics.products, None
-    assert products is not None
-    energy = products.diagonal().clone()
+def quantize(
+    matrices: Sequence[Array], inputs: InputStatistics, scheme: Scheme, dtype: str
+) -> list[QuantizedMatrix]:
+    """Quantize matrices that read the same input. `dtype` is the model's."""
+    assert inputs.hessian is not None
+    assert scheme.group_size is not None
+    feedback, group_size, quantized = _feedback_from(inputs.hessian), scheme.group_size, []
+    for matrix in matrices:
+        weights = torch.from_numpy(matrix).to(feedback.order.device)
+        blocks = (weights[rows.start : rows.stop] for rows in row_blocks(matrix.shape))
+        scales = torch.cat(
+            [_scales(b, feedback.importance, group_size, getattr(torch, dtype)) for b in blocks]
+        )
+        codes = _round_in_turn(weights, scales, feedback, group_size)
+        quantized.append(QuantizedMatrix(codes.cpu().numpy(), scales.cpu().numpy()))
+    return quantized
+
+
+def _feedback_from(hessian: Tensor) -> Feedback:
+    """Factorize the Hessian. It can take gigabytes, so all steps work within one copy."""
+    energy = hessian.diagonal()
     # Cholesky's first column depends on no other, and so is the one to round last.
     backwards = energy.argsort(stable=True)
-    reordered = torch.empty_like(products)
-    for rows in row_blocks(products.shape):
+    factor = torch.empty_like(hessian).T  # LAPACK works in place only on a column-major matrix
+    for rows in row_blocks(hessian.shape):
         block = slice(rows.start, rows.stop)
-        reordered[block] = products[backwards[block]][:, backwards]
-    del products
-    reordered.diagonal().add_(_DAMPING * float(energy.mean()) or 1.0)
-    factor = torch.linalg.cholesky(reordered)
-    del reordered
-    pivots, order = factor.diagonal().clone(), backwards.flip(0)
-    importance = torch.empty_like(energy).index_copy_(0, backwards, pivots.square())
-    return Feedback(order, factor.div_(pivots).T.flip(0, 1), importance)
-
-
-def encode(
-    matrix: Array, feedback: Feedback, group_size: int, dtype: torch.dtype
-) -> tuple[Array, Array]:
-    """The codes of [outputs, inputs], and their scales of [outputs, groups]."""
-    weights = torch.from_numpy(matrix).to(feedback.order.device)
-    blocks = (weights[rows.start : rows.stop] for rows in row_blocks(matrix.shape))
-    scales = torch.cat([_scales(b, feedback.importance, group_size, dtype) for b in blocks])
-    codes = _round_in_turn(weights, scales, feedback, group_size)
-    return codes.cpu().numpy(), scales.cpu().numpy()
-
-
-def packed(codes: Array) -> Array:
-    """Output 2i is the low nibble of row i, and output 2i + 1 the high one."""
-    return (codes[0::2] & 15) | (codes[1::2] << 4)
+        factor.T[block] = hessian[backwards[block]][:, backwards]
+    factor.diagonal().add_(_DAMPING * float(energy.mean()) or 1.0)
+    torch.linalg.cholesky(factor, out=factor)
+    pivots = factor.diagonal().clone()
+    importance = torch.empty_like(pivots).index_copy_(0, backwards, pivots.square())
+    shares = factor.div_(pivots).T
+    for rows in row_blocks(((len(shares) + 1) // 2, len(shares))):  # reverse both axes
+        head = shares[rows.start : rows.stop]
+        tail = shares[len(shares) - rows.stop : len(shares) - rows.start]
+        head[:], tail[:] = tail.flip(0, 1), head.flip(0, 1)
+    return Feedback(backwards.flip(0), shares, importance)
 
 
 def _scales(weights: Tensor, importance: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:

@@ -14,18 +14,18 @@ from llmconv.trtllm.quantization import (
     ROWWISE,
     WEIGHT_ONLY_BITS,
     is_quantized_matrix,
+    scheme_of,
 )
-from llmconv.validate.executor.decoded import Decoded, fp8_steps
-from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
+from llmconv.validate.stored.decoded import Decoded, fp8_steps
+from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.torch_io import read_tensor
 
 _SMALLEST_ROWWISE_SCALE = 1 / (LARGEST_FP8 * 512)
 
 
 def decoded_rank(checkpoint: Checkpoint, rank: int) -> Decoded:
-    kinds: dict[str, Callable[[Checkpoint, int], Decoded]]
-    kinds = {"FP8": _StaticFP8, ROWWISE: _RowwiseFP8, GROUPWISE: _Groupwise}
-    return kinds.get(checkpoint.config.quantization.quant_algo or "", _WeightOnly)(checkpoint, rank)
+    """Return one rank's tensors, read as the floats that its quantized values stand for."""
+    return _DECODERS[checkpoint.config.quantization.quant_algo](checkpoint, rank)
 
 
 class _Rank(Decoded):
@@ -34,19 +34,20 @@ class _Rank(Decoded):
         floats = checkpoint.float_tensors(rank)
         quantized = filter(is_quantized_matrix, floats if self.settings.quant_algo else ())
         scales = checkpoint.expected_tensors(rank).keys() - floats.keys()
-        super().__init__(checkpoint.ranks[rank], {n: floats[n].shape for n in quantized}, scales)
+        shapes, scheme = {n: floats[n].shape for n in quantized}, scheme_of(self.settings)
+        super().__init__(checkpoint.ranks[rank], scheme, shapes, scales)
         self.has_prequant = any(name.endswith(PREQUANT) for name in scales)
         first = self.config.layers_of_stage(rank // self.config.mapping.tp_size).start
-        kinds = {
-            "activation_scaling_factor": "FP8",
-            "kv_cache_scaling_factor": self.settings.kv_cache_quant_algo,
+        formats = {
+            "activation_scaling_factor": scheme.inputs,
+            "kv_cache_scaling_factor": scheme.kv_cache,
         }
         for name in sorted(scales):
             module, _, role = name.rpartition(".")
-            if kind := kinds.get(role):
+            if rounded_to := formats.get(role):
                 layer, label = first + int(name.split(".")[2]), f"{name} on rank {rank}"
                 self.static_scales[module] = StaticScale(
-                    label, layer, kind, partial(self.whole, name), role.startswith("kv")
+                    label, layer, rounded_to, partial(self.whole, name), role.startswith("kv")
                 )
 
     def in_dtype(self, scales: Tensor) -> Tensor:
@@ -85,8 +86,6 @@ def _rowwise_scales(x: Tensor) -> Tensor:
 
 class _Groupwise(_Rank):
     """The input is multiplied by the prequant scales; here, the columns are instead."""
-
-    in_groups = True
 
     def decode(self, module: str, rows: range) -> Tensor:
         pairs = range(rows.start // 2, (rows.stop + 1) // 2)
@@ -143,3 +142,12 @@ class _WeightOnly(_Rank):
             return stored.T
         layout = kernel_layouts.of(self.stored, self._bits)
         return kernel_layouts.read_codes(stored, self._bits, layout)
+
+
+# By quant_algo. The subject has refused any other.
+_DECODERS: dict[str | None, Callable[[Checkpoint, int], Decoded]] = {
+    "FP8": _StaticFP8,
+    ROWWISE: _RowwiseFP8,
+    GROUPWISE: _Groupwise,
+    **dict.fromkeys((None, *WEIGHT_ONLY_BITS), _WeightOnly),
+}

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from llmconv.schemes import Format
+
 LARGEST_FP8 = 448  # of e4m3
-LARGEST_CODE = {"FP8": LARGEST_FP8, "INT8": 127}
 _ONE_STEP = 1 + 1 / 16  # clamping by less than this is no worse than rounding
 
 
@@ -22,7 +23,7 @@ class StaticScale:
 
     name: str
     layer: int
-    kind: str  # FP8 or INT8
+    format: Format  # of 8 bits
     read: Callable[[], Tensor]  # called when it is first needed
     of_cache: bool = False
     peak: float = 0
@@ -41,7 +42,7 @@ class StaticScale:
 
     @property
     def limit(self) -> float:
-        return float(self.scale) * LARGEST_CODE[self.kind]
+        return float(self.scale) * (LARGEST_FP8 if self.format.is_float else 127)
 
     def met_the_same_as(self, other: "StaticScale") -> bool:
         return self.peak > 0 and (self.peak, self.energy) == (other.peak, other.energy)
@@ -54,6 +55,6 @@ class StaticScale:
         self.saturated_tokens += int((peaks > _ONE_STEP * self.limit).sum())
         self.energy += float(torch.linalg.vector_norm(sizes)) ** 2
         self.clipped_energy += float(torch.linalg.vector_norm(sizes.sub_(self.limit).relu_())) ** 2
-        if self.kind == "FP8":
+        if self.format.is_float:
             return to_fp8(x, self.scale)
         return (x / self.scale).round_().clamp_(-128, 127).mul_(self.scale)

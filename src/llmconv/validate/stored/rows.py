@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmconv.validate.executor.decoded import Decoded
 from llmconv.validate.executor.lora import RankTerms, WithTerms
 from llmconv.validate.golden.sketch import Sketcher
 from llmconv.validate.golden.weights import ReferenceTensor, Sketch
+from llmconv.validate.stored.decoded import Decoded
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks

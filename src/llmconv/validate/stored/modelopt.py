@@ -1,13 +1,9 @@
 """A Hugging Face folder with FP8 weights, in the form of NVIDIA's Model Optimizer."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
-from typing import Any, cast
-from unittest import mock
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,13 +12,13 @@ from llmconv.errors import InputError
 from llmconv.files.documents import parse_as
 from llmconv.files.folders import Folder
 from llmconv.hf.config import read_config
-from llmconv.hf.live.streaming import StreamedModel
-from llmconv.hf.live.structure import attention_of, name_of
 from llmconv.hf.names import layer_of
 from llmconv.hf.stored import StoredModel, weights_entry
+from llmconv.schemes import FP8, Scheme
 from llmconv.trtllm.config import Quantization
-from llmconv.validate.executor.decoded import Decoded, fp8_steps
-from llmconv.validate.executor.rounding import LARGEST_FP8, StaticScale, to_fp8
+from llmconv.trtllm.quantization import scheme_of
+from llmconv.validate.stored.decoded import Decoded, fp8_steps
+from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles
 from llmconv.weights.source import TensorSource
@@ -31,18 +27,17 @@ _SETTINGS = "hf_quant_config.json"
 _SCALES = (".weight_scale", ".input_scale", ".k_scale", ".v_scale")
 
 
-class FP8Weights(Decoded):
-    def __init__(self, files: TensorSource, settings: Quantization) -> None:
+class _StaticFP8(Decoded):
+    def __init__(self, files: TensorSource, scheme: Scheme) -> None:
         coded = {n: info.shape for n, info in files.tensors.items() if info.dtype == "F8_E4M3"}
         scales = {name for name in files.tensors if name.endswith(_SCALES)}
-        super().__init__(files, coded, scales)
-        self.has_cache = bool(settings.kv_cache_quant_algo)
+        super().__init__(files, scheme, coded, scales)
         for name in sorted(scales):
             of_cache, read = name.endswith((".k_scale", ".v_scale")), partial(self.whole, name)
-            if name.endswith(".input_scale") or (of_cache and self.has_cache):
+            if name.endswith(".input_scale") or (of_cache and scheme.kv_cache):
                 key = name if of_cache else name.removesuffix(".input_scale")
                 self.static_scales[key] = StaticScale(
-                    name, layer_of(name) or 0, "FP8", read, of_cache
+                    name, layer_of(name) or 0, FP8, read, of_cache
                 )
 
     def decode(self, module: str, rows: range) -> Tensor:
@@ -60,7 +55,7 @@ class FP8Weights(Decoded):
         return to_fp8(x, x.abs().max().clamp_min(1e-30) / LARGEST_FP8)
 
 
-def open_fp8_folder(folder: Folder) -> tuple[StoredModel, FP8Weights, Quantization] | None:
+def open_modelopt(folder: Folder) -> tuple[StoredModel, Decoded] | None:
     """None for a folder that does not claim to be in this form."""
     inline = folder.optional_json("config.json").get("quantization_config")
     inline = inline if isinstance(inline, dict) and inline.get("quant_method") == "modelopt" else {}
@@ -84,7 +79,7 @@ def open_fp8_folder(folder: Folder) -> tuple[StoredModel, FP8Weights, Quantizati
     files = WeightFiles(folder, weights_entry(folder, config))
     _check_tensors(folder, files, settings)
     files.fetch()
-    return StoredModel(folder, config, files), FP8Weights(files, settings), settings
+    return StoredModel(folder, config, files), _StaticFP8(files, scheme_of(settings))
 
 
 def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:
@@ -115,35 +110,3 @@ def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -
                 found=f"{name} is {info}" + "".join(f", with no {part}" for part in lacks),
                 fix="write it again with `llmconv merge --quantize fp8`",
             )
-
-
-@contextmanager
-def rounding_activations(model: StreamedModel, weights: FP8Weights) -> Iterator[None]:
-    def round_input(module: str, _: Any, arguments: tuple[Tensor]) -> Tensor:
-        return weights.rounded(module, arguments[0].flatten(0, -2)).view_as(arguments[0])
-
-    def attend(original: Any, attention: Any, q: Tensor, *rest: Any, **named: Any) -> Any:
-        def cached(part: str, states: Tensor) -> Tensor:
-            by_token, name = states.transpose(1, 2), f"{names[attention]}.{part}_proj.{part}_scale"
-            rounded = weights.rounded(name, by_token.flatten(0, 1))
-            return rounded.view(by_token.shape).transpose(1, 2)
-
-        k, v, *more = rest
-        return original(attention, q, cached("k", k), cached("v", v), *more, **named)
-
-    attentions = list(filter(None, map(attention_of, model.layers)))
-    names = {attention: name_of(attention, model.module) for attention in attentions}
-    with ExitStack() as hooks:
-        for name, module in model.module.named_modules():
-            if weights.holds_codes(f"{name}.weight"):
-                hooks.enter_context(module.register_forward_pre_hook(partial(round_input, name)))
-        if weights.has_cache:
-            family = sys.modules[type(attentions[0]).__module__]
-            if not hasattr(family, "eager_attention_forward"):
-                raise InputError(
-                    "an FP8 cache cannot be simulated in this family's attention",
-                    fix="validate the running server with --url",
-                )
-            rounding = partial(attend, family.eager_attention_forward)
-            hooks.enter_context(mock.patch.object(family, "eager_attention_forward", rounding))
-        yield

@@ -1,0 +1,63 @@
+"""How a TensorRT-LLM checkpoint stores each scheme."""
+
+from llmconv.files.documents import Json
+from llmconv.quantize.types import Packing, QuantizedMatrix
+from llmconv.schemes import Scheme
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo
+
+ONE_SCALE = TensorInfo("F32", (1,))
+KV_CACHE_SCALE = "attention.kv_cache_scaling_factor"
+
+
+class _Fp8(Packing):
+    def config(self, scheme: Scheme) -> Json:
+        return {"quant_algo": "FP8"}
+
+    def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:
+        return {
+            "weight": TensorInfo("F8_E4M3", (outputs, inputs)),
+            "weights_scaling_factor": ONE_SCALE,
+            "activation_scaling_factor": ONE_SCALE,
+        }
+
+    def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        assert matrix.input_scale is not None
+        return {
+            "weight": matrix.codes,
+            "weights_scaling_factor": matrix.scales,
+            "activation_scaling_factor": matrix.input_scale,
+        }
+
+
+class _Int4(Packing):
+    def config(self, scheme: Scheme) -> Json:
+        plain = {"pre_quant_scale": False, "has_zero_point": False}
+        return {"quant_algo": "W4A16_AWQ", "group_size": scheme.group_size, **plain}
+
+    def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:
+        assert scheme.group_size is not None
+        return {
+            "weight": TensorInfo("I8", (outputs // 2, inputs)),
+            "weights_scaling_factor": TensorInfo("F32", (outputs, inputs // scheme.group_size)),
+        }
+
+    def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        """Output 2i is the low nibble of row i, and output 2i + 1 is the high one."""
+        pairs = (matrix.codes[0::2] & 15) | (matrix.codes[1::2] << 4)
+        return {"weight": pairs, "weights_scaling_factor": matrix.scales}
+
+
+PACKINGS: dict[str | None, Packing] = {"fp8": _Fp8(), "int4": _Int4()}
+# The quant_algo of each scheme that stays in floats, for the build to quantize for its own GPU.
+_QUANTIZED_BY_THE_BUILD: dict[str | None, str | None] = {None: None, "int8": "W8A16"}
+
+
+def quantization_config(scheme: Scheme) -> Json:
+    """Return the `quantization` section of config.json.
+
+    exclude_modules stays unset, because a list would replace TensorRT-LLM's own exclusions.
+    """
+    cache = scheme.kv_cache.name.upper() if scheme.kv_cache else None
+    section = {"quant_algo": _QUANTIZED_BY_THE_BUILD.get(scheme.name), "kv_cache_quant_algo": cache}
+    return section | PACKINGS[scheme.name].config(scheme) if scheme.stores_codes else section

@@ -1,0 +1,135 @@
+"""What TensorRT-LLM's kernels take: the matrix shapes and the GPUs of each scheme."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llmconv.errors import MachineError
+from llmconv.schemes import CHECKPOINT_SCHEMES, FP8, INT4, INT8, SCHEMES, Scheme
+from llmconv.text import listing
+
+OLDEST_SM = 80  # Ampere
+HOPPER_SM = 90
+_BLACKWELL_DESKTOP_SM = 120  # RTX 50, RTX PRO and DGX Spark
+# The two orders in which weight-only kernels read their codes, each named by its GPUs.
+MOST_GPUS, HOPPER = "compute capability 7.5 to 8.9, or 12.0", "compute capability 9.0"
+NO_RIGHT_KERNEL = "TensorRT-LLM has no kernel there that computes it rightly"
+GROUP_SIZES = (64, 128)
+
+
+@dataclass(frozen=True)
+class GPUKind:
+    name: str
+    sm: int  # its compute capability, without the dot
+    gibibytes: float  # as nvidia-smi reports it
+
+
+GPU_KINDS = (
+    GPUKind("L4", 89, 22.5),
+    GPUKind("A10G", 86, 22.5),
+    GPUKind("L40S", 89, 45),
+    GPUKind("A100", 80, 80),
+    GPUKind("H100", 90, 79.6),
+    GPUKind("H200", 90, 140.4),
+    GPUKind("B200", 100, 179),
+)
+
+
+def is_blackwell_server(sm: int) -> bool:
+    """The B200 and its kin, whose kernels are a separate and smaller set."""
+    return 100 <= sm < _BLACKWELL_DESKTOP_SM
+
+
+def layout_for(sm: int) -> str:
+    return HOPPER if sm == HOPPER_SM else MOST_GPUS
+
+
+def can_run(sm: int, scheme: Scheme) -> bool:
+    """Return whether a GPU of this compute capability computes the scheme rightly.
+
+    A scheme whose formats llmconv does not know is left to trtllm-build.
+    """
+    weights, inputs = scheme.weights, scheme.inputs
+    float_bits = [each.bits for each in (weights, inputs) if each and each.is_float]
+    oldest = {4: 100, 8: 89}[min(float_bits)] if float_bits else OLDEST_SM
+    is_integer_or_by_row = weights and (not weights.is_float or weights.scale_per == "row")
+    lacks_kernel = is_blackwell_server(sm) and (is_integer_or_by_row or scheme.kv_cache == INT8)
+    # On these GPUs the loader skips a reordering that the kernel needs, and the answers are noise.
+    is_grouped_int4 = weights and weights.name == INT4.name and weights.scale_per == "group"
+    is_misread = sm >= _BLACKWELL_DESKTOP_SM and is_grouped_int4
+    return sm >= oldest and not lacks_kernel and not is_misread
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a model needs of a GPU."""
+
+    scheme: Scheme
+    caps_attention: bool  # it has a soft cap on its attention scores, as Gemma 2 does
+
+    def lacking_on(self, sm: int) -> str | None:
+        """What a GPU of this compute capability cannot run, or would run wrongly."""
+        if self._loses_cap(sm):
+            return "attention with a soft cap"
+        return None if can_run(sm, self.scheme) else self.scheme.description
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return tuple(kind.name for kind in GPU_KINDS if not self.lacking_on(kind.sm))
+
+    def way_out(self, sm: int) -> str:
+        """The fix for a GPU that lacks them."""
+        ways = [f"build on one of {listing(self.gpus)}"] if self.gpus else []
+        if not self._loses_cap(sm):
+            schemes = sorted(name for name in CHECKPOINT_SCHEMES if can_run(sm, SCHEMES[name]))
+            ways.insert(0, f"convert again with --quantize {' or '.join(schemes)}")
+        return ", or ".join(ways) or "convert again without --quantize, and build on another GPU"
+
+    def _loses_cap(self, sm: int) -> bool:
+        """By their source, the B200's attention kernels have no cap, and report no error."""
+        return self.caps_attention and is_blackwell_server(sm)
+
+
+def require_kernels(kernels: Kernels, gpu_name: str, sm: int) -> None:
+    if lacking := kernels.lacking_on(sm):
+        raise MachineError(
+            f"the {gpu_name} cannot run {lacking}",
+            found=f"compute capability {sm / 10}",
+            cause=NO_RIGHT_KERNEL,
+            fix=kernels.way_out(sm),
+        )
+
+
+@dataclass(frozen=True)
+class SplitMatrix:
+    """A linear layer's weight, before the tensor-parallel ranks split it."""
+
+    name: str
+    shape: tuple[int, int]  # outputs, inputs
+    split_axis: int = 0
+    has_kv_copies: bool = False  # some KV heads are repeated, so that each rank gets one
+
+
+def misfit(scheme: Scheme, matrices: Iterable[SplitMatrix], ranks: int = 1) -> str | None:
+    """Describe the first matrix whose shape the scheme's kernels cannot take. None if all fit."""
+    weights = scheme.weights
+    if weights is None or (scheme.inputs and scheme.inputs.name != FP8.name):
+        return None
+    for matrix in matrices:
+        sides = list(matrix.shape)
+        if weights.is_float:
+            sides[matrix.split_axis] //= ranks
+            multiple, remark = 16, " on each rank" if ranks > 1 else ""
+        else:  # the integer kernels pad both sides of the whole matrix, as if both were split
+            multiple = (weights.group_size or 64) * ranks
+            remark = ", with the copies of its KV heads" if matrix.has_kv_copies else ""
+        if math.gcd(*sides) % multiple:
+            return f"{matrix.name} is {sides}{remark}; both sides must be multiples of {multiple}"
+    return None
+
+
+def kv_bytes_per_token(
+    layers: int, kv_heads: int, head_size: int, value_bytes: int, tp_size: int, pp_size: int
+) -> int:
+    """Return the size of one token's keys and values, on the rank with the most layers."""
+    return 2 * math.ceil(layers / pp_size) * math.ceil(kv_heads / tp_size) * head_size * value_bytes

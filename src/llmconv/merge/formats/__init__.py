@@ -1,0 +1,1 @@
+"""The containers in which a Hugging Face folder holds quantized weights."""

@@ -1,0 +1,69 @@
+"""The types that pass between calibration, the quantizers and the containers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from llmconv.files.documents import Json
+from llmconv.schemes import Scheme
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorInfo
+
+
+@dataclass(frozen=True)
+class LinearGroup:
+    """Linear layers that read the same input, and that a runtime fuses into one matrix.
+
+    They must share any scale that covers a whole tensor. Otherwise the runtime would round the
+    matrices with the smaller scales a second time.
+    """
+
+    input_module: str  # the transformers module, within its layer, whose input they all read
+    shapes: Mapping[str, tuple[int, int]]  # by the container's name for each: outputs, inputs
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    codes: Array  # [outputs, inputs], with a byte for each weight
+    scales: Array  # [outputs or 1, groups or 1], in float32
+    input_scale: Array | None = None  # [1]
+    code_values: Array | None = None  # the number that each code stands for, if not the code itself
+
+    def dequantized(self, rows: slice) -> Array:
+        """Return these rows as the float32 weights that a runtime multiplies by."""
+        codes = self.codes[rows]
+        values = codes if self.code_values is None else self.code_values[codes]
+        scales = self.scales[rows] if len(self.scales) > 1 else self.scales
+        restored: Array = values.reshape(len(codes), scales.shape[1], -1) * scales[..., None]
+        return restored.reshape(codes.shape)
+
+    def split(self, count: int, axis: int) -> list["QuantizedMatrix"]:
+        """Cut the matrix into equal parts. A scale that spans the whole axis goes to each part."""
+        import numpy as np
+
+        is_shared = self.scales.shape[axis] == 1
+        scales = [self.scales] * count if is_shared else np.split(self.scales, count, axis)
+        parts = zip(np.split(self.codes, count, axis), scales, strict=True)
+        return [replace(self, codes=codes, scales=own) for codes, own in parts]
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    matrices: dict[str, QuantizedMatrix]  # by the names in the layer's groups
+    kv_cache_scale: Array | None  # [1]
+
+
+class Packing(ABC):
+    """How one container stores one scheme. A tensor's name is what follows its module's name."""
+
+    @abstractmethod
+    def config(self, scheme: Scheme) -> Json:
+        """Return the config entries that tell a loader of the scheme."""
+
+    @abstractmethod
+    def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:
+        """Return the name, dtype and shape of each tensor that stores one quantized matrix."""
+
+    @abstractmethod
+    def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        """Return the values of those tensors."""

@@ -1,0 +1,1 @@
+"""Reads what a subject stores: its rows, and each container's quantized weights, decoded."""

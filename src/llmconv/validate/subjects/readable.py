@@ -1,0 +1,119 @@
+"""A subject whose weights can be read, and that runs in float32: a merged folder or checkpoint."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from llmconv.errors import InputError
+from llmconv.options import ValidateOptions
+from llmconv.results import LayerError
+from llmconv.validate.golden.facts import ModelFacts
+from llmconv.validate.golden.file import HALF_DTYPES, Coverage, Golden
+from llmconv.validate.golden.prompts import LengthLimits
+from llmconv.validate.golden.trace import SubjectOutput
+from llmconv.validate.judge import adapter, checks, contents, origin, quantization
+from llmconv.validate.judge.bounds import cpu_bounds
+from llmconv.validate.judge.contents import PairedWeights, StoredFindings
+from llmconv.validate.judge.findings import Findings
+from llmconv.validate.stored.decoded import Decoded
+from llmconv.validate.stored.rows import Pairing
+from llmconv.validate.stored.stand_ins import Dithered, Restored
+from llmconv.validate.subjects.base import Comparison, Observation
+from llmconv.validate.subjects.folder import FolderSubject, Runs, require_sketches
+from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorSource
+
+_LARGE_MODEL = 5e8  # parameters; a smaller one runs all the built-in prompts in seconds
+
+
+class Readable(FolderSubject):
+    decoded: Sequence[Decoded] = ()  # by rank, if it is quantized
+
+    @abstractmethod
+    def paired_rows(self, golden: Golden) -> list[Pairing]:
+        """Return every stored row, paired with the reference's row that it stands for."""
+
+    @abstractmethod
+    def probed_rows(self, golden: Golden) -> list[Array]:
+        """Return its values in the place of each of the golden file's probes."""
+
+    @abstractmethod
+    def run(self, golden: Golden, precision: str) -> SubjectOutput:
+        """Run the prompts with its stored tensors, which must be floats."""
+
+    @abstractmethod
+    def run_with(
+        self, golden: Golden, precision: str, ranks: Sequence[TensorSource], label: str
+    ) -> SubjectOutput:
+        """Run the prompts with other tensors. Those that are `Decoded` round activations too."""
+
+    @property
+    def holds_codes(self) -> bool:
+        return any(rank.holds_codes(name) for rank in self.decoded for name in rank.matrices)
+
+    def noise_dtypes(self, facts: ModelFacts) -> tuple[str, ...]:
+        # It runs in float32, but a dtype that the model was not published in may not suit it.
+        return (self.dtype,) if self.dtype in set(HALF_DTYPES) - {facts.dtype} else ()
+
+    def needs(self, facts: ModelFacts, has_adapter: bool) -> tuple[LengthLimits, Coverage]:
+        limits, coverage = super().needs(facts, has_adapter)
+        # The cost of quantization takes all the prompts, and the bare base.
+        brief = facts.parameters > _LARGE_MODEL and not self.scheme
+        return limits, coverage.model_copy(update={"brief": brief})
+
+    def check_weights(
+        self, comparison: Comparison, precision: str, findings: Findings
+    ) -> StoredFindings:
+        golden, live = comparison.golden, comparison.weights
+        origin.warn_of_other_origin(golden, self.manifest, self.folder.label)
+        if self.holds_codes:
+            require_sketches(golden, "quantized weights")
+            if self.lora and not live:
+                raise InputError(
+                    "a golden file cannot tell an unmerged adapter from quantization's noise",
+                    fix="pass --adapter-dir in its place",
+                )
+            if self.scheme.group_size or not live:
+                origin.doubt_other_origin(golden, self.manifest, findings)
+        if not findings.supports("wrong_weight_rows"):
+            samples = adapter.probed_samples(golden, self.probed_rows(golden), precision)
+            return StoredFindings(shares=adapter.shares_in_weights(samples))
+        weights = PairedWeights(
+            self.paired_rows(golden),
+            self.dtype,
+            precision,
+            rounding=origin.own_rounding(golden, self.manifest, precision),
+            has_lora=self.lora is not None,
+            must_fold=self.is_trtllm_graph,
+        )
+        return contents.check_weights(golden, weights, live, findings)
+
+    def runs(
+        self, comparison: Comparison, precision: str, stored: StoredFindings, findings: Findings
+    ) -> Runs:
+        """A quantized subject runs twice: with its quantization for the cost, and without it."""
+        golden, ranks, live = comparison.golden, self.decoded, comparison.weights
+        bounds = cpu_bounds(golden, self.dtype, precision, stored.slack)
+        if not ranks:
+            output = self.run(golden, precision)
+            return Runs(bounds, output, output)
+        own = self.run_with(golden, precision, ranks, "simulating its quantization")
+        wrong_scales = quantization.check_static_scales(ranks, findings)
+        if not self.holds_codes:
+            judged = self.run(golden, precision)
+        elif live:
+            restored = [Restored(rank, stored.pairings, live, precision) for rank in ranks]
+            judged = self.run_with(golden, precision, restored, "running with float weights")
+        else:  # a golden file has no float weights, so the bounds must allow for the rounding
+            noisy = self.run_with(golden, precision, [*map(Dithered, ranks)], "measuring its noise")
+            judged = own
+            bounds = quantization.with_quantization_noise(bounds, own.trace, noisy.trace)
+        is_restored = self.holds_codes and live is not None
+        return Runs(bounds, judged, own, True, is_restored, wrong_scales)
+
+    def check_run(
+        self, runs: Runs, options: ValidateOptions, findings: Findings
+    ) -> list[LayerError]:
+        return checks.check_hidden(runs.bounds, runs.judged.trace, options, findings)
+
+    def caveat(self, observed: Observation, findings: Findings) -> str:
+        return "; no engine was run"
