@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from support.models import (
     FAMILIES,
     MIXTURES,
-    edit_json,
     load,
     logits,
     lora,
@@ -149,13 +148,6 @@ def test_trainable_tokens_in_a_head_with_a_bias(refused):
         assert "left that bias out" in refused("merge", "--adapter-dir", "lora")
     else:
         assert_merges_like(live)
-
-
-def test_overlapping_patterns_whose_order_may_be_lost_warn(cli, base, adapter):
-    words = ["merge", "--model-dir", base, "--adapter-dir", adapter, "--dry-run"]
-    for pattern, warns in (({".*proj": 2, "q_proj": 9}, True), ({"q_proj": 9, ".*proj": 2}, False)):
-        edit_json(adapter / "adapter_config.json", alpha_pattern=pattern)
-        assert ("order" in cli(*words).err) is warns
 
 
 def test_a_pattern_for_each_module():

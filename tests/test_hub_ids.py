@@ -107,11 +107,12 @@ def test_ids_give_the_same_output_and_fetch_only_what_is_needed(hub, base, adapt
 
 
 @pytest.mark.slow
-def test_each_hub_adapter_keeps_its_own_revision(hub, base, adapter):
+def test_each_hub_adapter_keeps_its_own_revision(hub, base):
     make_adapter(Path("second"), base, seed=5)
     hub.repos["second"] = Path("second").absolute()
     words = ["convert", "--model-dir", "org/base"]
-    for location in ("org/lora", adapter, "org/second"):
+    make_adapter(Path("local"), base, seed=6)
+    for location in ("org/lora", Path("local").absolute(), "org/second"):
         words += ["--adapter-dir", location]
     assert hub.llmconv(*words).returncode == 0
     printed = shlex.split(llmconv.build(dry_run=True).next_command)

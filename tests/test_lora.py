@@ -133,7 +133,8 @@ def test_kv_heads_are_repeated_for_more_ranks_than_there_are_heads(made, refused
 )
 def test_other_checkpoints_and_a_term_that_is_slightly_off(made, family, settings, options):
     make_adapter(Path("lora"), make_quantizable(Path("base"), family, **settings), strength=0.02)
-    llmconv.convert(model_dir="base", **options)
+    samples = write_samples(Path("samples")) if options.get("quantize") == "fp8" else None
+    llmconv.convert(model_dir="base", calibration=samples, **options)
     verifies(made, "trt_ckpt", folder := export("trt_ckpt"))
     assert validate(made, "trt_ckpt", "lora").verified is (family != "qwen3")
     with edited_tensors(folder / "adapter_model.safetensors") as tensors:
@@ -161,7 +162,8 @@ def test_untidy_adapters_give_the_same_factors(made):
     config = read_json(Path("untidy/adapter_config.json"))
     config["base_model_name_or_path"] = "/a/training/machine/base"
     Path("untidy/adapter_config.json").write_text("\ufeff" + json.dumps(config))
-    assert (export(made / "tp2", "untidy") / "adapter_model.safetensors").read_bytes() == clean
+    exported = export(made / "tp2", "untidy", model_dir=made / "base")
+    assert (exported / "adapter_model.safetensors").read_bytes() == clean
     assert "cannot load" in validate(made, made / "tp2", "untidy").causes[0]
 
 
@@ -185,7 +187,7 @@ def test_an_adapter_for_another_base_of_the_same_shapes(made, refused):
     assert "is for another base" in refused(*words)
     shutil.rmtree("twin")
     edit_json(Path("lora/adapter_config.json"), base_model_name_or_path="/gone/twin")
-    assert "is for another base" in refused(*words)
+    assert "may be another base" in refused(*words)
     copy = shutil.copytree(made / "base", "copy")
     edit_json(Path("copy/config.json"), use_cache=False)  # so that only its weights can tell
     export(made / "tp2", model_dir=copy)

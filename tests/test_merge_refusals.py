@@ -74,12 +74,10 @@ def test_an_adapter_for_another_model(refused, tmp_path, adapter, other):
     )
 
 
-def test_an_adapter_for_a_shallower_model_warns(cli, tmp_path, adapter):
+def test_an_adapter_for_a_shallower_model_is_refused(refused, tmp_path, adapter):
     model = make_model(tmp_path / "other", hidden_size=128, num_hidden_layers=3)
     edit_json(adapter / "adapter_config.json", target_modules=["q_proj"])
-    assert (
-        "no tensors for layer 2" in cli("merge", "--model-dir", model, "--adapter-dir", adapter).err
-    )
+    assert "model.layers.2." in refused("merge", "--model-dir", model, "--adapter-dir", adapter)
 
 
 def test_real_prompt_tuning(refused, tmp_path, base):
@@ -109,16 +107,16 @@ def test_a_cast_that_overflows(refused, base, adapter, command):
     assert "model.norm.weight overflows float16" in refused(command, *words, "--dtype", "float16")
 
 
-def test_biases_that_were_never_saved_warn(cli, tmp_path):
+def test_biases_that_were_never_saved_are_refused(refused, tmp_path):
     make_adapter(tmp_path / "lora", make_model(tmp_path / "base", attention_bias=True))
     edit_json(tmp_path / "lora/adapter_config.json", bias="lora_only")
-    assert "holds no biases" in cli("merge", "--adapter-dir", "lora").err
+    assert "k_proj.bias" in refused("merge", "--adapter-dir", "lora")
 
 
 def test_a_saved_module_cannot_go_missing(refused, base, adapter):
     words = ["merge", "--model-dir", base, "--adapter-dir", adapter]
     edit_json(adapter / "adapter_config.json", modules_to_save=["lm_head"])
-    assert "lacks lm_head.weight" in refused(*words)
+    assert "nothing for lm_head.weight" in refused(*words)
     with edited_tensors(adapter / "adapter_model.safetensors") as tensors:
         tensors["base_model.model.lm_head.modules_to_save.weight"] = torch.ones(131, 128)
     assert "matches nothing" in refused(*words)

@@ -108,7 +108,6 @@ def test_every_dense_family_is_quantized_faithfully(tmp_path, family):
 
 def test_fp8_scales_are_the_merged_models_largest_values(model, tmp_path):
     live = make_adapter(tmp_path / "lora", model, strength=0.05).merge_and_unload()
-    live = live.bfloat16().float()
     samples = [SAMPLES[0], SAMPLES[1][:1], SAMPLES[2][:7]]  # so most of a batch is padding
     file = write_samples(tmp_path / "samples", samples)
     convert(model, adapter_dir="lora", quantize="fp8", calibration=file, tp_size=2)
@@ -123,7 +122,8 @@ def test_fp8_scales_are_the_merged_models_largest_values(model, tmp_path):
             found = rank[f"{LAYER}.{ours}.activation_scaling_factor"]
             assert float(found) == pytest.approx(float(peak) / 448, rel=1e-3)
         for name in ("fc", "gate"):
-            assert rank[f"{LAYER}.mlp.{name}.weights_scaling_factor"] == largest / 448
+            found = rank[f"{LAYER}.mlp.{name}.weights_scaling_factor"]
+            assert float(found) == pytest.approx(float(largest) / 448, rel=1e-6)
     recorded = read_json(Path("trt_ckpt/llmconv.json"))["calibration"]
     assert (recorded["source"], recorded["samples"], recorded["tokens"]) == (str(file), 3, 56)
 

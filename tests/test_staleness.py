@@ -89,9 +89,10 @@ def test_an_edited_engine_is_built_again(doubles, forked):
 
 def test_an_edited_export_is_written_again():
     Path("r.yaml").write_text(SERVING)
-    run("convert", **{"export_lora.triton": True})
+    for_triton = {"export_lora.triton": True, "convert.dtype": "float16"}
+    run("convert", **for_triton)
     flip_a_bit("out/trt_lora/bob/model.lora_weights.npy")
-    assert run("convert", **{"export_lora.triton": True}) == ["export-lora"]
+    assert run("convert", **for_triton) == ["export-lora"]
 
 
 @pytest.mark.parametrize("name", ["normalizer.json", "words.dat"])

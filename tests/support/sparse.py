@@ -82,4 +82,5 @@ def sparse_adapter(folder, shapes, rank=16):
             factors[f"{module}.lora_B.weight"] = (shape[0], rank)
     folder.mkdir()
     write_sparse(folder / "adapter_model.safetensors", factors)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank}))
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config))

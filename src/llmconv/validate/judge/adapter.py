@@ -215,18 +215,31 @@ def _moved(golden: Golden, trace: Trace, base: Trace, rows: Array) -> Array:
 
 
 def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShare | None:
-    """None where noise would drown the adapter's effect."""
+    """Return the share of the adapter's effect in these logits. None if noise would drown it."""
     golden, rows = bounds.golden, found.present
     if not rows.any():
         return None
+    unrounded = _moved(golden, golden.traces[EXACT], golden.traces[BASE], rows)
+    share = _share_of_effect(unrounded, bounds, found, precision)
+    # Where rounding to the nearest keeps the adapter, a right subject has the very weights of the
+    # rounded reference. The values that the adapter tips over are then part of its effect.
+    measured_rounding = any(tensor.change for tensor in golden.weights)
+    if share is None and measured_rounding and precision not in golden.description.stochastic_in:
+        rounded = _moved(golden, golden.with_weights(precision), golden.bare(precision), rows)
+        return _share_of_effect(rounded, bounds, found, precision)
+    return share
+
+
+def _share_of_effect(
+    effect: Array, bounds: Bounds, found: Trace, precision: str
+) -> AdapterShare | None:
+    golden, rows = bounds.golden, found.present
 
     def from_base(trace: Trace) -> Array:
         # From the base as rounded, or the rounding that both share would count as the adapter.
         return _moved(golden, trace, golden.bare(precision), rows)
 
-    effect = _moved(golden, golden.traces[EXACT], golden.traces[BASE], rows)
-    seen = from_base(found)
-    size = effect @ effect
+    seen, size = from_base(found), effect @ effect
     if not size > 0:
         return AdapterShare(0.0, 0.0)
     doubt, blur = bounds.float32_error * np.sqrt(len(effect) / size / rows.sum()), 0.0

@@ -74,14 +74,17 @@ def _distant(
     # An earlier merge rounded the value at the size that it had then, which is unknown.
     entry = plain.entry
     floor = typical * (_FLOAT32_ERROR + 4 * max(0, entry.merges - 1) * spacing)
-    if plain.change and not is_ours:  # another tool may compute the adapter's term in 16 bits
-        floor += spacing * (typical / 4 + 4 * float(plain.change.lengths.max()) / stored.width**0.5)
+    change = 0.0
+    if plain.change and not is_ours:  # another tool may round the base and the adapter's term first
+        change = 4 * float(plain.change.lengths.max()) / stored.width**0.5
+        floor += spacing * (typical / 4 + change)
     floor += _SMALLEST_FLOAT16 * max(1, pairing.factor) * (stored.dtype == "float16")
     steps = 1 if pairing.factor == 1 else 3  # a fold scales one rounding's error, and adds another
     for block in row_blocks((len(pairing.rows), stored.width)):
         found = stored.read(pairing.rows[block])
         exact = reference.merged(entry, pairing.reference_rows[block]).mul_(pairing.factor)
         size = torch.maximum(exact.abs(), found.abs()) if steps > 1 else exact.abs()
+        size += change  # the base's value may lie among larger values, with twice the spacing
         allowed = size.view(torch.int32).bitwise_and_(_EXPONENT_BITS).view(torch.float32)
         allowed.mul_(steps * spacing).add_(floor[block.start : block.stop])
         is_near = found.sub_(exact).abs_() <= allowed
