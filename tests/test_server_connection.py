@@ -5,9 +5,11 @@ import json
 import re
 import socket
 import threading
+import time
 import traceback
 from base64 import b64encode
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import quote
 from xml.etree import ElementTree
 
@@ -31,7 +33,8 @@ def world(tmp_path_factory):
 def pauses(monkeypatch):
     """The seconds that llmconv would have slept."""
     slept = []
-    monkeypatch.setattr(transport, "sleep", slept.append)
+    clock = SimpleNamespace(sleep=slept.append, time=time.time)
+    monkeypatch.setattr("urllib3.util.retry.time", clock)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     return slept
 
@@ -88,7 +91,7 @@ def test_a_server_that_is_down(world, cli, pauses):
     assert "does not answer" in message
     assert "Connection refused" in message
     assert "reference:" not in message
-    assert pauses == [*transport.RETRY_PAUSES]
+    assert pauses == [1, 2, 4]
 
 
 def test_a_server_that_is_still_loading(fails, pauses):
@@ -97,6 +100,20 @@ def test_a_server_that_is_still_loading(fails, pauses):
     assert "is still loading" in message
     assert "HTTP 503: Loading model" in message
     assert pauses == [transport.LONGEST_PAUSE] * (len(mock.requests) - 1) != []
+
+
+def test_no_retry_waits_past_the_deadline(fails, pauses):
+    message, mock = fails(lambda *_: (503, b"", {"Retry-After": 15}), "--timeout", 10)
+    assert "is still loading" in message
+    assert (len(mock.requests), pauses) == (1, [])
+
+
+def test_the_body_of_a_reply_that_is_retried_is_not_read(world):
+    unfinished = [(503, b"", {"Content-Length": 10**9})]
+    options = {"timeout": 60}
+    assert world.check(
+        intercept=lambda *_: unfinished and unfinished.pop(), options=options
+    ).verified
 
 
 def test_passing_trouble_is_retried(world):

@@ -1,15 +1,15 @@
-"""JSON over HTTP, with limits on time, size and retries. No redirect is ever followed."""
+"""Exchange JSON with a server, within limits on time and size. Redirects are never followed."""
 
 import json
 import re
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from threading import Thread
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 import urllib3
-from urllib3.exceptions import HTTPError, SSLError
+from urllib3.exceptions import HTTPError, MaxRetryError, SSLError
 
 from llmconv.errors import InputError, RunError
 from llmconv.files.documents import Json, parse_json
@@ -20,23 +20,22 @@ from llmconv.validate.server.replies import PART_OF_A_CHARACTER
 from llmconv.version import __version__
 
 MOST_BYTES = 8_000_000
-RETRY_PAUSES: tuple[float, ...] = (0.5, 1, 2, 4)  # seconds
-LONGEST_PAUSE = 15  # whatever Retry-After asks for
+LONGEST_PAUSE = 15  # seconds; a longer Retry-After is cut to this
 _CONNECT_SECONDS = 10
-_REQUEST_SECONDS = 300
+_REQUEST_SECONDS = 300  # for one request, with its retries
 _MOST_SHOWN = 300
-_MOST_SEARCHED = 3000  # characters; more than are shown, since hiding a long word shortens the text
+_MOST_SEARCHED = 3000  # characters searched for the key; hiding it may shorten the text
 _TOO_LONG = re.compile(r"length|too long|context size|max_(num_tokens|seq_len|input_len)", re.I)
 _BUSY = {
     429: ("is limiting requests", "raise its rate limit, or try again later"),
-    502: ("is behind a gateway that cannot reach it", "start it, and wait until it has loaded"),
+    502: ("is behind a gateway that cannot reach it", "start the server, and let it load"),
     503: ("is still loading, or overloaded", "wait until its /health answers, and try again"),
     504: ("is behind a gateway that gave up on it", "wait until it has loaded, and try again"),
 }
 
 
 class Refusal(RunError):
-    """The server will not do this request, though it may do another."""
+    """The server refused one request. It may still accept others."""
 
     status = 0
     is_of_length = False
@@ -54,7 +53,33 @@ class _Response:
     body: bytes
 
 
+def _retries_until(deadline: float) -> urllib3.Retry:
+    """Return the retry policy: up to five tries, none of which starts after `deadline`."""
+
+    class BoundedRetry(urllib3.Retry):
+        def increment(self, *args: Any, **kwargs: Any) -> "BoundedRetry":
+            retry, response = super().increment(*args, **kwargs), kwargs.get("response")
+            pause = (response and retry.get_retry_after(response)) or retry.get_backoff_time()
+            if monotonic() + pause >= deadline:
+                raise MaxRetryError(kwargs["_pool"], "", kwargs.get("error"))
+            if response:
+                response.close()  # or urllib3 reads the whole body, with no limit on its size
+            return retry
+
+    return BoundedRetry(
+        total=4,
+        other=0,  # a TLS error does not go away
+        allowed_methods=None,  # no request changes the server, so a POST may be repeated too
+        status_forcelist=_BUSY,
+        raise_on_status=False,
+        backoff_factor=0.5,
+        retry_after_max=LONGEST_PAUSE,
+    )
+
+
 class Transport:
+    """A connection to one server. All requests together may take `seconds`."""
+
     def __init__(self, address: Address, key: str | None, seconds: float) -> None:
         self.root, self._key, self._seconds = address.root, key, seconds
         self._headers = {
@@ -63,7 +88,7 @@ class Transport:
             "Content-Type": "application/json",
             "User-Agent": f"llmconv/{__version__}",
         } | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._pool = urllib3.PoolManager(retries=False)
+        self._pool = urllib3.PoolManager()
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -73,32 +98,20 @@ class Transport:
         self._pool.clear()
 
     def shown(self, text: object) -> str:
-        """The server's words as one short, inert line. Some servers quote the key in an error."""
+        """Return the server's text as one short, printable line, with the API key hidden."""
         hidden = without_key(str(text)[:_MOST_SEARCHED], self._key) if self._key else str(text)
         line = printable(hidden[:_MOST_SHOWN]).replace("\n", "\\n")
         return line + "..." * (len(hidden) > _MOST_SHOWN)
 
     def ask(self, route: str, request: Json | None = None) -> Any:
-        """POST the request, or GET without one. No request changes anything, so all may repeat."""
-        for pause in (*RETRY_PAUSES, None):
-            asked_pause = 0.0
-            try:
-                response = self._in_time(route, request)
-            except (HTTPError, OSError) as error:
-                failure = self._unreachable(error)
-                if isinstance(error, SSLError):
-                    break
-            else:
-                if response.status not in _BUSY:
-                    return self._content(route, response)
-                state, fix = _BUSY[response.status]
-                found = self._evidence(response)
-                failure = RunError(f"the server at {self.root} {state}", found=found, fix=fix)
-                asked_pause = _retry_after(response)
-            if pause is None or monotonic() + max(pause, asked_pause) >= self._deadline:
-                break
-            sleep(max(pause, asked_pause))
-        raise failure
+        """POST `request` to the route, or GET the route without one. Return the reply's JSON."""
+        try:
+            response = self._exchange_in_time(route, request)
+        except MaxRetryError as error:
+            raise self._unreachable(error.reason or error) from None
+        except (HTTPError, OSError) as error:
+            raise self._unreachable(error) from None
+        return self._content(route, response)
 
     def malformed(self, route: str, found: object) -> RunError:
         return RunError(
@@ -107,8 +120,11 @@ class Transport:
             fix="check that --url names the model server, and not a page or gateway before it",
         )
 
-    def _in_time(self, route: str, request: Json | None) -> _Response:
-        """A socket's timeout restarts with every byte, so the whole exchange is timed from here."""
+    def _exchange_in_time(self, route: str, request: Json | None) -> _Response:
+        """Run the exchange in a thread, and stop waiting for it at the deadline.
+
+        A socket's timeout is not enough, because it restarts with every byte.
+        """
         seconds = min(_REQUEST_SECONDS, self._deadline - monotonic())
         outcome: Future[_Response] = Future()
 
@@ -125,12 +141,12 @@ class Transport:
         if seconds == _REQUEST_SECONDS:
             raise RunError(
                 f"{self.root}{route} did not answer within {seconds} seconds",
-                fix="see the server's log, and try again when it is less busy",
+                fix="see the server's log, and try again when the server is less busy",
             )
         raise RunError(
             f"the check of {self.root} did not finish within {self._seconds:g} seconds",
-            found=f"it was waiting for {route}",
-            fix="see the server's log; if it is only slow, raise --timeout",
+            found=f"llmconv was waiting for {route}",
+            fix="see the server's log; if the server is only slow, raise --timeout",
         )
 
     def _exchange(self, route: str, request: Json | None, seconds: float) -> _Response:
@@ -140,6 +156,7 @@ class Transport:
             body=None if request is None else json.dumps(request).encode(),
             headers=self._headers,
             timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=seconds + 1),
+            retries=_retries_until(monotonic() + seconds),
             redirect=False,
             preload_content=False,
             decode_content=False,
@@ -153,11 +170,17 @@ class Transport:
         return _Response(response.status, response.headers, bytes(body))
 
     def _content(self, route: str, response: _Response) -> Any:
+        """Return the JSON of a successful reply. Raise the matching error for any other reply."""
         if response.status == 200:
             try:
                 return parse_json(response.body, route)
             except InputError:
                 raise self.malformed(route, response.body.decode(errors="replace")) from None
+        if response.status in _BUSY:
+            state, fix = _BUSY[response.status]
+            raise RunError(
+                f"the server at {self.root} {state}", found=self._evidence(response), fix=fix
+            )
         if 300 <= response.status < 400:
             target = response.headers.get("Location", "").partition("?")[0]
             raise RunError(
@@ -171,14 +194,14 @@ class Transport:
             raise RunError(
                 f"the server at {self.root} {problem}",
                 found=self._evidence(response),
-                fix=f"set {KEY_VARIABLE} to a key that it accepts",
+                fix=f"set {KEY_VARIABLE} to a key that the server accepts",
             )
         refusal = Refusal(
             f"{self.root}{route} refused a request",
             found=self._evidence(response),
             fix="see the server's log, and check --url and --served-model",
         )
-        said = _message(response)[:_MOST_SHOWN]  # hiding the key may hide a telling word
+        said = _message(response)[:_MOST_SHOWN]  # not redacted, which could hide the words sought
         refusal.status = response.status
         refusal.is_of_length = response.status in (400, 413, 422) and bool(_TOO_LONG.search(said))
         refusal.is_of_a_split_character = response.status == 500 and PART_OF_A_CHARACTER in said
@@ -194,18 +217,19 @@ class Transport:
             return RunError(
                 f"no secure connection to {self.root} could be made",
                 found=found,
-                fix="name its certificate authority in SSL_CERT_FILE; or use http, if it does",
+                fix="name the server's certificate authority in SSL_CERT_FILE; "
+                "if the server has no TLS, use http in --url",
             )
         return RunError(
             f"the server at {self.root} does not answer",
             found=found,
-            cause="it is down, it is still loading, or the address is wrong",
-            fix="start it, wait until its /health answers, and check --url",
+            cause="the server is down or still loading, or the address is wrong",
+            fix="start the server, wait until its /health answers, and check --url",
         )
 
 
 def _message(response: _Response) -> str:
-    """From wherever this server nests it."""
+    """Return the error message in a reply. Servers nest it under different keys."""
     try:
         said = parse_json(response.body, "")
     except InputError:
@@ -213,8 +237,3 @@ def _message(response: _Response) -> str:
     for key in ("error", "detail", "message"):
         said = said.get(key, said) if isinstance(said, dict) else said
     return str(said or "")
-
-
-def _retry_after(response: _Response) -> float:
-    stated = response.headers.get("Retry-After", "")
-    return min(float(stated), LONGEST_PAUSE) if stated.isascii() and stated.isdigit() else 0
