@@ -1,4 +1,4 @@
-"""llmconv doctor."""
+"""`llmconv doctor`: report what this machine has, and which stages can run on it."""
 
 import os
 import platform
@@ -11,7 +11,7 @@ from llmconv.results import DoctorResult, Finding
 from llmconv.text import byte_size
 from llmconv.trtllm import machine
 from llmconv.trtllm.log import output_of
-from llmconv.trtllm.machine import GPU, find_program, package_version
+from llmconv.trtllm.machine import GPU, find_program, package_version, parse_version
 
 _FOR_THE_REFERENCE = ("torch", "transformers", "peft", "accelerate")
 _IMPORT = "import tensorrt_llm"
@@ -19,6 +19,7 @@ _CUDA_13_DRIVER = 580
 
 
 def examine_machine() -> DoctorResult:
+    """Check the packages, the driver, the GPUs and MPI. Then check each stage's needs."""
     python = platform.python_version()
     suits_trtllm = sys.version_info[:2] in ((3, 10), (3, 12))
     advice = None if suits_trtllm else "TensorRT-LLM itself lists only Python 3.10 and 3.12"
@@ -26,7 +27,7 @@ def examine_machine() -> DoctorResult:
     found += [_package(name) for name in ("numpy", "huggingface_hub", *_FOR_THE_REFERENCE)]
     found += [
         _package("tensorrt_llm", machine.GET_TRTLLM),
-        _package("tensorrt", "it comes with tensorrt_llm"),
+        _package("tensorrt", "install tensorrt_llm, which brings tensorrt"),
     ]
     gpus = machine.visible_gpus()
     found.append(_driver(gpus))
@@ -52,20 +53,20 @@ def examine_machine() -> DoctorResult:
 
     def needs(*names: str) -> None:
         if lacking := next((item for item in found if item.name in names and not item.ok), None):
-            raise MachineError(f"it needs {lacking.name}", fix=lacking.fix or "")
+            raise MachineError(f"this stage needs {lacking.name}", fix=lacking.fix or "")
 
     def runs_trtllm() -> None:
-        machine.require_gpus(1, "it")
+        machine.require_gpus(1, "this stage")
         for item in found:
             if item.name in ("driver", _IMPORT) and not item.ok:
                 raise MachineError(f"{item.name}: {item.detail}", fix=item.fix or "")
 
     def engines() -> None:
-        machine.require_engine_backend("it")
+        machine.require_engine_backend("this stage")
         runs_trtllm()
 
     def pytorch_backend() -> None:
-        machine.require_trtllm("it")
+        machine.require_trtllm("this stage")
         runs_trtllm()
 
     stages = {
@@ -86,8 +87,11 @@ def _package(name: str, fix: str = "") -> Finding:
         return Finding(
             name=name, ok=False, detail="not installed", fix=fix or f"pip install {name}"
         )
-    if name == "peft" and (0, 19) <= machine.release(version) <= (0, 21):
-        fix = "it fails beside TensorRT-LLM's torchao: pip install 'peft==0.18.1', or 0.22 or later"
+    if name == "peft" and (0, 19) <= parse_version(version).release[:2] <= (0, 21):
+        fix = (
+            "PEFT 0.19 to 0.21 fail beside TensorRT-LLM's torchao: "
+            "pip install 'peft==0.18.1', or 0.22 or later"
+        )
         return Finding(name=name, ok=False, detail=version, fix=fix)
     return Finding(name=name, ok=True, detail=version)
 
@@ -97,11 +101,12 @@ def _cuda_home() -> Path:
 
 
 def _driver(gpus: list[GPU]) -> Finding:
+    """Check that the NVIDIA driver can run CUDA 13."""
     if not gpus:
         fix = f"{machine.GET_DRIVER}; in Docker, pass --gpus all"
         return Finding(name="driver", ok=False, detail="no GPU is visible", fix=fix)
     version = gpus[0].driver
-    if machine.release(version) >= (_CUDA_13_DRIVER,):
+    if parse_version(version).major >= _CUDA_13_DRIVER:
         return Finding(name="driver", ok=True, detail=version)
     # NVIDIA's images bring libraries that let CUDA run on some older drivers.
     bridged = (_cuda_home() / "compat").is_dir()
@@ -118,7 +123,10 @@ def _toolkit() -> Finding:
 
 
 def _import() -> Finding:
-    """Only an import shows a missing library. It starts CUDA and MPI, so a child does it."""
+    """Check that TensorRT-LLM imports, which is the only way to find a missing shared library.
+
+    The import starts CUDA and MPI, so it runs in a child process.
+    """
     try:
         output_of("TensorRT-LLM", [sys.executable, "-c", _IMPORT], f"python -c '{_IMPORT}'")
     except MachineError as error:

@@ -1,8 +1,10 @@
-"""A PEFT adapter folder: its config and tensors, not yet interpreted."""
+"""Open a PEFT adapter folder, and find its base model. The tensors are not interpreted here."""
 
 import os
 import re
 from dataclasses import dataclass
+
+from packaging.version import Version
 
 from llmconv.errors import InputError
 from llmconv.events import note, warn
@@ -36,12 +38,22 @@ class Adapter:
 
     @property
     def peft_release(self) -> tuple[int, ...]:
-        """Such as (0, 18). Before that release none was recorded, and () sorts below them all."""
-        stated = str(self.config.get("peft_version"))
-        return tuple(int(number) for number in re.findall(r"\d{1,9}", stated)[:2])
+        """The PEFT release that saved the adapter, such as (0, 18).
+
+        Releases before 0.18 recorded no version. They give (0,), which sorts below all others.
+        """
+        stated = str(self.config.get("peft_version") or 0)
+        try:
+            return Version(stated.partition("@")[0]).release[:2]  # a dev build appends @commit
+        except ValueError:
+            raise InputError(
+                f"{self.config_label} has a bad value for peft_version",
+                found=f"{stated!r:.80}",
+                fix="set it to the version of PEFT that trained the adapter, such as 0.18.1",
+            ) from None
 
     def lora_b_layout(self, stack: str) -> str | None:
-        """What Unsloth recorded for this stack of experts, or else for all of them."""
+        """Return the lora_B layout that Unsloth recorded for this stack of experts, or for all."""
         where = self.config_label
         record = parse_as(_Layouts, self.config.get("unsloth_fused_expert_lora") or {}, where)
         own = record.parameters.get(stack, _Layouts()).lora_B_layout
@@ -49,6 +61,7 @@ class Adapter:
 
 
 def open_adapter(folder: Folder) -> Adapter:
+    """Read an adapter's config and tensor headers. Warn of other adapters in its subfolders."""
     require_kind(folder, "adapter")
     config = folder.json("adapter_config.json")
     weights = WeightFiles(folder, find_entry(folder, ADAPTER_WEIGHTS))
@@ -60,7 +73,7 @@ def open_adapter(folder: Folder) -> Adapter:
 
 
 def _refuse_foreign_keys(folder: Folder, weights: WeightFiles) -> None:
-    """Renaming another framework's file does not change its layout."""
+    """Refuse an MLX or NeMo adapter whose file was renamed to look like PEFT's."""
     for pattern, (framework, fix) in _FOREIGN_KEYS.items():
         if key := next(filter(re.compile(pattern).search, weights.tensors), None):
             raise InputError(
@@ -69,22 +82,24 @@ def _refuse_foreign_keys(folder: Folder, weights: WeightFiles) -> None:
 
 
 def base_folder(adapter: Folder, revision: str | None) -> Folder:
-    """The base model that an adapter's config names."""
+    """Open the base model that an adapter's config names."""
     require_kind(adapter, "adapter")
-    find_entry(adapter, ADAPTER_WEIGHTS)  # another framework's config names no base either
+    find_entry(adapter, ADAPTER_WEIGHTS)  # report a foreign adapter before its missing base
     config = adapter.json("adapter_config.json")
     name = config.get("base_model_name_or_path")
     fix = command("llmconv", "merge", "--adapter-dir", adapter.label, "--model-dir", "BASE")
     if not name or not isinstance(name, str):
         raise InputError(f"{adapter.label} does not name its base model", fix=fix)
     # A relative path was relative to where training ran, which is often the adapter's parent.
-    # Only one that cannot be a Hub id is looked for there.
+    # Look there only for a path that starts with a dot, since any other may be a Hub id.
     if adapter.root and name.startswith(".") and not os.path.exists(name):
         name = str(adapter.root.absolute().parent / name)
     note(f"the base model is {name}, from the adapter's config")
     stated = None if revision else config.get("revision")
     if stated == "unsloth":
-        warn("the revision 'unsloth' is ignored: Unsloth once wrote it, and it is no branch")
+        warn(
+            "the revision 'unsloth' is ignored: old Unsloth releases wrote it, but it is no branch"
+        )
     elif stated and isinstance(stated, str):
         revision = stated
         if not os.path.exists(name):

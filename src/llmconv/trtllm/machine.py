@@ -1,4 +1,4 @@
-"""What this machine has: TensorRT-LLM, GPUs, MPI. TensorRT-LLM is never imported to find out."""
+"""Find TensorRT-LLM, the GPUs and MPI on this machine, without importing TensorRT-LLM."""
 
 import os
 import re
@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from llmconv.errors import MachineError
 from llmconv.events import warn
@@ -50,19 +52,23 @@ class GPU:
         return self.sm >= OLDEST_SM
 
 
-def release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+def parse_version(text: str) -> Version:
+    """Return the version in `text`, or 0 if it has none. nvidia-smi may print "[N/A]"."""
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return Version("0")
 
 
 def sm_of(compute_capability: str) -> int:
-    """The compute capability without its dot; 0 where the driver does not say."""
-    major, minor = (*release(compute_capability), 0, 0)[:2]
-    return 10 * major + minor
+    """Return a compute capability as an SM number, such as 86 for "8.6", or 0 if it is unknown."""
+    capability = parse_version(compute_capability)
+    return 10 * capability.major + capability.minor
 
 
 def is_too_old(version: str) -> bool:
-    """Whether this TensorRT-LLM came before 1.2.0, as that release's own candidates did."""
-    return release(version) < (1, 2) or bool(re.match(r"1\.2\.0(rc|\.dev)", version))
+    """Return whether a TensorRT-LLM version is before 1.2.0. Its release candidates are."""
+    return parse_version(version) < Version("1.2.0")
 
 
 def package_version(name: str) -> str | None:
@@ -73,7 +79,7 @@ def package_version(name: str) -> str | None:
 
 
 def find_program(name: str) -> str | None:
-    """Look beside this Python first, since its environment may not be on PATH."""
+    """Return a program's path. Look beside this Python first: its venv may not be on PATH."""
     found = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
     return found and os.path.abspath(found)
 
@@ -83,7 +89,7 @@ def cache_dir() -> Path:
 
 
 def visible_gpus() -> list[GPU]:
-    """The GPUs that a child process will see, in its order."""
+    """Return the GPUs that a child process will see, in the order of its device numbers."""
     gpus, chosen = _installed_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         return gpus
@@ -99,35 +105,37 @@ def visible_gpus() -> list[GPU]:
 
 
 def require_gpus(count: int, purpose: str) -> list[GPU]:
+    """Return the visible GPUs. Raise unless the first `count` exist and are supported."""
     gpus = visible_gpus()
     if len(gpus) < count:
         raise MachineError(
             f"{purpose} needs {'an NVIDIA GPU' if count == 1 else f'{count} NVIDIA GPUs'}",
             found=f"nvidia-smi shows {len(gpus) or 'none'}",
-            fix="use a machine that has enough; check the driver, CUDA_VISIBLE_DEVICES, "
+            fix="use a machine with enough GPUs; check the driver, CUDA_VISIBLE_DEVICES, "
             "and in Docker --gpus all",
         )
     if old := next((gpu for gpu in gpus[:count] if not gpu.is_supported), None):
         newer = ",".join(gpu.index for gpu in gpus if gpu.is_supported)
         raise MachineError(
             f"TensorRT-LLM does not support the {old.name}",
-            found=f"compute capability {old.compute_capability}; it needs 8.0",
+            found=f"compute capability {old.compute_capability}; TensorRT-LLM needs 8.0",
             fix=f"set CUDA_VISIBLE_DEVICES={newer}" if newer else GET_GPU,
         )
     return gpus
 
 
 def warn_of_gpu_order() -> None:
-    """llmconv's children count GPUs as nvidia-smi does, but a server that the user starts won't."""
+    """Warn if a server that the user starts may number the GPUs differently from llmconv."""
     by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     if not by_bus and len({gpu.name for gpu in _installed_gpus()}) > 1:
         warn(
             "this machine has GPUs of several kinds, and llmconv numbers them as nvidia-smi does; "
-            "set CUDA_DEVICE_ORDER=PCI_BUS_ID for the server too, or it may pick another"
+            "set CUDA_DEVICE_ORDER=PCI_BUS_ID for the server too, or it may pick another GPU"
         )
 
 
 def require_trtllm(purpose: str) -> str:
+    """Return the installed version of TensorRT-LLM. Raise if it is missing or too old."""
     version = package_version("tensorrt_llm")
     if version is None:
         raise MachineError(f"{purpose} needs TensorRT-LLM, which is not installed", fix=GET_TRTLLM)
@@ -141,13 +149,14 @@ def require_trtllm(purpose: str) -> str:
 
 
 def require_engine_backend(purpose: str) -> tuple[str, str]:
-    """The version of a TensorRT-LLM that has engines, and the path of its trtllm-build."""
+    """Return TensorRT-LLM's version and the path of trtllm-build. Raise if it has no engines."""
     version, program = require_trtllm(purpose), find_program("trtllm-build")
-    # Early 1.3 candidates still have engines, so for those the program decides.
-    if release(version) >= (1, 3) and not (program and re.match(r"1\.3\.0(rc|\.dev)", version)):
+    installed = Version(version)
+    # Early release candidates of 1.3 still have engines, and trtllm-build with them.
+    if installed >= Version("1.3.0") or (installed.release >= (1, 3) and not program):
         raise MachineError(
             f"TensorRT-LLM {version} has no engines: 1.3 removed trtllm-build",
-            cause="it serves Hugging Face folders directly, but not Falcon, GPT-J, "
+            cause="this release serves Hugging Face folders directly, but not Falcon, GPT-J, "
             "GPT-2, OPT or NeoX",
             fix="serve the merged folder with `trtllm-serve MERGED_DIR`, and check it with\n"
             "`llmconv validate --merged-dir MERGED_DIR --runtime trtllm ...`; or, for an engine,\n"
@@ -157,12 +166,13 @@ def require_engine_backend(purpose: str) -> tuple[str, str]:
         raise MachineError(
             f"TensorRT-LLM {version} is here, but trtllm-build is not", fix=GET_TRTLLM
         )
-    if release(version) != release(TARGET_VERSION):
+    if installed.release[:2] != Version(TARGET_VERSION).release[:2]:
         warn(f"llmconv is written for TensorRT-LLM {TARGET_VERSION}; {version} is best effort")
     return version, program
 
 
 def _nvidia_smi(*arguments: str) -> list[str]:
+    """Return the lines that nvidia-smi prints, or none if it is missing or fails."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return []
@@ -185,7 +195,7 @@ def _installed_gpus() -> list[GPU]:
 
 
 def _mig_slice(name: str, gpus: list[GPU]) -> GPU | None:
-    """A slice has its GPU's compute capability, and the memory in its profile's name: 1g.10gb."""
+    """Return the MIG slice with this UUID. Its memory is in its profile's name, as in 1g.10gb."""
     parent = None
     for line in _nvidia_smi("-L"):
         if line.startswith("GPU"):
