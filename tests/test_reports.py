@@ -247,9 +247,9 @@ def test_a_recipe_that_fails_earlier_turns_its_report_red(cli, base):
 def test_a_recipe_that_is_refused_turns_its_report_red(cli, base, more, words):
     Path("p.jsonl").write_text("[5, 6, 7]")
     recipe = "model_dir: base\nvalidate: {prompts: p.jsonl, report: r.json}\n"
-    Path("r.yaml").write_text(recipe)
+    Path("r.yaml").write_text(recipe, "utf-16")
     cli("run", "r.yaml", "--until", "validate")
-    Path("r.yaml").write_text(recipe + more)
+    Path("r.yaml").write_text(recipe + more, "utf-8" if words else "utf-16")
     cli("run", "r.yaml", *words, "--dry-run", code=2)
     assert json.loads(Path("r.json").read_text())["verdict"] == "verified"
     cli("run", "r.yaml", *words, code=2)

@@ -1,16 +1,16 @@
 """How an option is declared, and the types of value that one can take.
 
-Every type reads both text, as flags and recipes give it, and the Python value.
+Each type accepts a Python value, or the text that a flag or a recipe gives.
 """
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from llmconv.errors import InputError
 from llmconv.text import command, listing
@@ -20,7 +20,9 @@ _LONGEST_NAME, _LONGEST_PATH = 255, 4095  # in bytes, on Linux
 
 
 class Scope(Enum):
-    MANIFEST = auto()  # it decides the output: a flag, a recipe key, and part of the manifest
+    """Where an option can be set, and whether it is recorded."""
+
+    MANIFEST = auto()  # a flag and a recipe key; it changes the output, so the manifest has it
     RECIPE = auto()  # a flag and a recipe key
     COMMAND = auto()  # only a flag; a recipe sets it for the stage, or has no use for it
 
@@ -40,14 +42,14 @@ class Option:
     type: ValueType
     help: str
     scope: Scope
-    spelling: str  # where the command line does not follow the name; "" otherwise
+    spelling: str  # the flag, if it does not follow from the name; otherwise ""
 
     @property
     def flag(self) -> str:
         return self.spelling or f"--{self.name.replace('_', '-')}"
 
     def parse(self, given: object, label: str = "") -> Any:
-        """The checked value, where None means the default. An error calls the option `label`."""
+        """Return the checked value, or the default for None. Errors call the option `label`."""
         value: Any = self.default if given is None else given
         if value is REQUIRED:
             raise InputError(f"{self.flag} is missing", fix=f"pass {self.flag}")
@@ -61,7 +63,7 @@ class Option:
 
 
 def _items(value: Any) -> Iterable[Any]:
-    """Of an option that repeats: it may be given none, one, several, or a mapping of pairs."""
+    """Return the values of a repeating option: none, one, several, or a mapping's pairs."""
     if value is None:
         return ()
     if isinstance(value, Mapping):
@@ -96,7 +98,7 @@ class Options:
 
     @classmethod
     def command_line(cls, **values: Any) -> str:
-        """The command to paste. Inputs and outputs are always shown; other defaults are not."""
+        """Return a command to paste. Options at their defaults are left out, except folders."""
         words: list[object] = ["llmconv", cls.command_name]
         declarations = {declared.name: declared for declared in cls.declared()}
         for name, value in values.items():
@@ -116,6 +118,7 @@ def repeated(kind: ValueType) -> ValueType:
 
 
 def one_of(*choices: object, aliases: Mapping[str, str] | None = None) -> ValueType:
+    """Return a type that accepts one of `choices`, or an alias of one."""
     by_text = {str(choice): choice for choice in choices} | dict(aliases or {})
 
     def parse(value: object) -> object:
@@ -127,29 +130,30 @@ def one_of(*choices: object, aliases: Mapping[str, str] | None = None) -> ValueT
     return ValueType(metavar, parse, f"use one of {listing(choices)}")
 
 
-def number(metavar: str, allowed: Callable[[float], bool], fix: str) -> ValueType:
-    def parse(value: Any) -> float:
-        if isinstance(value, bool) or not allowed(float(value)):
-            raise ValueError
-        return float(value)
-
-    return ValueType(metavar, parse, fix)
+def number(metavar: str, fix: str, **bounds: float) -> ValueType:
+    """Return a type that accepts a float within pydantic's `gt`, `ge`, `lt` and `le` bounds."""
+    return ValueType(metavar, _parser(float, **bounds), fix)
 
 
-def _count(value: Any) -> int:
-    if isinstance(value, bool) or not (0 < float(value) < 2**31 and float(value).is_integer()):
-        raise ValueError
-    return int(float(value))
+def _parser(kind: type, **bounds: Any) -> Callable[[Any], Any]:
+    """Return a function that parses a value as `kind`. pydantic is imported on its first call."""
+
+    @cache
+    def adapter() -> Any:
+        from pydantic import Field, TypeAdapter
+
+        bounded: Any = Annotated[kind, Field(**bounds)]
+        return TypeAdapter(bounded)
+
+    # Parsing the value's text keeps True from passing as the number 1.
+    return lambda value: adapter().validate_python(str(value))
 
 
-def _switch(value: object) -> bool:
-    yes, no = ("true", "yes", "on", "1", "t", "y"), ("false", "no", "off", "0", "f", "n")
-    if (text := str(value).lower()) not in yes + no:
-        raise ValueError
-    return text in yes
+_size = _parser(float, gt=0, allow_inf_nan=False)
 
 
 def _text(value: object) -> str:
+    """Return text, a number or a path as text. pydantic would refuse a name that is not UTF-8."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
         raise TypeError
     text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
@@ -167,21 +171,18 @@ def _path(value: object) -> Path:
 
 
 def _location(value: object) -> str | Path:
-    """Text stays text, because only text may be a Hub id."""
+    """Return a path as a Path and text as text, because only text may be a Hub id."""
     return _path(value) if isinstance(value, os.PathLike) else os.path.expanduser(_text(value))
 
 
 def _gibibytes(value: Any) -> float:
-    """A GPU that is sold as "80 GB" has 80 GiB, so both spellings mean the same."""
-    match = re.fullmatch(r"\s*(.*?)\s*(g|gb|gib|mb|mib)?\s*", _text(value).lower())
-    size = float(match[1]) / (1024 if match[2] in ("mb", "mib") else 1) if match else 0
-    if not 0 < size < math.inf:
-        raise ValueError
-    return size
+    """Return a GPU's memory in GiB. GB means GiB too, since an "80 GB" GPU has 80 GiB."""
+    amount, *unit = re.split(r"(g|gb|gib|mb|mib)$", _text(value).lower().strip())
+    return float(_size(amount.strip())) / (1024 if {"mb", "mib"} & set(unit) else 1)
 
 
 def _assignment(value: Any) -> tuple[str, object]:
-    """`KEY=VALUE` from a flag, or a pair from a mapping."""
+    """Return the key and value of a flag's `KEY=VALUE`, or of a mapping's pair."""
     if isinstance(value, str):
         value = value.split("=", 1)
     key, setting = value
@@ -190,15 +191,15 @@ def _assignment(value: Any) -> tuple[str, object]:
     return key, setting
 
 
-SWITCH = ValueType(None, _switch, "use true or false")
-COUNT = ValueType("N", _count, "give a whole number above zero")
-SECONDS = number("SECONDS", lambda value: value > 0, "give a number above zero")
-BOUND = number("X", lambda value: 0 <= value <= 1e30, "give 0 or more")
-FRACTION = number("X", lambda value: 0 <= value <= 1, "give a fraction from 0 to 1")
+SWITCH = ValueType(None, _parser(bool), "use true or false")
+COUNT = ValueType("N", _parser(int, gt=0, lt=2**31), "give a whole number above zero")
+SECONDS = number("SECONDS", "give a number above zero", gt=0)
+BOUND = number("X", "give 0 or more", ge=0, le=1e30)
+FRACTION = number("X", "give a fraction from 0 to 1", ge=0, le=1)
 GIBIBYTES = ValueType("GB", _gibibytes, "give a size above zero, such as 80, 80GB or 24GiB")
 TEXT = ValueType("TEXT", _text, "give it as text")
 URL = ValueType("URL", _text, "give it as text, such as http://localhost:8000")
 FILE = ValueType("FILE", _path, "give the path of a file, with no name over 255 bytes")
 FOLDER = ValueType("DIR", _path, "give the path of a folder, with no name over 255 bytes")
 FOLDER_OR_ID = ValueType("DIR|ID", _location, "give the path of a folder, or a Hub id")
-ASSIGNMENT = ValueType("KEY=VALUE", _assignment, "it has no value; write convert.tp_size=2")
+ASSIGNMENT = ValueType("KEY=VALUE", _assignment, "the key has no value; write convert.tp_size=2")

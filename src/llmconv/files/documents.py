@@ -1,7 +1,7 @@
-"""Text and JSON files, read as people really save them."""
+"""Read text and JSON files, with errors that name the file and the fix."""
 
-import codecs
 import errno
+import io
 import json
 import os
 from pathlib import Path
@@ -29,9 +29,9 @@ class Document(BaseModel):
     @field_validator("*")
     @classmethod
     def _fits_a_machine_word(cls, value: object) -> object:
-        """JSON's numbers have no limit, but the floats and arrays that they end up in do."""
+        """Refuse a number beyond 64 bits. JSON allows it, but floats and arrays cannot hold it."""
         if isinstance(value, int | float) and abs(value) >= 2**63:
-            raise ValueError("it is too large")
+            raise ValueError("the number is too large")
         return value
 
 
@@ -48,6 +48,7 @@ def refuse_lfs_pointer(start: bytes, path: object) -> None:
 
 
 def unreadable(path: Path, error: OSError) -> LlmconvError:
+    """Return the error to raise for a file that could not be opened or read."""
     if error.errno == errno.EMFILE:
         return too_many_files(error)
     if os.path.islink(path) and not os.path.exists(path):
@@ -68,8 +69,8 @@ def read_bytes(path: Path) -> bytes:
         raise unreadable(path, error) from error
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes; with or without a BOM; any line ending."""
+def read_document(path: Path) -> bytes:
+    """Return the bytes of a text file. `json` and PyYAML decode UTF-8 and UTF-16 themselves."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -81,20 +82,39 @@ def read_text(path: Path) -> str:
             fix="check that it is the file you meant",
         )
     refuse_lfs_pointer(data, path)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file, without a BOM and with Unix line endings."""
+    return _decoded(read_document(path), "utf-8-sig", path)
+
+
+def document_text(path: Path) -> str:
+    """Return the text of a JSON or YAML file, which may be UTF-16, to copy or search it."""
+    data = read_document(path)
+    return _decoded(data, json.detect_encoding(data), path)
+
+
+def _decoded(data: bytes, encoding: str, where: object) -> str:
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path} is not UTF-8 text",
-            found=f"byte {data[error.start]:#04x} on line {line}",
-            fix="save it as UTF-8",
-        ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_utf8(where, error) from error
+
+
+def _not_utf8(where: object, error: UnicodeDecodeError) -> InputError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return InputError(
+        f"{where} is not UTF-8 text",
+        found=f"byte {error.object[error.start]:#04x} on line {line}",
+        cause="the file is binary or in another encoding, such as Windows PowerShell's UTF-16",
+        fix="save it as UTF-8: in an editor's Save As, or with PowerShell's `-Encoding utf8`",
+    )
 
 
 def parse_json(text: str | bytes, where: object) -> Any:
+    """Parse JSON that is nested at most MAX_JSON_DEPTH deep. Errors name `where`."""
     too_deep = InputError(
         f"{where} nests JSON deeper than the limit of {MAX_JSON_DEPTH} levels",
         fix="check that it is the file you meant",
@@ -103,6 +123,8 @@ def parse_json(text: str | bytes, where: object) -> Any:
         value = json.loads(text)
     except RecursionError:
         raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise _not_utf8(where, error) from error
     except ValueError as error:
         raise InputError(
             f"{where} is not valid JSON", found=str(error), fix="correct it, or fetch it again"
@@ -121,7 +143,8 @@ def parse_json(text: str | bytes, where: object) -> Any:
 
 
 def read_json(path: Path) -> Json:
-    value = parse_json(read_text(path), path)
+    """Return the JSON object in a file."""
+    value = parse_json(read_document(path), path)
     if not isinstance(value, dict):
         raise InputError(
             f"{path} does not hold a JSON object",
@@ -136,6 +159,7 @@ def json_bytes(value: object) -> bytes:
 
 
 def parse_as(kind: type[D], value: object, where: object) -> D:
+    """Validate parsed JSON as a `kind`. The error names `where` and the first bad key."""
     try:
         return kind.model_validate(value)
     except ValidationError as error:

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmconv.errors import InputError
-from llmconv.files.documents import Json, json_bytes, read_bytes, read_text, refuse_lfs_pointer
+from llmconv.files.documents import (
+    Json,
+    document_text,
+    json_bytes,
+    read_bytes,
+    read_text,
+    refuse_lfs_pointer,
+)
 from llmconv.files.folders import Folder
 
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|[\w.-]+\.(model|tiktoken|tokenizer)")
@@ -168,7 +175,8 @@ def _template_files(folder: Folder) -> list[str]:
 def _clean_bytes(folder: Folder, name: str) -> bytes:
     path = folder.path(name)
     if name.endswith((".json", ".jinja", ".txt")):
-        return read_text(path).encode()  # transformers fails on a BOM
+        read = document_text if name.endswith(".json") else read_text
+        return read(path).encode()  # transformers fails on a BOM
     data = read_bytes(path)
     refuse_lfs_pointer(data, path)
     return data

@@ -12,7 +12,7 @@ import yaml
 
 from llmconv import options
 from llmconv.errors import InputError
-from llmconv.files.documents import Json, read_text
+from llmconv.files.documents import Json, document_text, read_document
 from llmconv.hf.prompt_file import PromptEntry, read_prompts
 from llmconv.option_types import (
     FOLDER,
@@ -32,7 +32,7 @@ Lines = dict[tuple[str, ...], int]  # the line on which each key is set
 
 @dataclass(frozen=True, kw_only=True)
 class _TopLevel(options.FineTuneOptions):
-    format: int = option(1, number("N", lambda value: value == 1, "upgrade llmconv"), "")
+    format: int = option(1, number("N", "upgrade llmconv", ge=1, le=1), "")
     output_dir: Path | None = option(None, FOLDER, "By default out/NAME, for NAME.yaml.")
     serve_adapters: tuple[str | Path, ...] = option(
         None, repeated(FOLDER_OR_ID), "Adapters that the one engine applies at run time."
@@ -116,7 +116,7 @@ def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Itera
         _override(given, {}, (str(index),), value)
     values = list(given.values())
     with suppress(InputError):
-        for line in read_text(path).split("\n") if os.path.isfile(path) else ():
+        for line in document_text(path).split("\n") if os.path.isfile(path) else ():
             with suppress(yaml.YAMLError):
                 for token in yaml.scan(line.strip()):
                     if isinstance(token, yaml.ScalarToken):
@@ -153,13 +153,13 @@ def _read_yaml(path: Path, lines: Lines) -> Json:
         return values
 
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(read_document(path), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
             f"{path}{f' line {mark.line + 1}' if mark else ''} is not valid YAML",
             found=str(getattr(error, "problem", None) or error)[:200],
-            fix="indent with spaces, and put single quotes around values with : or \\ in them",
+            fix="save as UTF-8, indent with spaces, and single-quote values with : or \\ in them",
         ) from error
     if not isinstance(root, yaml.MappingNode):
         raise InputError(

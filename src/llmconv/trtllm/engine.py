@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from llmconv.errors import InputError
 from llmconv.events import warn
-from llmconv.files.documents import Document, Json, parse_as, read_text
+from llmconv.files.documents import Document, Json, parse_as, read_document
 from llmconv.files.folders import Folder, local_folder
 from llmconv.files.kinds import TOKENIZER_FOLDER, require_kind
 from llmconv.store.manifest import Manifest, read_manifest
@@ -162,7 +162,7 @@ def open_engine(folder: Folder) -> Engine:
 def _served(folder: Folder) -> CacheOptions | None:
     if SERVE_OPTIONS not in folder.names:
         return None
-    where, text = folder.describe(SERVE_OPTIONS), read_text(folder.path(SERVE_OPTIONS))
+    where, text = folder.describe(SERVE_OPTIONS), read_document(folder.path(SERVE_OPTIONS))
     try:
         options = yaml.safe_load(text)
     except Exception as error:  # PyYAML lets through whatever building a value raises
