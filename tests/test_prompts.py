@@ -52,10 +52,8 @@ def test_no_continuation_crosses_longropes_original_length(tmp_path):
     [
         ("p.txt", b"the a\n\nw1 w2"),
         ("p.txt", "\ufeffthe a\r\nw1 w2\r\n\r\n".encode()),
-        ("p.txt", "the a\r\nw1 w2\r\n".encode("utf-16")),
-        ("p.txt", b'{"text": "the a"}\n{"prompt": "w1 w2", "id": 7}\n'),
-        ("p.jsonl", b'"the a"\n\n{"text": "w1 w2"}'),
-        ("p.json", b'[\n  "the a",\n  {"text": "w1 w2"}\n]'),
+        ("p.txt", b'{"text": "the a"}\n{"text": "w1 w2", "id": 7}\n'),
+        ("p.jsonl", '{"text": "the a"}\r\n\r\n{"text": "w1 w2"}'.encode("utf-8-sig")),
     ],
 )
 def test_prompt_files_as_people_save_them(name, data):
@@ -97,8 +95,11 @@ def test_text_chat_and_ids(base):
         (b"[1]\n[131]", "outside the vocabulary"),
         (json.dumps([1] * 160).encode(), "at most 159 fit"),
         (b'{"text": "a"}', "no tokenizer"),
-        (b'{"messages": [{"role": "user", "content": "a"}], "tools": 5}', "tools on p.jsonl"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "tools": 5}', "tools: Input should"),
         (b"caf\xe9", "not UTF-8"),
+        ("[1]".encode("utf-16"), "save it as UTF-8"),
+        (b'{"prompt": "a"}', "line 1 is not a prompt"),
+        (b'{"messages": [{"content": "a"}]}', "needs a role"),
     ],
 )
 def test_bad_prompts(refused, base, data, said):

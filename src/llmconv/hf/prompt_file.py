@@ -1,23 +1,44 @@
-"""Prompts or samples: lines of text, or JSON Lines of text, chat messages or token ids."""
+"""Read prompts or calibration samples: plain text, or JSON Lines of text, chats or token ids."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Json, StrictInt, ValidationError, field_validator
 
 from llmconv.errors import InputError
-from llmconv.files.documents import parse_json, read_text
+from llmconv.files.documents import Document, parse_json, read_text
 from llmconv.store.fingerprints import hashed
 
-_KEYS = ("input_ids", "token_ids", "ids", "tokens", "messages", "text", "prompt")
+_Objects = list[dict[str, Any]]
 _FORMS = (
     'write {"text": "..."}, {"messages": [{"role": "user", "content": "..."}]} '
     'or {"input_ids": [1, 2, 3]} on each line'
 )
 
 
+class _Record(Document):
+    """One line of JSON Lines. Other keys, such as a data set's own columns, are ignored."""
+
+    input_ids: list[StrictInt] | None = None
+    messages: _Objects | None = None
+    text: str | None = None
+    tools: _Objects | Json[_Objects | None] | Literal[""] | None = None  # some are a JSON string
+
+    @field_validator("messages")
+    @classmethod
+    def _have_roles_and_content(cls, messages: _Objects | None) -> _Objects | None:
+        for message in messages or ():
+            if "role" not in message or message.keys().isdisjoint({"content", "tool_calls"}):
+                raise ValueError("each message needs a role, and content or tool_calls")
+        return messages
+
+
 @dataclass(frozen=True)
 class PromptEntry:
+    """One prompt, as text, messages or token ids. `where` names its line, for errors."""
+
     where: str
     text: str | None = None
     messages: list[dict[str, Any]] | None = None
@@ -26,40 +47,35 @@ class PromptEntry:
 
 
 def read_prompts(path: Path) -> list[PromptEntry]:
-    content = read_text(path)
+    """Return one prompt for each line. The file is JSON Lines if its first line is a record."""
     # Not splitlines(): a prompt may hold a form feed or a Unicode line separator.
     lines = [
         (f"{path} line {number}", line.removeprefix("\ufeff"))
-        for number, line in enumerate(content.split("\n"), 1)
+        for number, line in enumerate(read_text(path).split("\n"), 1)
         if line.strip()
     ]
     if not lines:
         raise InputError(f"{path} holds no prompts", fix="put one prompt on each line")
-    suffix = path.suffix.lower()
-    if suffix not in (".json", ".jsonl", ".ndjson") and not _looks_like_json(lines[0][1]):
-        return [PromptEntry(where, text=line) for where, line in lines]
-    whole = _json_or_none(content)
-    if isinstance(whole, list) and whole and not _is_one_prompt(whole):
-        return [_entry(f"{path} item {number}", item) for number, item in enumerate(whole, 1)]
-    if whole is not None:
-        return [_entry(str(path), whole)]
-    return [_entry(where, parse_json(line, where)) for where, line in lines]
+    # A file that is named as JSON gets an error for a bad first line, and is not taken for text.
+    if _is_record(lines[0][1]) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return [_entry(where, line) for where, line in lines]
+    return [PromptEntry(where, text=line) for where, line in lines]
 
 
 def digest_of(entries: Iterable[PromptEntry]) -> str:
-    """Of what was read. The file may have been edited since, or have been a pipe."""
-    # As text, since a chat template may print a message's keys in their order.
+    """Hash the prompts as they were read. Their file may be a pipe, or may have changed since."""
+    # repr() keeps the order of a message's keys, which a chat template may print.
     return hashed([repr((entry.text, entry.messages, entry.tools, entry.ids)) for entry in entries])
 
 
 def token_ids(entry: PromptEntry, tokenizer: Any) -> list[int]:
-    """Messages go through the chat template."""
+    """Return a prompt's token ids. Chat messages go through the tokenizer's chat template."""
     if entry.ids:
         return entry.ids
     if tokenizer is None:
         raise InputError(
             f"{entry.where} is text, but the model has no tokenizer that loads",
-            fix='put its tokenizer files beside it, or write {"input_ids": [...]} on each line',
+            fix='add tokenizer files to the model, or write {"input_ids": [...]} on each line',
         )
     try:
         if entry.messages is None:
@@ -77,56 +93,39 @@ def token_ids(entry: PromptEntry, tokenizer: Any) -> list[int]:
         ) from error
 
 
-def _looks_like_json(line: str) -> bool:
-    value = _json_or_none(line)
-    has_known_key = isinstance(value, dict) and not value.keys().isdisjoint(_KEYS)
-    return has_known_key or _is_one_prompt(value)
-
-
-def _json_or_none(text: str) -> object:
+def _parsed(line: str, where: str) -> Any:
+    """Parse a line of JSON. A bare list of token ids is short for {"input_ids": [...]}."""
     try:
-        return parse_json(text, "")
+        value = parse_json(line, where)
+    except InputError as error:
+        raise InputError(error.message, found=error.found, fix=_FORMS) from error
+    is_ids = isinstance(value, list) and set(map(type, value)) == {int}
+    return {"input_ids": value} if is_ids else value
+
+
+def _is_record(line: str) -> bool:
+    try:
+        value = _parsed(line, "")
     except InputError:
-        return None
+        return False
+    return isinstance(value, dict) and not value.keys().isdisjoint(_Record.model_fields)
 
 
-def _is_one_prompt(value: object) -> bool:
-    return _is_ids(value) or _is_chat(value)
-
-
-def _is_ids(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
-
-
-def _is_chat(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(_is_message(item) for item in value)
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, dict) and "role" in item and bool({"content", "tool_calls"} & set(item))
-
-
-def _entry(where: str, record: Any) -> PromptEntry:
-    value = record
-    if isinstance(record, dict):
-        value = next((record[key] for key in _KEYS if record.get(key) is not None), None)
-    if isinstance(value, str) and value:
-        return PromptEntry(where, text=value)
-    if _is_ids(value):
-        return PromptEntry(where, ids=value)
-    if _is_chat(value):
-        return PromptEntry(where, messages=value, tools=_tools(where, record))
-    raise InputError(f"{where} is not a prompt", found=f"{record!r:.100}", fix=_FORMS)
-
-
-def _tools(where: str, record: Any) -> list[Any] | None:
-    tools = record.get("tools") if isinstance(record, dict) else None
-    if isinstance(tools, str) and tools:  # data sets often keep them as one JSON string
-        tools = parse_json(tools, f"the tools on {where}")
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+def _entry(where: str, line: str) -> PromptEntry:
+    """Return the prompt on a line of JSON Lines. Token ids go before messages, then text."""
+    found = f"{line:.100}"
+    try:
+        record = _Record.model_validate(_parsed(line, where))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = f"{problem['loc'][0]}: {problem['msg']}" if problem["loc"] else "not a JSON object"
         raise InputError(
-            f"the tools on {where} are not a list of JSON objects",
-            found=f"{tools!r:.100}",
-            fix='write "tools": [{"type": "function", "function": {...}}]',
-        )
-    return tools or None
+            f"{where} is not a prompt", found=found, cause=cause, fix=_FORMS
+        ) from error
+    if record.input_ids:
+        return PromptEntry(where, ids=record.input_ids)
+    if record.messages:
+        return PromptEntry(where, messages=record.messages, tools=record.tools or None)
+    if record.text:
+        return PromptEntry(where, text=record.text)
+    raise InputError(f"{where} is not a prompt", found=found, fix=_FORMS)
