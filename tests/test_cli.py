@@ -10,6 +10,7 @@ import pytest
 from support.processes import LLMCONV, run
 
 import llmconv
+from llmconv.cli import console
 
 COMMANDS = ["merge", "convert", "build", "golden", "validate", "inspect", "doctor", "run"]
 
@@ -78,10 +79,25 @@ def test_a_terminal_gets_colour_unless_it_declines(base, settings, coloured):
     assert max(map(len, shown.splitlines())) <= 80
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_prose_on_a_terminal_is_wrapped(capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    prose, path, command = "a word " * 20 + "ends", "/[red]:smile:" * 9, "llmconv run" + " x" * 40
+    console.write(f"{prose}\n  found  in {path}\n  fix    {command}")
+    console.field("label", prose)
+    console.table([("a", "b"), (path, "one two")])
+    shown = capsys.readouterr().out
+    assert shown.count(prose) == (0 if is_terminal else 2)
+    assert shown.count(path) == 2
+    assert f"  fix    {command}\n" in shown
+    assert shown.endswith(f"  {'a':{len(path)}}  b\n  {path}  one two\n")
+
+
 @pytest.mark.parametrize(
     ("words", "unwanted"),
     [
-        (["--help"], {"torch", "numpy", "huggingface_hub"}),
+        (["--help"], {"torch", "numpy", "huggingface_hub", "rich", "pydantic"}),
         (["inspect", "base"], {"torch", "numpy", "huggingface_hub"}),
         (["convert", "--model-dir", "base", "--dry-run"], {"torch", "numpy", "huggingface_hub"}),
         (["merge", "--model-dir", "base", "--adapter-dir", "lora"], {"torch", "transformers"}),

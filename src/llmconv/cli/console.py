@@ -1,50 +1,62 @@
-"""The terminal. Results go to stdout and all else to stderr; no text is ever read as markup."""
+"""Print to the terminal. Results go to stdout, and everything else goes to stderr.
+
+Text is never read as markup, and piped output is never wrapped or coloured.
+rich is imported on first use, to keep start-up short.
+"""
 
 import os
 import re
-import shutil
 import sys
-import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from llmconv.events import Advance, Listener
 from llmconv.text import printable
 
-_COLOURS = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
-_PASTEABLE = re.compile(r"\s*(fix\s+)?(llmconv|pip|trtllm-\w+) ")
-_HANGING = re.compile(r" *((found|cause|fix) +)?")
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_COMMAND = re.compile(r"\s*(llmconv|pip|trtllm-\w+) ")
+_MARGIN = re.compile(r" *((found|cause|fix) +)?")
+_WIDEST_PROSE, _NARROWEST_PROSE = 100, 20  # columns
 _PLAIN_PROGRESS_SECONDS = 10
 
 
 def write(text: str, stream: TextIO | None = None, label: str = "", colour: str = "") -> None:
-    """Print `label: text`. On a terminal prose is wrapped; commands and logs never are."""
+    """Print `label: text`. On a terminal, wrap the prose and colour the label, or else the text."""
     stream = stream or sys.stdout
-    lines = printable(f"{label}: {text}" if label else text).split("\n")
-    if stream.isatty() and label not in ("next", "serve"):
-        lines = [part for line in lines for part in _wrapped(line, _width(), _indent_after(line))]
-    output = "\n".join(lines)
-    if colour and _has_colour(stream):
-        end = len(label) + 1 if label else len(output)
-        output = f"\x1b[1;{_COLOURS[colour]}m{output[:end]}\x1b[0m{output[end:]}"
-    print(output, file=stream, flush=True)
+    text = printable(f"{label}: {text}" if label else text)
+    if stream.isatty():
+        from rich.text import Text
+
+        if label not in ("next", "serve"):
+            text = "\n".join(map(_wrapped_in_its_margin, text.split("\n")))
+        styled = Text(text)
+        styled.stylize(colour, end=len(label) + 1 if label else None)
+        text = _rendered(styled, force_terminal=True, soft_wrap=True).removesuffix("\n")
+    print(text, file=stream, flush=True)
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        padded = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print(printable("  " + "  ".join(padded)).rstrip(), flush=True)
+    """Print rows in aligned columns. No cell is wrapped or cut, however narrow the terminal is."""
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 0, 0, 2), collapse_padding=False, pad_edge=True)
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    for line in _rendered(grid, force_terminal=False, width=sys.maxsize).split("\n")[:-1]:
+        print(line.rstrip(), flush=True)
 
 
 def field(label: str, value: str) -> None:
-    """A value beside its label, wrapped under itself."""
-    room = max(20, _width() - len(label) - 1)
-    lines = [part for line in value.split("\n") for part in _wrapped(line, room, "")]
-    print(printable(f"{label} " + f"\n{' ' * len(label)} ".join(lines)).rstrip(), flush=True)
+    """Print a value beside its label. Further lines of the value line up under the first."""
+    margin, lines = len(label) + 1, printable(value).split("\n")
+    if sys.stdout.isatty():
+        lines = [part for line in lines for part in _wrapped(line, margin)]
+    print((f"{printable(label)} " + f"\n{' ' * margin}".join(lines)).rstrip(), flush=True)
 
 
 def next_command(command: str | None, stream: TextIO | None = None) -> None:
@@ -53,6 +65,8 @@ def next_command(command: str | None, stream: TextIO | None = None) -> None:
 
 
 class Console(Listener):
+    """Shows a command's warnings, notes and progress on stderr. Each warning is shown once."""
+
     def __init__(self) -> None:
         self.warnings: list[str] = []
 
@@ -73,6 +87,7 @@ class Console(Listener):
 
 @contextmanager
 def _bar(label: str, total: float) -> Iterator[Advance]:
+    """Show a progress bar that disappears when the task ends."""
     from rich import console, progress
 
     columns = (
@@ -84,7 +99,7 @@ def _bar(label: str, total: float) -> Iterator[Advance]:
         progress.TimeRemainingColumn(),
     )
     terminal = console.Console(stderr=True)
-    # One step may take many minutes, and the estimate needs two within its period.
+    # One step may take many minutes, and rich needs two steps within the period to estimate.
     with progress.Progress(
         *columns, console=terminal, transient=True, speed_estimate_period=24 * 3600
     ) as bar:
@@ -94,6 +109,7 @@ def _bar(label: str, total: float) -> Iterator[Advance]:
 
 @contextmanager
 def _plain_lines(label: str, total: float) -> Iterator[Advance]:
+    """Report progress as occasional lines, for a log."""
     write(f"{label} ...", sys.stderr)
     started = time.monotonic()
     done, shown_at = 0.0, started
@@ -110,22 +126,31 @@ def _plain_lines(label: str, total: float) -> Iterator[Advance]:
     yield advance
 
 
-def _has_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+def _rendered(content: "RenderableType", **settings: Any) -> str:
+    """Return what rich would print. Printing it directly would overwrite a progress bar."""
+    from rich import console
+
+    terminal = console.Console(**settings)
+    with terminal.capture() as captured:
+        terminal.print(content)
+    return captured.get()
 
 
-def _width() -> int:
-    return max(40, min(shutil.get_terminal_size().columns, 100))
+def _wrapped_in_its_margin(line: str) -> str:
+    """Wrap a line with a hanging indent, which clears a leading `found`, `cause` or `fix`."""
+    body = _MARGIN.sub("", line, count=1)
+    start = line.removesuffix(body)
+    margin = max(2, len(start))
+    return start + f"\n{' ' * margin}".join(_wrapped(body, margin))
 
 
-def _indent_after(line: str) -> str:
-    hanging = _HANGING.match(line)
-    return " " * max(2, hanging.end() if hanging else 0)
+def _wrapped(line: str, margin: int) -> list[str]:
+    """Split a line to fit the terminal beside a margin. Commands and long paths stay whole."""
+    from rich import cells, console, text
 
-
-def _wrapped(line: str, width: int, indent: str) -> list[str]:
-    if _PASTEABLE.match(line):
+    if _COMMAND.match(line):
         return [line]
-    return textwrap.wrap(
-        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    ) or [""]
+    terminal = console.Console()
+    room = min(terminal.width, _WIDEST_PROSE) - margin
+    width = max([room, _NARROWEST_PROSE, *map(cells.cell_len, line.split())])
+    return [part.plain.rstrip() for part in text.Text(line).wrap(terminal, width)]
