@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.families import LLAMA3, LONGROPE, YARN, execute
 from support.models import (
     IDS,
     edit_json,
@@ -18,8 +19,7 @@ from support.models import (
     read_json,
 )
 from support.processes import SHARED, needs_shared
-from test_coverage import CONFIG, RANK1, failed, validate
-from test_families import LLAMA3, LONGROPE, YARN, execute
+from support.verdicts import CONFIG, RANK1, failed, validate
 
 import llmconv
 

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from support.families import FALCON_40B, FALCON_RW, LINEAR, LLAMA3, LONGROPE, YARN
 from support.models import (
     edit_json,
     make_model,
 )
-from test_families import FALCON_40B, FALCON_RW, LINEAR, LLAMA3, LONGROPE, YARN
 
 import llmconv
 from llmconv.files.folders import local_folder
