@@ -34,7 +34,7 @@ test-server: setup $(ADAPTER)
 	VENV=$(VENV) .ci/test-server $(ARGS)
 
 test-gpu: setup
-	$(BIN)/pytest -m gpu tests/test_gpu.py $(ARGS)
+	$(BIN)/pytest -m gpu tests/end_to_end/test_gpu.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
