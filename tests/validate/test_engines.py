@@ -182,7 +182,7 @@ def test_an_adapter_below_the_noise_is_inconclusive(cli, doubles, tuned, tmp_pat
         code=1,
     ).json
     assert result["verdict"] == "inconclusive"
-    assert "arrival is not proven" in result["causes"][0]
+    assert "adapter is not proven to be present" in result["causes"][0]
 
 
 @pytest.mark.parametrize(

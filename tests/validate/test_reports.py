@@ -96,7 +96,7 @@ def test_a_failure_leads_with_its_cause_and_no_bound_can_hide_it(cli, base):
     summary, cause, _, fix = printed.splitlines()[:4]
     assert summary.startswith("mismatch")
     assert cause.startswith(f"  cause  {fc} on rank 0 differs")
-    assert fix == "  fix    convert it again with `llmconv convert --force`"
+    assert fix == "  fix    convert the model again with `llmconv convert --force`"
     assert "--max" not in printed
     assert cli(*VALIDATE, *WIDE, "--json", code=1).json["verdict"] == "mismatch"
 

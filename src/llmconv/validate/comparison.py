@@ -1,4 +1,4 @@
-"""The one comparison: a subject against a Golden, check by check, to a verdict."""
+"""Compares any subject with the recorded reference, check by check, and reaches a verdict."""
 
 import math
 from dataclasses import replace
@@ -22,11 +22,11 @@ _BOUND_OPTIONS = ("max_kl", "max_logit_error", "min_top1", "max_hidden_error")
 
 
 def compare(subject: Subject, comparison: Comparison) -> tuple[ValidationResult, Observation]:
-    """Judge a subject.
+    """Run every check on a subject, and return the result.
 
     1. Check its model: the weights and settings that can be read, its outputs and its adapter.
     2. Check its tokenizer, chat template and stop ids.
-    3. If it is quantized, hold what that costs against the budget.
+    3. If it is quantized, compare the accuracy lost with the budget.
     """
     golden, options = comparison.golden, comparison.options
     findings = Findings(
@@ -104,7 +104,7 @@ def _summary(subject: Subject, observed: Observation, findings: Findings) -> str
             f"but the checks cannot show that the {noun} matches the reference"
         )
     if topics == {"quantization"}:
-        return f"mismatch: {place}, the {noun} is faithful, but costs too much"
+        return f"mismatch: {place}, the {noun} is faithful, but costs too much accuracy"
     if topics <= {"tokenizer", "files", "quantization"}:
         if "files" in topics:
             return f"mismatch: the {noun} has lost files since it was written"

@@ -168,7 +168,7 @@ def test_a_live_reference_records_samples_only_for_a_server(world):
     assert result.summary.endswith("by its log-probabilities")
 
 
-@pytest.mark.parametrize(("flavour", "note"), [("vllm", "too short"), ("trtllm", "It refused")])
+@pytest.mark.parametrize(("flavour", "note"), [("vllm", "too short"), ("trtllm", "server refused")])
 def test_a_prompt_beyond_the_servers_context_is_reported(world, flavour, note):
     ids = world.tokenizer.encode(PASSAGES[1])
     Path("p.jsonl").write_text(f"{ids[:12]}\n{ids[:80]}")

@@ -33,7 +33,7 @@ class Attention:
         return row_parallel(self.module / "dense", outputs, self.graph.dense_bias, self.graph)
 
     def _heads(self, rank: int, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One rank's queries, keys and values, each [tokens, heads, head size]."""
+        """Return one rank's queries, keys and values, each [tokens, heads, head size]."""
         graph, ranks = self.graph, len(self.module.ranks)
         heads, kv_heads = graph.heads // ranks, -(-graph.kv_heads // ranks)
         if clip := graph.caps.get("qkv"):
@@ -51,7 +51,7 @@ class Attention:
         return q, k, v
 
     def _sequence(self, rank: int, prompt: Prompt, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """k[:end] and v[:end] are the KV cache once `end` tokens have been fed."""
+        """Attend over one sequence. After `end` tokens, k[:end] and v[:end] are the KV cache."""
         length, heads = len(prompt.ids), q.shape[1]
         q, k = (positions.rotate(x, prompt, self.config, self.graph) for x in (q, k))
         k, v = self.module.rounded(rank, torch.stack([k, v], 1)).unbind(1)

@@ -14,7 +14,7 @@ _GATES = {"swiglu": ACTIVATIONS["silu"], "geglu": ACTIVATIONS["gelu"]}
 def mixture(
     module: Module, x: Tensor, experts: Experts, config: CheckpointConfig, chosen: Tensor | None
 ) -> Tensor:
-    """`chosen` is [tokens, top_k]: the reference's experts, which settle any near tie."""
+    """Run the mixture. `chosen` is [tokens, top_k]: the reference's experts, to settle ties."""
     groups, activation = config.mapping.expert_groups, _GATES[config.hidden_act]
     held, total = experts.count // groups, torch.zeros_like(x[0])
 
@@ -37,7 +37,7 @@ def mixture(
 
 
 def route(logits: Tensor, experts: Experts, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights, both [tokens, top_k]."""
+    """Return each token's experts and their weights, both [tokens, top_k]."""
     fits = chosen is not None and chosen.shape[1] == experts.top_k and chosen.max() < experts.count
     picks = chosen if chosen is not None and fits else logits.topk(experts.top_k).indices
     weights = logits.softmax(-1).gather(1, picks)

@@ -24,13 +24,13 @@ class Module:
         return Module(self.ranks, f"{self.path}.{child}")
 
     def rounded(self, rank: int, x: Tensor) -> Tensor:
-        """Its input, or for attention its keys or values, after any quantization."""
+        """Apply any quantization to a linear's input, or to attention's keys and values."""
         source = self.ranks[rank]
         source = source.inner if isinstance(source, WithTerms) else source
         return source.rounded(self.path, x) if isinstance(source, Decoded) else x
 
     def copies(self, kind: str) -> Tensor:
-        """[copies, width]: a vector that every rank holds whole."""
+        """Return a vector that every rank holds whole, as [copies, width]."""
         name = f"{self.path}.{kind}"
         return distinct([read_tensor(rank, name).float() for rank in self.ranks])
 

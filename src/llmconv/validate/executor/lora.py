@@ -1,4 +1,4 @@
-"""An adapter at run time. Rank t of T adds x @ A.T @ B.T to its output, with one factor cut."""
+"""A run-time adapter. Each rank adds x @ A.T @ B.T to its output, with A or B sharded."""
 
 from functools import lru_cache
 
@@ -13,7 +13,7 @@ from llmconv.weights.torch_io import read_tensor
 
 
 class RankTerms:
-    """What one rank adds to each of its matrices: x @ (W + B @ A).T is the same sum."""
+    """One rank's LoRA terms B @ A. Adding them to W equals adding x @ A.T @ B.T to the output."""
 
     def __init__(self, adapter: LoadedAdapter, checkpoint: Checkpoint, rank: int) -> None:
         config, graph = checkpoint.config, checkpoint.graph

@@ -32,11 +32,11 @@ class Executor:
     graph: Graph
     ranks: Sequence[TensorSource]
     windows: list[int] | None  # a run-time setting, repeated over the layers
-    # For experts: [layers, tokens, top_k], the ones that these prompts' tokens are to go to.
+    # For a mixture: the experts that each token must go to, as [layers, tokens, top_k].
     routing: Tensor | None = None
 
     def run(self, prompts: Sequence[Prompt], observe: Observer = lambda *_: None) -> list[Tensor]:
-        """Each prompt's logits at its scored positions, with the vocabulary's padding."""
+        """Return each prompt's logits at its scored positions, vocabulary padding included."""
         config, graph, tp = self.config, self.graph, self.config.mapping.tp_size
         stages = [self.ranks[start : start + tp] for start in range(0, len(self.ranks), tp)]
         first, last = Module(stages[0], "transformer"), Module(stages[-1], "transformer")

@@ -16,7 +16,7 @@ _POSITION_TYPES = (
 
 
 def beyond_the_executor(config: CheckpointConfig, graph: Graph) -> str | None:
-    """The position setting that cannot be computed here, if there is one."""
+    """Return the position setting that the executor cannot compute, if there is one."""
     if config.position_embedding_type not in _POSITION_TYPES:
         return f"the position type {config.position_embedding_type}"
     if config.scaling_type not in _SCALING_TYPES:
@@ -28,12 +28,12 @@ def beyond_the_executor(config: CheckpointConfig, graph: Graph) -> str | None:
 
 
 def of(prompt: Prompt) -> torch.Tensor:
-    """The position of each token that is fed."""
+    """Return the position of each token that is fed."""
     return torch.arange(len(prompt.fed))
 
 
 def config_of_layer(config: CheckpointConfig, graph: Graph, layer: int) -> CheckpointConfig:
-    """With the rotary settings that this layer has."""
+    """Return the config with this layer's own rotary settings."""
     if (layer + 1) % graph.global_layer_period == 0:
         return config
     return config.model_copy(
@@ -60,7 +60,7 @@ def rotate(x: torch.Tensor, prompt: Prompt, config: CheckpointConfig, graph: Gra
 
 
 def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor:
-    """One for each head of the whole model; zeros without ALiBi."""
+    """Return a slope for each head of the whole model, or zeros without ALiBi."""
     if not config.position_embedding_type.startswith("alibi"):
         return torch.zeros(graph.heads)
     power, most = 2 ** int(math.log2(graph.heads)), graph.alibi_bias_max
@@ -75,7 +75,7 @@ def alibi_slopes(config: CheckpointConfig, graph: Graph) -> torch.Tensor:
 def rotary_table(
     config: CheckpointConfig, channels: int, prompt_length: int
 ) -> tuple[torch.Tensor, float]:
-    """Each channel pair's angle per position, and the factor on the cosines and sines."""
+    """Return each channel pair's angle per position, and the factor on the cosines and sines."""
     periods = config.rotary_base ** (torch.arange(0, channels, 2).float() / channels)
     plain, scaling = 1 / periods, config.rotary_scaling or {}
     if config.is_long_rope:

@@ -1,6 +1,6 @@
 """Recordings of references, kept in the user's cache so that each model is run only once.
 
-A file is named after all that decides it: the inputs, the prompts, the device and the libraries.
+A file's key covers all that affects it: the inputs, the prompts, the device and the libraries.
 One reference may have several, for subjects that needed different runs. The name ends in a
 checksum of the file, which shows damage.
 """
@@ -21,7 +21,7 @@ MOST_BYTES = 500_000_000
 
 
 def recordings(key: str) -> Iterator[tuple[Path, Golden]]:
-    """A damaged or unreadable file is passed over: the reference is then recorded again."""
+    """Yield the recordings for this key, skipping any that is damaged or unreadable."""
     for path in sorted(_folder().glob(f"{key}-*.safetensors")):
         with suppress(LlmconvError, OSError):
             if path.stem.endswith(_checksum(path.read_bytes())):

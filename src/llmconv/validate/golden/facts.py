@@ -39,11 +39,11 @@ class ModelFacts(Document):
     head_norm_epsilon: float | None = None  # of the norms on query and key heads
     adopts_tanh_gelu: bool = False
     fold: str | None = None  # see reference/known_differences.py
-    norms_add_one: bool = False  # Gemma's multiply by 1 + w, which a checkpoint stores
+    norms_add_one: bool = False  # Gemma's norms multiply by 1 + w, and a checkpoint stores that sum
     caps: dict[str, float] = {}  # noqa: RUF012  (as in Graph.caps)
     experts_per_token: int = 0  # of a mixture whose routing is recorded
     architectures: list[str] = []  # noqa: RUF012  (its class, and the names in its config)
-    unmasked_window: int | None = None  # no mask applies it, but the KV cache may
+    unmasked_window: int | None = None  # a sliding_window that no mask applies, but a KV cache may
 
     @property
     def folds(self) -> bool:
@@ -63,7 +63,7 @@ class ModelFacts(Document):
         return {name: size for name, size in lengths.items() if size and size < self.positions}
 
     def wrong_windows(self, windows: list[int] | None, longest: int) -> int:
-        """How many layers these windows get wrong, for sequences of up to `longest` tokens."""
+        """Count the layers that `windows` gets wrong, for sequences of up to `longest` tokens."""
         pairs = zip(self.windows, cycle(windows or [longest]))
         return sum(min(size or longest, longest) != min(given, longest) for size, given in pairs)
 
@@ -100,8 +100,8 @@ def _check(facts: ModelFacts, architecture: str, sizes: tuple[int, ...], subject
             raise InputError(
                 f"{subject} cannot be the reference's model: its {name} differs",
                 found=f"{theirs}, where the reference has {ours}",
-                fix="compare it with the model and adapter that it was made from, "
-                "or their golden file",
+                fix="validate against the model and adapter that the subject was made from, or "
+                "their golden file",
             )
 
 
@@ -110,6 +110,6 @@ def refuse_classifier(config: Json) -> None:
         raise InputError(
             f"this is a classifier or reward model ({architecture_of(config)}), "
             "which llmconv cannot validate",
-            cause="validation compares next-token probabilities, and it has no vocabulary head",
+            cause="validation compares next-token probabilities, which this model does not produce",
             fix="compare the merged folder's scores with PEFT's on inputs of your own",
         )

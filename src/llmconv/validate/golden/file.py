@@ -29,7 +29,7 @@ FORMAT = 2
 RECORD_AGAIN = "record it again with `llmconv golden`"
 METADATA_KEY = "llmconv_golden"
 
-# The runs of the reference. All but the 16-bit ones take on its known differences.
+# The names of the reference's runs. All but the 16-bit ones adopt TensorRT-LLM's known differences.
 EXACT = "exact"  # float32, with the adapter unmerged
 BASE = "base"  # the same without the adapter
 PERTURBED = "run_float32"  # a second float32 run, which rounds differently
@@ -39,17 +39,17 @@ HALF_DTYPES = ("bfloat16", "float16")
 
 
 def rounded(dtype: str, of: str = "weights") -> str:
-    """The trace in float32 arithmetic, with the merged weights or BASE's rounded to this dtype."""
+    """Name the float32 run whose weights (merged, or BASE's) are rounded to this dtype."""
     return f"{of}_{dtype}"
 
 
 def computed_in(dtype: str) -> str:
-    """The trace of unaltered transformers, with weights and arithmetic in this dtype."""
+    """Name the run of unaltered transformers, with weights and arithmetic in this dtype."""
     return f"run_{dtype}"
 
 
 def tipped(dtype: str) -> str:
-    """For experts: EXACT, with every near tie in this dtype going the other way."""
+    """Name the run like EXACT in which each router near-tie in this dtype goes the other way."""
     return f"tipped_{dtype}"
 
 
@@ -60,13 +60,13 @@ class Gaps:
     checks: Mapping[str, str] = field(default_factory=dict)  # why each of these cannot run
     facts: Collection[str] = ()  # the fields of ModelFacts that were not recorded
     doubts: Sequence[tuple[str, str]] = ()  # why a folder is at best inconclusive, and the fix
-    has_known_differences: bool = True  # its runs took on TensorRT-LLM's GELU and folds
+    has_known_differences: bool = True  # its runs adopted TensorRT-LLM's GELU and folds
     is_approximate: bool = False  # its runs differ from the model by about 16-bit noise
     checkpoint_refusal: str | None = None  # why it cannot judge a checkpoint at all
 
 
 class Coverage(Document):
-    """What a recording holds. A golden file holds all; one in the cache, what its subject took."""
+    """What a recording holds: everything in a golden file, and only what was needed if cached."""
 
     sketch_dtypes: tuple[str, ...] = HALF_DTYPES
     weight_dtypes: tuple[str, ...] = HALF_DTYPES
@@ -103,8 +103,8 @@ class Description(Document):
     stop_ids: StopIds | None = None
     trained_on: str | None = None
     serving: ServingSamples | None = None
-    # The dtypes in which rounding to the nearest would lose some of a fine-tune's change. Their
-    # runs have weights that are rounded stochastically, as a right subject's must be.
+    # The dtypes in which rounding to the nearest would lose some of a fine-tune's change. The runs
+    # for these use stochastic rounding, as a correct subject must.
     stochastic_in: tuple[str, ...] = ()
 
 
@@ -137,16 +137,16 @@ class Golden:
         return ScoredPositions([Prompt(tuple(ids), tuple(answer)) for ids, answer in pairs])
 
     def unfolded_weights(self) -> dict[str, ReferenceTensor]:
-        """By name, each tensor as transformers has it, without a checkpoint's folds."""
+        """Return the tensors by name, as transformers has them: without a checkpoint's folds."""
         return {t.entry.name: t for t in self.weights if t.entry.origin != "folded"}
 
     def runs_in(self, dtype: str) -> list[Trace]:
-        """The recorded runs that show the noise of computing in this dtype."""
+        """Return the recorded runs that show the noise of computing in this dtype."""
         names = (computed_in(dtype), tipped(dtype))
         return [self.traces[name] for name in names if name in self.traces]
 
     def with_weights(self, dtype: str) -> Trace:
-        """Where rounding to the dtype changes no weight, no separate trace is kept."""
+        """Return the run with weights rounded to this dtype, or EXACT if that changes none."""
         return self.traces.get(rounded(dtype), self.traces[EXACT])
 
     def bare(self, dtype: str) -> Trace:
@@ -174,7 +174,8 @@ class Golden:
         tensors |= {f"routing.{index}": chosen for index, chosen in self.routing.items()}
         for name, trace in self.traces.items():
             parts = {part: values for part, values in vars(trace).items() if values is not None}
-            if not name.startswith((EXACT, rounded(""))):  # it only measures noise or an effect
+            # Runs that only measure noise or an effect are stored as float16 differences.
+            if not name.startswith((EXACT, rounded(""))):
                 with np.errstate(over="ignore", invalid="ignore"):
                     difference = parts.pop("logits") - self.traces[EXACT].logits
                     parts["differences"] = difference.astype(np.float16)
@@ -185,7 +186,7 @@ class Golden:
         return save(contiguous, metadata={METADATA_KEY: json.dumps(described)})
 
     def as_stored(self) -> "Golden":
-        """What loading its file would give, so that a reused recording judges exactly alike."""
+        """Return this recording as if saved and loaded, so that a cached one judges the same."""
         return assemble(self.description, load(self.to_bytes()))
 
 

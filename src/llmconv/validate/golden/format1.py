@@ -8,7 +8,7 @@ from llmconv.validate.golden.file import RECORD_AGAIN, Description, Gaps, Golden
 from llmconv.validate.golden.weights import PROBE_COLUMNS, Probe
 from llmconv.weights.dtypes import Array
 
-# For any other family, format 1 guessed the windows and took on no known difference.
+# For any other family, format 1 guessed the windows and adopted no known difference.
 _FAMILIES = (
     "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "llama", "mistral", "opt",
     "phi3", "qwen2", "qwen3",
@@ -44,20 +44,22 @@ def upgrade_format_1(description: Description, places: object, tensors: dict[str
 def _gaps(facts: ModelFacts) -> Gaps:
     family, epsilon = facts.model_type, facts.norm_epsilon
     of_tokenizer = ("tokenizer_differences", "wrong_chat_template", "wrong_stop_ids")
-    checks = dict.fromkeys(of_tokenizer, "a golden file of format 1 does not record it")
-    checks["wrong_weight_rows"] = "a golden file of format 1 has no sketches"
+    checks = dict.fromkeys(of_tokenizer, "a golden file of format 1 does not record the tokenizer")
+    checks["wrong_weight_rows"] = "a golden file of format 1 has no sketches of the weights"
     if family not in _FAMILIES:
-        checks["layers_with_wrong_window"] = "this golden file does not record them"
+        checks["layers_with_wrong_window"] = "this golden file does not record attention windows"
     if family == "bloom":
-        checks["hidden_error"] = "this golden file has BLOOM's residual in its states"
+        checks["hidden_error"] = "this golden file's hidden states include BLOOM's residual"
     # Format 1 gave Qwen3's QK norm TensorRT-LLM's epsilon, and so is not quite the model.
     is_approximate, doubts = family == "qwen3" and epsilon != _TRTLLM_QK_EPSILON, []
     if is_approximate:
         checks["hidden_error"] = "this golden file predates the folded QK norm"
     if is_approximate and (epsilon or 0) > _TRTLLM_QK_EPSILON:
-        cause = "This golden file's reference had TensorRT-LLM's QK-norm epsilon, not its own."
+        cause = (
+            "This golden file was recorded with TensorRT-LLM's QK-norm epsilon, not the model's."
+        )
         doubts.append((cause, RECORD_AGAIN))
-    refusal = "a golden file of format 1 lacks the roundings and the GELU of such a checkpoint"
+    refusal = "a golden file of format 1 does not model such a checkpoint's rounding and GELU"
     return Gaps(
         checks,
         facts=("architectures", "unmasked_window", "caps", "rotary_tables"),

@@ -35,7 +35,7 @@ def is_golden(path: Path) -> bool:
 
 def load_golden(path: Path) -> Golden:
     record = "record one with `llmconv golden`"
-    SafetensorsFile(path)  # for its clearer messages about pointers and truncation
+    SafetensorsFile(path)  # it has clearer errors for Git LFS pointers and truncated files
     try:
         with safe_open(path, "numpy") as file:
             stated = (file.metadata() or {}).get(METADATA_KEY)
@@ -63,8 +63,9 @@ def load_golden(path: Path) -> Golden:
 
 
 def _completed(description: Description) -> Description:
-    """Fill in what the first files of format 2 do not state."""
-    if description.tokenizer and description.serving is None:  # it may predate that default
+    """Fill in the fields that early files of format 2 lack."""
+    # written before serving samples existed
+    if description.tokenizer and description.serving is None:
         coverage = description.coverage.model_copy(update={"serving": False})
         description = description.model_copy(update={"coverage": coverage})
     if (stops := description.stop_ids) and not stops.covers_template and description.serving:

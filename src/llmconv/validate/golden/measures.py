@@ -7,7 +7,7 @@ import numpy as np
 from llmconv.validate.golden.trace import Trace
 from llmconv.weights.dtypes import Array
 
-# Less than any 16-bit run is allowed: GPU kernels round in other places than transformers does.
+# Every 16-bit run is allowed this much: GPU kernels round in other places than transformers does.
 NEGLIGIBLE_KL = 1e-4
 _RIVALS = 5
 
@@ -47,7 +47,7 @@ def distance(expected: Trace, found: Trace, top: int) -> Distance:
 
 
 def hidden_errors(expected: Array, found: Array) -> Array:
-    """[sites, sketched rows]: each state's error, relative to its own length."""
+    """Return each hidden state's error relative to its length, as [sites, sketched rows]."""
     lengths = np.linalg.norm(expected.astype(np.float64), axis=-1)
     # A state that happens to be tiny must not make a tiny error look large.
     scale = np.maximum(lengths, 0.1 * np.median(lengths, axis=-1, keepdims=True)) + 1e-12
@@ -60,7 +60,7 @@ def root_mean_square(values: Array) -> Array:
 
 
 def log_probabilities(trace: Trace, top: int) -> Array:
-    """Over the top tokens, and one more outcome that stands for all the others."""
+    """Return the log-probabilities of the top tokens, and a last column for all the others."""
     logits = np.column_stack([trace.logits[:, :top], trace.rest]).astype(np.float64)
     with np.errstate(invalid="ignore"):
         logits -= logits.max(axis=1, keepdims=True)

@@ -12,10 +12,10 @@ from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.passages import PASSAGES
 
 _PAST_THE_THRESHOLD = 64
-# What one long prompt may cost in a pass: about two minutes on two cores, and 2**28 scores.
+# The most that one long prompt may cost: about two minutes on two cores, 2**28 attention scores.
 _AFFORDABLE_FLOPS = 2e13
 _AFFORDABLE_SCORES = 2**28
-_MANY_PARAMETERS = 2e9  # each new token reads them all, so such a model gets at most 8
+_MANY_PARAMETERS = 2e9  # each new token reads all weights, so such a model gets at most 8
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class LengthLimits:
 class PromptPlan:
     """How many tokens to test with.
 
-    A `brief` plan is for a subject whose every weight and setting can be read. Its prompts need
-    only show that the parts are put together rightly.
+    A `brief` plan is for a subject whose weights and settings can all be read. Its prompts need
+    only show that the parts are wired together correctly.
     """
 
     facts: ModelFacts
@@ -87,21 +87,21 @@ class PromptPlan:
         if not ids or not all(0 <= token < vocab_size for token in ids):
             raise InputError(
                 f"{entry.where} has no tokens, or ids outside the vocabulary of {vocab_size}",
-                fix="tokenize it with this model's tokenizer",
+                fix="tokenize the prompt with this model's tokenizer",
             )
         if len(ids) > self.longest_prompt:
             raise InputError(
                 f"{entry.where} has {len(ids)} tokens, and at most {self.longest_prompt} fit",
-                fix="shorten it",
+                fix="shorten the prompt",
             )
         return ids
 
 
 def untested(facts: ModelFacts, lengths: list[int]) -> list[str]:
-    """What prompts of these lengths cannot show."""
+    """Return a note for each length threshold that no prompt exceeds."""
     return [
-        f"No prompt passes the {name} of {threshold} tokens, so it was not tested by running; "
-        "pass a longer one with --prompts."
+        f"No prompt is longer than the {name} of {threshold} tokens, so it was not tested by "
+        "running. Pass a longer prompt with --prompts."
         for name, threshold in facts.thresholds.items()
         if max(lengths) <= threshold
     ]

@@ -20,7 +20,7 @@ _UNLIKE_DATES = (datetime(1999, 12, 31, 23, 59, 59), datetime(2111, 1, 5, 1, 1, 
 
 
 class TokenizerRecord(Document):
-    """Digests, since only equality matters."""
+    """A tokenizer's identity, mostly as digests, since only equality matters."""
 
     vocabulary: str  # of every token with its id
     encoding: str  # of the ids that sample texts and every added token are split into
@@ -52,11 +52,11 @@ class Ending(Document):
 
     ids: list[int]
     stop_id: int | None = None  # None if it did not stop within the recorded tokens
-    margin: float = 0  # by how much it prefers that to any token that goes on, in logits
+    margin: float = 0  # the stop id's logit, minus that of the best token that would go on
 
 
 class ServingSamples(Document):
-    """For a server, whose tokenizer can only be asked and not read."""
+    """Samples for testing a server, whose tokenizer can be queried but not read."""
 
     texts: list[TextSample]
     chats: list[ChatSample]
@@ -65,7 +65,7 @@ class ServingSamples(Document):
 
 
 def files_digest(folders: Sequence[Folder]) -> str | None:
-    """Tokenizers with the same digest are the same, without being loaded. None if there is none."""
+    """Return a digest of the tokenizer files, or None. Equal digests need no loading."""
     files = tokenizer_files(folders)
     if not files.owners:
         return None
@@ -91,7 +91,7 @@ def describe_tokenizer(tokenizer: Any) -> TokenizerRecord:
 
 
 def serving_samples(tokenizer: Any, vocab_size: int, longest: int) -> ServingSamples:
-    """Those that the model can take. The reference is yet to continue the endings."""
+    """Return the samples that fit the model. The reference continues the endings later."""
 
     def fits(ids: list[int]) -> bool:
         return 0 < len(ids) <= longest and max(ids) < vocab_size
@@ -137,13 +137,16 @@ def _chat_sample(tokenizer: Any, messages: list[dict[str, str]]) -> ChatSample |
 
 
 def _clock_stopped_at(date: datetime) -> str:
-    """A Jinja macro that hides the function from which templates take today's date."""
+    """Return a Jinja macro that replaces strftime_now, so that a template prints this date."""
     filters = "".join(f" | replace('%{code}', '{date:%{code}}')" for code in "aAbBdmyYHIMS")
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"
 
 
 def stated_stop_ids(folder: Folder, strict: bool = False) -> list[int] | None:
-    """The ids that end an answer. generate() is `strict`: a generation config hides the config."""
+    """Return the folder's stop ids. If `strict`, a generation config hides config.json's.
+
+    transformers' generate() is strict in that way.
+    """
     if strict and "generation_config.json" in folder.names:
         return _ids_in(folder, "generation_config.json")
     found = (_ids_in(folder, name) for name in ("generation_config.json", "config.json"))
@@ -151,7 +154,10 @@ def stated_stop_ids(folder: Folder, strict: bool = False) -> list[int] | None:
 
 
 def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | None:
-    """`folders` are the base's and then the adapters'; `tokenizer` is the last one's, loaded."""
+    """Return the reference's stop ids.
+
+    `folders` are the base's and then the adapters'. `tokenizer` is loaded from the last of them.
+    """
     base = stated_stop_ids(folders[0]) or []
     by_adapters = [_ids_in(folder, "generation_config.json") for folder in folders[1:]]
     eos = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -181,7 +187,7 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
 
 
 def _after_an_answer(tokenizer: Any) -> list[int]:
-    """The markers that the chat template puts after the last answer, the special ones first."""
+    """Return the ids that the chat template puts after the last answer, special tokens first."""
     if tokenizer is None or not tokenizer.chat_template:
         return []
     answer, added = "That is all", tokenizer.added_tokens_decoder
@@ -200,7 +206,7 @@ def _after_an_answer(tokenizer: Any) -> list[int]:
 
 
 def _ids_in(folder: Folder, name: str) -> list[int]:
-    """A multimodal model's config may name them only in its text_config."""
+    """Return the eos_token_id values in a file. Multimodal models may use text_config for them."""
     settings = folder.optional_json(name)
     stated = settings.get("eos_token_id")
     if stated is None and isinstance(settings.get("text_config"), dict):

@@ -1,4 +1,4 @@
-"""What a run leaves behind: a summary of its logits, and sketches of its hidden states.
+"""The trace of a run: a summary of its logits, and random projections of its hidden states.
 
 Whole logits would fill gigabytes. At each position a trace keeps the reference's likeliest tokens,
 a slice of the vocabulary that moves from position to position, and the total mass of the rest.
@@ -56,7 +56,7 @@ class ScoredPositions:
 
     @cached_property
     def sketched(self) -> Array:
-        """Rows spread over the prompts, and a third as many over their continuations."""
+        """The rows whose hidden states are kept: 3/4 from prompts and 1/4 from continuations."""
         parts = (
             (~self.decoding, SKETCHED_POSITIONS * 3 // 4),
             (self.decoding, SKETCHED_POSITIONS // 4),
@@ -107,7 +107,7 @@ def with_swept_columns(top: Array, vocab_size: int) -> Array:
 
 
 def site_of(layer: int, part: str) -> int:
-    """Site 0 is the embedding. Each layer then has its attention's output and its MLP's."""
+    """Number a hidden state's site: 0 is the embedding, then each attention and MLP output."""
     return 1 + 2 * layer + (part == "mlp")
 
 
@@ -153,7 +153,7 @@ class Recorder:
         self._projections: dict[int, Array] = {}
 
     def add_logits(self, prompt: int, first_position: int, logits: Array) -> None:
-        """Rows of logits for consecutive positions. Padding past the vocabulary is dropped."""
+        """Record the logits of consecutive positions. Padding past the vocabulary is dropped."""
         first, own = self.rows.row(prompt, first_position), self.rows.prompts[prompt]
         text = own.ids + own.continuation
         for row, padded in enumerate(logits, first):
@@ -170,7 +170,7 @@ class Recorder:
                 self._rest[row] = np.nan
 
     def add_hidden(self, site: int, prompt: int, states: Array) -> None:
-        """States for consecutive positions of one prompt, from its start."""
+        """Record one prompt's hidden states at a site. `states` starts at position 0."""
         sketched = self.rows.sketched
         slots = np.flatnonzero(self.rows.prompt[sketched] == prompt)
         width = states.shape[-1]

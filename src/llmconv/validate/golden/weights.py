@@ -16,7 +16,7 @@ from llmconv.weights.dtypes import Array
 
 Kind = Literal["tokens", "positions", "head", "linear", "norm", "other"]
 Origin = Literal["stored", "computed", "folded"]
-# The distance between neighbouring values, as a share of the value. It is at least half of this.
+# The largest gap between neighbouring values, relative to the value. The smallest is half of this.
 SPACING = {"bfloat16": 2**-7, "float16": 2**-10}
 _LENGTH_RANGE = 2**15  # the longest row is stored as this, to use all of float16's range
 
@@ -26,12 +26,15 @@ class Sketch:
     rows: Array  # [outputs]: W @ v
     # [groups]: u @ W @ v over each run of columns. It tells which rank's columns are at fault.
     column_groups: Array
-    # [outputs]: each row's length. Under quantization's noise, it still shows a wrong scale.
+    # [outputs]: each row's L2 norm, which reveals a wrong scale even under quantization noise.
     lengths: Array | None = None
 
 
 def group_count(width: int, heads: int) -> int:
-    """Every tensor-parallel size divides both, so no group of columns straddles two ranks."""
+    """Return how many column groups to sketch, such that none straddles two ranks.
+
+    Every tensor-parallel size divides both the width and the head count.
+    """
     return math.gcd(width, heads)
 
 
@@ -49,19 +52,19 @@ class WeightEntry(Document):
     # stored: as it is in the base's or the adapter's file. computed: by an adapter's arithmetic.
     # folded: a second entry for the tensor, as a checkpoint holds it; see known_differences.py.
     origin: Origin = "stored"
-    merges: NonNegativeInt = 0  # how many adapters' arithmetic it goes through
+    merges: NonNegativeInt = 0  # how many adapters change it by arithmetic
     factor: PositiveFloat = 1.0  # by which a checkpoint's folded rows are larger
     rounded_in: tuple[str, ...] = ()  # the dtypes in which rounding changes it
     sampled: NonNegativeInt = 0  # how many of the rows that the adapters change are kept
     sampled_in: tuple[str, ...] = ()
     has_lengths: bool = False
     has_change: bool = False
-    in_float32: bool = False  # in a model whose other tensors have 16 bits
+    in_float32: bool = False  # stored in float32, although the model's other tensors have 16 bits
 
 
 @dataclass(frozen=True)
 class Change:
-    """The sampled rows, each multiplied by the direction in which the adapters move them most.
+    """The sampled rows, projected on the direction in which the adapters move them most.
 
     Along a random direction, rounding noise would drown a faint change. Along this one, the change
     adds up over the columns, and the noise does not.
@@ -134,7 +137,7 @@ def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
 def unpack(
     entries: Sequence[WeightEntry], heads: int, arrays: dict[str, Array]
 ) -> Iterator[ReferenceTensor]:
-    """The reverse of `pack`. Raises a ValueError if the arrays do not fit the entries."""
+    """Undo `pack`. Raises ValueError if the arrays do not fit the entries."""
     unread = dict(arrays)
 
     def take(name: str, count: int) -> Array:

@@ -1,1 +1,1 @@
-"""From a subject's outcome to a verdict: bounds, checks and diagnosis."""
+"""Turns a subject's weights and outputs into a verdict: bounds, checks and diagnosis."""

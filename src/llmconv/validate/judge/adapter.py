@@ -1,4 +1,4 @@
-"""Proof that the adapter is in the subject.
+"""Measures how much of the adapter's change the subject contains.
 
 An adapter's change can be smaller than rounding noise, so being close to the reference is not
 enough. With change = reference - base and seen = subject - base, the share of the adapter that is
@@ -24,7 +24,7 @@ from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import FLOAT_CODES, Array
 from llmconv.weights.floats import narrow, widen
 
-TOLERANCE = 0.25  # of the adapter's change; another tool's merge may round differently
+TOLERANCE = 0.25  # a share of the adapter's change; another tool's merge may round differently
 _TOO_UNSURE = 0.75
 _OVERALL_TOLERANCE = 0.03
 _FLOAT32_ERROR = 1e-6  # of a row's length
@@ -34,13 +34,13 @@ _WHOLE = "the model as a whole"
 
 @dataclass(frozen=True)
 class Sample:
-    """Some of one tensor's values, each less the bare base's."""
+    """Some of one tensor's values, each minus its value in the base without the adapter."""
 
     tensor: str
     change: Array  # in the reference
     seen: Array  # in the subject
     variance: Array  # of `seen`, after an unbiased rounding
-    # Squared lengths of the two along the sketch's vector, which also shows any other change.
+    # Squared lengths of `change` and `seen` along the sketch's vector, where any change shows.
     sizes: tuple[float, float]
     before: Array  # the bare base's own values
 
@@ -66,7 +66,7 @@ class AdapterShare:
 
 
 def sample_of(pairing: Pairing, plain: ReferenceTensor, precision: str) -> Sample | None:
-    """The sampled rows that this pairing has. `plain` is its tensor without any fold."""
+    """Return a Sample of the recorded rows in this pairing. `plain` is the unfolded tensor."""
     if pairing.reference_rows is None or not plain.entry.sampled:
         return None
     _, ours, kept = np.intersect1d(pairing.reference_rows, plain.sampled_rows, return_indices=True)
@@ -89,14 +89,17 @@ def sample_of(pairing: Pairing, plain: ReferenceTensor, precision: str) -> Sampl
 
 
 def _rounding_variance(changes: Array, weights: Array, dtype: str) -> Array:
-    """From the lengths of rows and of their changes. A faint change moves few values by a step."""
+    """Return each row's rounding variance, from the lengths of the row and of its change.
+
+    A faint change has less variance, since it moves only a few values by a step.
+    """
     lengths = np.nan_to_num(weights.astype(float), posinf=0)
     steps = SPACING.get(dtype, 0) * lengths
     return np.asarray(steps * np.minimum(changes / 2, steps / 8) + (_FLOAT32_ERROR * lengths) ** 2)
 
 
 def sketched_samples(golden: Golden, pairings: Sequence[Pairing], precision: str) -> list[Sample]:
-    """One for each rank's part of each tensor. Of the folds, only a plain factor can be undone."""
+    """Return a Sample for each rank's part of each tensor. Only folds by a factor are included."""
     plain, samples = golden.unfolded_weights(), []
     for pairing in pairings:
         entry = pairing.reference and pairing.reference.entry
@@ -119,10 +122,10 @@ def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[
 
 
 def shares_in_weights(samples: list[Sample]) -> list[AdapterShare]:
-    """The shares that rounding's noise leaves clear.
+    """Return the shares of the adapter that can be measured despite rounding noise.
 
-    There is one for each sample. Those that are too faint alone are pooled by layer. The last is
-    of all together, which shows a scale that is only a few percent off.
+    Each sample gets one. Samples that are too faint alone are pooled by layer. The last share
+    covers all samples, and reveals a scale that is only a few percent off.
     """
     shares, faint = [], defaultdict(list)
     for sample in samples:
@@ -135,7 +138,7 @@ def shares_in_weights(samples: list[Sample]) -> list[AdapterShare]:
 
 
 def _share(tensor: str, samples: list[Sample], least: float) -> AdapterShare | None:
-    """`least` is the tolerance where there is no noise. None if the noise could hide a loss."""
+    """Return these samples' share, or None if noise hides it. `least` is the lowest tolerance."""
     change, seen, variance = (
         np.concatenate([getattr(sample, part) for sample in samples])
         for part in ("change", "seen", "variance")
@@ -153,14 +156,14 @@ def _share(tensor: str, samples: list[Sample], least: float) -> AdapterShare | N
 
 
 def scatter(change: Array, seen: Array) -> float:
-    """The variance of seen . change, as far as the rows' own disagreement shows it."""
+    """Estimate the variance of seen . change from how much the rows disagree with each other."""
     residuals = seen - change * (seen @ change / (change @ change))
     return float(np.square(residuals * change).sum())
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Sums over some quantized weights, of the adapter's change times each of these."""
+    """Dot products, over some quantized weights, of the adapter's change with each field."""
 
     tensor: str
     change: float
@@ -170,9 +173,9 @@ class Evidence:
 
 
 def shares_under_noise(evidence: Sequence[Evidence], bias: float) -> list[AdapterShare]:
-    """The shares that quantization's noise leaves clear: of each tensor, and of all together.
+    """Return the shares that can be measured despite quantization noise: by tensor and overall.
 
-    Rounding may scale a matrix by `bias`, which looks like a change that goes with the weights.
+    Quantization may scale a matrix by `bias`, which mimics a change proportional to the weights.
     """
     by_tensor = defaultdict(list, {_WHOLE: list(evidence)} if evidence else {})
     for item in evidence:
@@ -188,7 +191,7 @@ def shares_under_noise(evidence: Sequence[Evidence], bias: float) -> list[Adapte
 
 
 def has_effect(bounds: Bounds) -> bool:
-    """Return whether the adapters change any weight. Without sketches, any logit will do."""
+    """Return whether the adapters change any weight or, without sketches, any logit."""
     golden = bounds.golden
     if golden.weights:
         return any(tensor.entry.sampled for tensor in golden.weights)
@@ -197,7 +200,7 @@ def has_effect(bounds: Bounds) -> bool:
 
 
 def effect_left(golden: Golden, found: Trace) -> float | None:
-    """The share of the adapter's effect that these logits have, however noisy they are."""
+    """Return the share of the adapter's effect in these logits, however noisy they are."""
     if BASE not in golden.traces:
         return None
     effect = _moved(golden, golden.traces[EXACT], golden.traces[BASE], found.present)
@@ -217,8 +220,8 @@ def share_in_logits(bounds: Bounds, found: Trace, precision: str) -> AdapterShar
         return None
     unrounded = _moved(golden, golden.traces[EXACT], golden.traces[BASE], rows)
     share = _share_of_effect(unrounded, bounds, found, precision)
-    # Where rounding to the nearest keeps the adapter, a right subject has the very weights of the
-    # rounded reference. The values that the adapter tips over are then part of its effect.
+    # If rounding to the nearest keeps the adapter, a correct subject has exactly the rounded
+    # reference's weights. The roundings that the adapter flips then count as part of its effect.
     measured_rounding = any(tensor.change for tensor in golden.weights)
     if share is None and measured_rounding and precision not in golden.description.stochastic_in:
         rounded = _moved(golden, golden.with_weights(precision), golden.bare(precision), rows)
@@ -232,7 +235,7 @@ def _share_of_effect(
     golden, rows = bounds.golden, found.present
 
     def from_base(trace: Trace) -> Array:
-        # From the base as rounded, or the rounding that both share would count as the adapter.
+        # Subtract the rounded base, or the rounding that both share would count as the adapter.
         return _moved(golden, trace, golden.bare(precision), rows)
 
     seen, size = from_base(found), effect @ effect
@@ -252,7 +255,7 @@ def _share_of_effect(
 def explain_loss(
     shares: list[AdapterShare], rounded_to: str | None = None
 ) -> tuple[list[str], str]:
-    """The cause, if the shares point to the adapter and not to some other damage; and its fix.
+    """Return the cause and the fix, if the shares blame the adapter and not some other damage.
 
     `rounded_to` is the dtype, if the weights are the reference's after rounding to the nearest.
     """
@@ -270,7 +273,7 @@ def explain_loss(
         cause = (
             f"Rounding to {rounded_to} lost the adapter: {left:.0%} of its change is left{where}."
         )
-        return [cause], "merge it with `llmconv merge`, whose rounding keeps a faint adapter"
+        return [cause], "merge with `llmconv merge`, whose rounding keeps a faint adapter"
     if abs(value) < 0.1 and size < 0.2:
         tail = where or ": this is the bare base, or rounding erased the change"
         return [f"The adapter is missing{tail}."], "merge or convert again, with --adapter-dir"
@@ -279,5 +282,9 @@ def explain_loss(
         return [f"The adapter is at {value:.0%} of its scale{where}."], fix
     if not everywhere:
         return [], ""
-    cause = "It is neither this adapter nor the bare base: it has another adapter, or another base."
-    return [cause], "pass the model and adapter that it was made from, or make it again from these"
+    cause = (
+        "The subject is neither this fine-tune nor the bare base: it has another adapter or base."
+    )
+    return [
+        cause
+    ], "pass the model and adapter that the subject was made from, or remake it from these"

@@ -1,4 +1,4 @@
-"""What a right subject may differ by, from the reference's own measured noise."""
+"""How far a correct subject may be from the reference, based on the reference's measured noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from llmconv.weights.dtypes import Array
 
 NOISE_FACTOR = 3
 TOO_NOISY_KL = 0.05
-# Two float32 programs differ so little that their bounds can afford a wide margin, and a floor.
+# Two float32 implementations differ very little, so their bounds get a wide margin and a floor.
 FLOAT32_NOISE_FACTOR = 10
 FLOAT32_LOGIT_ERROR = 1e-4  # of the largest logit
 FLOAT32_KL = 1e-6
@@ -35,9 +35,9 @@ FLOAT32_HIDDEN_ERROR = 1e-3
 class Bounds:
     golden: Golden
     expected: Trace
-    noisy: list[Trace]  # runs of the right model that differ from `expected` as the subject may
+    noisy: list[Trace]  # correct runs, as far from `expected` as the subject may be
     on_gpu: bool
-    slack: float = 1  # the share of those runs' error that the subject can have
+    slack: float = 1  # scales the error of those runs, to give the subject's allowance
 
     @cached_property
     def noise(self) -> list[Distance]:
@@ -73,12 +73,12 @@ class Bounds:
         if not self.noisy:
             return float(1 - ties)
         flipped = max(max(n.disagrees.mean(), n.disagrees[rows].mean()) for n in self.noise)
-        # Three standard deviations of a count, and one more.
+        # Allow for chance: three standard deviations of the number of flips, plus one flip.
         chance = (3 * np.sqrt(max(flipped * rows.sum(), 1)) + 1) / rows.sum()
         return float(max(0, 1 - NOISE_FACTOR * self.slack * flipped - chance - ties))
 
     def hidden_error(self) -> Array:
-        """One for each site."""
+        """Return the bound for each site: the embedding, and every attention and MLP output."""
         traces = self.golden.traces
         pairs: list[tuple[float, Trace, Trace]]
         pairs = [(FLOAT32_NOISE_FACTOR, traces[EXACT], traces[PERTURBED])]
@@ -96,7 +96,10 @@ class Bounds:
 
 
 def generous_mean_kl(noise: Distance, rows: Array) -> float:
-    """A few positions carry most of the noise, so the mean of few rows must allow for one."""
+    """Return the mean KL over these rows, with room for one outlier.
+
+    A few positions carry most of the noise, and one of them can dominate a small sample.
+    """
     return float(max(noise.kl.mean(), noise.kl[rows].mean()) + noise.kl.max() / rows.sum())
 
 
@@ -118,7 +121,7 @@ def cpu_bounds(golden: Golden, dtype: str, precision: str, slack: float | None) 
     rounding = [] if stored is exact else [stored]
     if slack is None and golden.has_adapter:
         return Bounds(golden, exact, rounding, on_gpu=False)
-    # It has the rounded reference's very weights, but for `slack` times their rounding error.
+    # The subject's weights equal the rounded reference's, to within `slack` rounding errors.
     noisy = [exact] if slack and rounding else []
     return Bounds(golden, stored, noisy, on_gpu=False, slack=slack or 0)
 
@@ -130,21 +133,23 @@ def too_noisy(golden: Golden, run_dtypes: Sequence[str], precision: str) -> tupl
     for dtype, trace in traces:
         kl, better = golden.kl_from_exact(trace), "float16" if dtype == "bfloat16" else "float32"
         if not np.isfinite(kl):
-            cause = f"The model itself overflows in {dtype}; use --dtype bfloat16 or float32."
-            return cause, "convert it again with --dtype bfloat16"
+            cause = (
+                f"The reference model itself overflows in {dtype}; use --dtype bfloat16 or float32."
+            )
+            return cause, "convert the model again with --dtype bfloat16"
         if kl > TOO_NOISY_KL:
-            cause = f"In {dtype}, transformers itself is a KL of {kl:.2g} from float32"
-            fix = f"convert it again with --dtype {better}"
-            return f"{cause}, too noisy to judge; use --dtype {better}.", fix
+            cause = f"In {dtype}, transformers itself differs from float32 by a KL of {kl:.2g}"
+            fix = f"convert the model again with --dtype {better}"
+            return f"{cause}, which is too noisy to judge; use --dtype {better}.", fix
     return None
 
 
 def known_difference_bound(golden: Golden, dtype: str) -> float:
-    """A known difference is within the noise if it moves the model less than its dtype does."""
+    """Return the KL that a known difference may cause: no more than the dtype's own noise."""
     run = golden.traces.get(computed_in(gpu_dtype(dtype)))
     return float(np.fmax(NEGLIGIBLE_KL, golden.kl_from_exact(run) if run else 0))
 
 
 def gpu_dtype(dtype: str) -> str:
-    """A float32 engine may multiply in TF32, which is as coarse as float16."""
+    """Return the 16-bit dtype whose noise applies. A float32 engine's TF32 is like float16."""
     return "bfloat16" if dtype == "bfloat16" else "float16"

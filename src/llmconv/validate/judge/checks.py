@@ -16,7 +16,7 @@ from llmconv.weights.dtypes import Array
 
 
 def given_or(override: float | None, measured: float) -> float:
-    """A bound from the options replaces the measured one."""
+    """Return the user's bound if there is one, and otherwise the measured one."""
     return measured if override is None else override
 
 
@@ -34,7 +34,7 @@ def check_logits(
         return
     errors = apart.logit_error[compared]
     findings.at_most("nonfinite_positions", int((~np.isfinite(errors)).sum()), 0)
-    # Decoding has few positions, which the prompts' many must not dilute.
+    # Decoding gets its own check: the many prompt positions would dilute its error.
     for name, rows in {"kl": compared, "kl_decode": compared & bounds.golden.rows.decoding}.items():
         if rows.any():
             bound = given_or(options.max_kl, bounds.kl(rows))
@@ -51,7 +51,7 @@ def check_logits(
 def check_hidden(
     bounds: Bounds, found: Trace, options: ValidateOptions, findings: Findings
 ) -> list[LayerError]:
-    """Return the error of each attention and MLP output. The check shows the worst one."""
+    """Check the worst attention or MLP output, and return the errors of all of them."""
     if not findings.supports("hidden_error"):
         return []
     if not (layers := layer_errors(bounds, found, options.max_hidden_error)):
@@ -74,14 +74,17 @@ def check_tokens(
     check_greedy_margin(bounds, choices, options, findings)
     decoding = bounds.golden.rows.decoding
     if decoding.any() and not (covered & decoding).any():
-        cause = "Every prompt met a near-tie at its first token, so decoding was not tested."
+        cause = (
+            "Decoding was not tested: every answer differed from the reference's at a near-tie "
+            "on its first token."
+        )
         findings.doubts.append((cause, "pass other --prompts"))
 
 
 def check_greedy_margin(
     bounds: Bounds, choices: dict[int, int], options: ValidateOptions, findings: Findings
 ) -> None:
-    """A subject that picks its own tokens may leave the reference's only at a near-tie."""
+    """Check that the subject's greedy tokens differ from the reference's only at near-ties."""
     margins = [margin_of(bounds, row, token) for row, token in choices.items()]
     margin = None if None in margins else max(filter(None, margins), default=0.0)
     tie = near_tie(bounds, options)
@@ -89,7 +92,7 @@ def check_greedy_margin(
 
 
 def token_choices(golden: Golden, outcome: SubjectOutput) -> tuple[dict[int, int], Array]:
-    """By row, each prompt's first token that differs; and the rows that were tested at all."""
+    """Return each prompt's first differing token, by row, and a mask of the rows tested."""
     choices, covered = {}, outcome.trace.present.copy()
     for index, tokens in (outcome.tokens or {}).items():
         prompt = golden.rows.prompts[index]
@@ -102,14 +105,14 @@ def token_choices(golden: Golden, outcome: SubjectOutput) -> tuple[dict[int, int
 
 
 def margin_of(bounds: Bounds, row: int, token: int) -> float | None:
-    """None for a token so unlikely that its logit was not kept."""
+    """Return how far the token's reference logit is below the best, or None if not recorded."""
     logits = bounds.expected.logits[row]
     kept = np.flatnonzero(bounds.golden.columns[row] == token)
     return float(logits.max() - logits[kept[0]]) if len(kept) else None
 
 
 def tokens_show_adapter(bounds: Bounds, rows: Array) -> bool:
-    """Whether the bare base would have failed the comparison of greedy tokens."""
+    """Return whether the base without the adapter would fail the comparison of greedy tokens."""
     best = bounds.golden.traces[BASE].best
     margins = [margin_of(bounds, int(row), best[row]) for row in np.flatnonzero(rows)]
     return any(margin is None or margin > bounds.near_tie() for margin in margins)

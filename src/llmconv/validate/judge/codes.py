@@ -1,14 +1,15 @@
-"""Holds a quantized matrix's codes times scales against the reference's weights.
+"""Compares dequantized weights (codes times scales) with the reference's weights.
 
-Errors are measured in steps, the distance between neighbouring codes. A step is worked out from
-the weights themselves, so that a scale which is too large cannot excuse its own error.
+A code is a quantized value, and a step is the distance between neighbouring codes. Errors are
+measured in steps. Where it can be, the step is computed from the weights and not the stored scale,
+so that a scale that is too large cannot excuse its own error.
 
 - A golden file has two numbers for each row: its sketch and its length. Their errors must be as
   small as rounding makes them, row by row and on average.
 - A live reference has every value. Rounded to the nearest code, each is within half a step.
 
-GPTQ and its kin choose other codes on purpose, and clip the largest weights. A checkpoint whose
-typical matrix shows that is given the wider limits.
+GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A checkpoint
+whose typical matrix shows that gets the wider limits.
 """
 
 from collections import defaultdict
@@ -45,8 +46,8 @@ _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the 
 
 @dataclass(frozen=True)
 class _Limits:
-    steps: float  # of any one value's error
-    clipped: float  # the share of a weight that may be cut off besides
+    steps: float  # the largest error of any one value
+    clipped: float  # the share of a weight that may also be clipped off
     spread: float  # of the errors, as a multiple of nearest rounding's
     bias: float  # by which a whole matrix may shrink
 
@@ -65,16 +66,17 @@ class CodeComparison:
 
 @dataclass(frozen=True)
 class _Rows:
-    """One pairing's rows. Each array has a value for each."""
+    """Measurements of one pairing. The arrays are indexed by row, unless they say otherwise."""
 
     pairing: Pairing
     noise: Array  # of the sketch, under nearest rounding
     length_noise: Array
     length_errors: Array  # zeros where the golden file has no lengths
-    beyond: dict[_Limits, Array]  # whether any value is outside these limits; empty without values
-    # The share by which values are too large, without those that may be clipped. 0 without values.
+    # whether any value is outside these limits; needs a live reference
+    beyond: dict[_Limits, Array]
+    # The relative amount by which unclipped values are too large. 0 without a live reference.
     slopes: Array  # by shard
-    is_tilted: Array  # whether the row's own is beyond chance
+    is_tilted: Array  # whether the row's own slope is beyond chance
     evidence: Evidence | None
 
 
@@ -84,7 +86,7 @@ def compare_codes(
     coded = [pairing for pairing in pairings if pairing.stored.coded_in]
     plain = golden.unfolded_weights()
     measured = []
-    with task("comparing the codes", len(coded)) as advance:
+    with task("comparing the quantized weights", len(coded)) as advance:
         for pairing in coded:
             unfolded = pairing.reference and plain[pairing.reference.entry.name]
             measured.append(_measure(pairing, unfolded, reference))
@@ -104,7 +106,8 @@ def _is_compensated(measured: Sequence[_Rows]) -> bool:
     if not measured or not measured[0].pairing.stored.coded_in[0].scheme.group_size:
         return False
     if not measured[0].beyond:
-        # Sketches cannot tell. But AWQ, whose mark is its prequant scales, rounds to the nearest.
+        # Sketches cannot reveal GPTQ. But prequant scales indicate AWQ, which rounds to the
+        # nearest.
         nearest = np.mean([not _wrong(rows, _NEAREST).any() for rows in measured])
         return not (measured[0].pairing.stored.coded_in[0].has_prequant and nearest > 0.75)
     return bool(np.median([rows.beyond[_NEAREST].mean() for rows in measured]) > 0.1)
@@ -123,7 +126,7 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
         wrong |= rows.is_tilted
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
-        # Errors that no single row can prove show in all of them together.
+        # Errors too small to prove in one row can still show across all rows.
         typical, usual_chance = np.median(stretch), np.median(chance)
         margin = _SIGMAS * usual_chance / count**0.5 + _NEAREST.bias
         is_scaled = not -margin - limits.bias <= typical <= margin + np.median(swelling) / 2
@@ -136,7 +139,7 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
 def _measure(
     pairing: Pairing, plain: ReferenceTensor | None, reference: "ReferenceRows | None"
 ) -> _Rows:
-    """`plain` is the pairing's reference tensor, without any fold."""
+    """Measure one pairing's errors and expected noise. `plain` is its unfolded reference."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
     leaning, is_tilted = torch.zeros(2, len(stored.coded_in)), np.zeros(count, bool)
@@ -182,7 +185,10 @@ def _measure(
 
 
 def _is_tilted(errors: Tensor, weights: Tensor) -> Array:
-    """By row, from values in steps. The smallest round to zero, and so cannot show a slope."""
+    """Return a mask of the rows that are scaled as a whole. Both arguments are in steps.
+
+    The smallest weights round to zero and cannot show a slope, so they are left out.
+    """
     telling = (weights.abs() > 1) & (weights.abs() <= _UNCLIPPED_STEPS)
     lean, energy = (torch.where(telling, each * weights, 0).sum(1) for each in (errors, weights))
     chance = _COMPENSATED.spread * (energy / 12).sqrt()
@@ -190,7 +196,7 @@ def _is_tilted(errors: Tensor, weights: Tensor) -> Array:
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:
-    """Evidence from the rows that a golden file sampled."""
+    """Return the sums for an Evidence, from the rows that a golden file sampled."""
     if (sample := sample_of(pairing, plain, "float32")) is None or not sample.change.any():
         return [0.0] * 4
     change, seen = sample.change, sample.seen
@@ -200,7 +206,7 @@ def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -
 
 
 def _blocks(pairing: Pairing) -> Iterator[tuple[Array, Tensor]]:
-    """Places among the pairing's rows, and the decoded values of those rows."""
+    """Yield blocks of the pairing's rows: their indices within it, and their decoded values."""
     stored = pairing.stored
     for block in row_blocks((len(stored.norms), stored.width)):
         part = np.flatnonzero((pairing.rows >= block.start) & (pairing.rows < block.stop))

@@ -35,9 +35,9 @@ class StoredFindings:
     slack: float | None = None
     shares: list[AdapterShare] = field(default_factory=list)
     pairings: Sequence[Pairing] = ()
-    hides_adapter: bool = False  # rounding's noise leaves its change in the weights unclear
-    is_nearest: bool = False  # they are the reference's weights, rounded to the nearest
-    is_unfolded: bool = False  # its Q and K lack the factor that cancels a fixed QK-norm epsilon
+    hides_adapter: bool = False  # rounding noise hides the adapter's change to the weights
+    is_nearest: bool = False  # the weights are the reference's, rounded to the nearest
+    is_unfolded: bool = False  # Q and K lack the factor that makes up for a fixed QK-norm epsilon
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class PairedWeights:
     precision: str  # the coarsest dtype that holds all values
     rounding: str | None  # nearest or stochastic, if llmconv rounded the reference's own inputs
     has_lora: bool  # an adapter's term is added at run time
-    must_fold: bool  # TensorRT-LLM runs it, and fixes the epsilon of the QK norm
+    must_fold: bool  # it runs in TensorRT-LLM, whose QK-norm epsilon is fixed
 
 
 def check_weights(
@@ -79,8 +79,8 @@ def _check_floats(
         faults = sorted(faults + distant, key=lambda fault: fault.layer or 0) if distant else faults
     elif stochastic and not faults:
         findings.notes.append(
-            "Its weights were not rounded to the nearest value, so against a golden file a fault "
-            "as small as that rounding would pass. With --model-dir, every value is compared."
+            "The weights were not rounded to the nearest value, so a golden file cannot reveal a "
+            "fault as small as that rounding. Use --model-dir to compare every value."
         )
     elif (
         golden.has_adapter
@@ -88,8 +88,8 @@ def _check_floats(
         and not compared.is_nearest
     ):
         findings.notes.append(
-            "Its weights were rounded more than once, as in a 16-bit merge, so the bounds are "
-            "wider, and a change as small as that rounding would pass."
+            "The weights were rounded more than once, as in a 16-bit merge. The bounds are "
+            "therefore wider, and a fault as small as that rounding would pass."
         )
     findings.at_most("wrong_weight_rows", sum(fault.count for fault in faults), 0)
     entries = [pairing.reference.entry for pairing in pairings if pairing.reference]
@@ -117,8 +117,8 @@ def _check_codes(
     findings.at_most("wrong_quantized_rows", sum(fault.count for fault in compared.faults), 0)
     if reference is None:
         findings.notes.append(
-            "A golden file has two numbers for each row of weights, so a fault that is no larger "
-            "than quantization's own noise would pass; with --model-dir, every value is compared."
+            "A golden file keeps only two numbers for each row of weights, so a fault as small "
+            "as the quantization noise would pass. Use --model-dir to compare every value."
         )
     return replace(
         stored,
@@ -137,9 +137,10 @@ def check_adapter(
     covered: Array,
     findings: Findings,
 ) -> list[AdapterShare]:
-    """Returns the shares that tell most: those in the weights, if they could be read.
+    """Check that the adapter's change is present in the weights and in the logits.
 
-    `output` is None where the subject ran with the reference's weights, and so proves nothing.
+    Returns the shares found in the weights, or else the share in the logits. `output` is None if
+    the subject ran with the reference's weights, since such a run proves nothing about the adapter.
     """
     golden = bounds.golden
     if not golden.has_adapter:
@@ -151,27 +152,34 @@ def check_adapter(
         worst = max(stored.shares, key=lambda s: (s.is_lost, s.missing / s.tolerance))
         findings.at_most(_IN_WEIGHTS, finite(worst.missing), worst.tolerance)
     elif stored.hides_adapter:
-        findings.skip(_IN_WEIGHTS, because="its change is within the rounding's noise")
+        findings.skip(_IN_WEIGHTS, because="the adapter's change is within the rounding noise")
     else:
-        unread = "its term was compared instead" if output is None else "none of it was recorded"
+        unread = "the golden file has no samples of the adapter's change"
+        if output is None:
+            unread = "the run-time adapter's term was compared instead"
         findings.skip(_IN_WEIGHTS, because=UNREADABLE if bounds.on_gpu else unread)
     is_proven = bool(stored.shares or stored.values) and not stored.hides_adapter
     if output is None:
-        findings.skip(_IN_LOGITS, because="under quantization, the weights show it more clearly")
+        findings.skip(_IN_LOGITS, because="quantized weights show the adapter more clearly")
     elif BASE not in golden.traces:
-        findings.skip(_IN_LOGITS, because="for a large model, its weights are proof enough")
+        findings.skip(_IN_LOGITS, because="for a large model, the weights are proof enough")
     elif overall := adapter.share_in_logits(bounds, output.trace, precision):
         findings.at_most(_IN_LOGITS, finite(overall.missing), overall.tolerance)
         return stored.shares or [overall]
     else:
-        findings.skip(_IN_LOGITS, because="its effect on these logits is within the noise")
+        findings.skip(_IN_LOGITS, because="the adapter's effect on the logits is within the noise")
         is_proven = is_proven or tokens_show_adapter(bounds, covered & ~output.trace.present)
     if not is_proven and stored.hides_adapter:
-        cause = "The adapter's change is within the rounding's noise, so its arrival is not proven."
-        fix = "use a finer scheme or dtype; against a golden file, pass --adapter-dir instead"
+        cause = "The adapter is not proven to be present: its change is within the rounding noise."
+        fix = (
+            "use a finer scheme or dtype, or pass --model-dir and --adapter-dir instead of --golden"
+        )
         findings.doubts.append((cause, fix))
     elif not is_proven:
-        cause = "The adapter's effect on these prompts is within the noise, so its arrival is"
-        fix = "pass --prompts that it was trained for, or use a finer dtype"
-        findings.doubts.append((f"{cause} not proven.", fix))
+        cause = (
+            "The adapter is not proven to be present: its effect on these prompts is within the "
+            "noise."
+        )
+        fix = "pass --prompts that the adapter was trained for, or use a finer dtype"
+        findings.doubts.append((cause, fix))
     return stored.shares

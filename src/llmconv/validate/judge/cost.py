@@ -1,4 +1,4 @@
-"""What quantization costs against the float32 model, and what each scheme may cost by default."""
+"""Measures the accuracy that quantization loses, and checks it against the scheme's budget."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _NAMED_LAYERS = 3
 def cost_of(golden: Golden, found: Trace, scheme: Scheme) -> QuantizationCost:
     exact, rows = golden.traces[EXACT], found.present
     apart = distance(exact, found, golden.top)
-    # The continuations are the reference's own choices, which would flatter it.
+    # Perplexity skips the continuations: the reference chose them, so they would favour it.
     lengths = np.array([len(prompt.ids) for prompt in golden.rows.prompts])
     in_text = rows & (golden.rows.position < lengths[golden.rows.prompt] - 1)
     return QuantizationCost(
@@ -42,7 +42,10 @@ def check_cost(
         findings.at_least("quantization_top1", cost.top1_agreement, options.min_top1, "--min-top1")
     if was_faithful and findings.failed:
         findings.explain(
-            ["Nothing is wrong with it, but this scheme costs this model more than the budget."],
+            [
+                "No fault was found, but this scheme loses more accuracy on this model than the "
+                "budget allows."
+            ],
             "choose a finer scheme with `llmconv compare`, calibrate on your own data, "
             "or accept the cost with a higher --max-kl or a lower --min-top1",
         )

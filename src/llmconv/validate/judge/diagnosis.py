@@ -16,7 +16,7 @@ from llmconv.validate.judge.bounds import Bounds
 from llmconv.weights.dtypes import Array
 
 _NAMED_FAULTS = 3
-_EXPLAINED = 0.05  # a cause must leave no more than this share of the error
+_EXPLAINED = 0.05  # a cause is named only if it explains all but this share of the error
 
 
 def layer_errors(bounds: Bounds, found: Trace, override: float | None) -> list[LayerError]:
@@ -44,7 +44,10 @@ def first_divergence(
     logit_error: float,
     logit_bound: float,
 ) -> LayerError | None:
-    """`damaged` has the layer and part of each wrong weight, which the states may not show."""
+    """Return the first site whose output is out of bounds, or whose weights are wrong.
+
+    `damaged` has the layer and part of each wrong weight, which the hidden states may not reveal.
+    """
     for site in layers:
         if exceeds(site) or (site.layer, site.part) in damaged:
             return site
@@ -64,18 +67,20 @@ def describe_site(site: LayerError) -> str:
 def causes_in_config(
     facts: ModelFacts, config: CheckpointConfig, ignored_tensors: Sequence[str] = ()
 ) -> list[str]:
-    """Return what a TensorRT-LLM config gets wrong at every position."""
+    """Return the mistakes in a TensorRT-LLM config that affect every position."""
     causes = []
     if facts.rotary_style not in (None, config.position_embedding_type):
         ours, theirs = config.position_embedding_type, facts.rotary_style
-        causes.append(f"Wrong rotary style: it uses {ours}, and the model has {theirs}.")
+        causes.append(
+            f"Wrong rotary style: the subject has {ours}, but the reference has {theirs}."
+        )
     if ignored := listing(ignored_tensors, 3):
         causes.append(f"TensorRT-LLM ignores tensors that the config does not call for: {ignored}.")
     graph = graph_of(config)
     has_bias = {"QKV": graph.qkv_bias, "MLP": graph.mlp_bias}
     if missing := listing(name for name in facts.biases if not has_bias.get(name)):
         causes.append(
-            f"A missing bias: the model has one in its {missing}, and the config has none."
+            f"A missing bias: the reference has one in its {missing}, but the config has none."
         )
     return causes
 
@@ -89,19 +94,23 @@ def causes_in_weights(faults: list[WeightFault]) -> list[str]:
 def causes_in_states(
     rows: ScoredPositions, expected: Array, found: Array, site: LayerError
 ) -> list[str]:
-    """`expected` and `found` are the sketches at the first site that diverges."""
+    """Return the causes that the hidden states suggest, at the first site that diverges."""
     if not np.isfinite(found).all():
-        return ["Its values there are NaN or infinite."]
+        return ["The first output that diverges holds NaN or infinite values."]
     error = (found - expected).astype(np.float64)
     size = np.linalg.norm(error)
     if np.linalg.norm(error - error.mean(axis=0)) < _EXPLAINED * size:
         return [
-            "The error there is the same at every position: a missing bias, or one added twice."
+            "The first output that diverges has the same error at every position. That suggests "
+            "a missing bias, or one added twice."
         ]
     ours, theirs = found - found.mean(axis=0), expected - expected.mean(axis=0)  # without any bias
     factor = float((ours * theirs).sum() / max(np.square(theirs).sum(), 1e-30))
     if np.linalg.norm(ours - factor * theirs) < _EXPLAINED * np.linalg.norm(ours - theirs):
-        return [f"The output there is {factor:.3g} times the reference's: a matrix was scaled."]
+        return [
+            f"The first output that diverges is {factor:.3g} times the reference's. That "
+            "suggests a scaled matrix."
+        ]
     wrong = hidden_errors(expected, found) > site.bound
     at_start = rows.position[rows.sketched] == 0
     if site.part == "attention" and at_start.any() and not wrong[at_start].any():
@@ -115,14 +124,14 @@ def causes_in_states(
 def causes_in_positions(rows: ScoredPositions, compared: Array, wrong: Array) -> list[str]:
     if (compared & ~rows.decoding).any() and wrong.any() and not (wrong & ~rows.decoding).any():
         return [
-            "The prompt is right and only decoding is wrong: "
-            "suspect the decode position or the KV cache."
+            "The prompt is right, and only decoding is wrong. Check the decode position and the "
+            "KV cache."
         ]
     return []
 
 
 def site_of_tensor(tensor: str) -> tuple[int | None, str]:
-    """The layer and the part that a Hugging Face tensor belongs to, by its name."""
+    """Return the layer and the part that a Hugging Face tensor belongs to, from its name."""
     layer = layer_of(tensor)
     if layer is None:
         return None, "head" if tensor.startswith(("lm_head", "embed_out")) else "embedding"

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from llmconv.results import Check, SkippedCheck
 
-# By topic: each check, and what its value is.
+# By topic: each check's name, and what its value measures.
 CHECKS = {
     "weights": {
         "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
         "wrong_quantized_rows": "quantized rows that differ by more than the scheme's rounding",
         "wrong_activation_scales": "activation scales that saturate, or are far too large",
-        "checkpoint_faults": "checks that fail on the checkpoint that it was built from",
+        "checkpoint_faults": "checks that fail when the stored weights are validated on the CPU",
     },
     "settings": {
         "wrong_settings": "rotary tables, norm epsilons, caps and lengths that differ",
@@ -22,25 +22,25 @@ CHECKS = {
     "outputs": {
         "nonfinite_positions": "positions with a NaN or infinite logit",
         "kl": "mean KL divergence from the reference's next-token probabilities",
-        "kl_decode": "the same, over the tokens that were decoded through the KV cache",
+        "kl_decode": "mean KL divergence over the tokens that were decoded through the KV cache",
         "top1_agreement": "the share of positions with the same likeliest token",
         "max_logit_error": "the largest error in any compared logit",
         "hidden_error": "the relative error of the worst attention or MLP output",
-        "greedy_margin": "by how much the reference prefers its own token where the answers part",
+        "greedy_margin": "the reference's logit lead over the subject's token, where they differ",
     },
     "adapter": {
         "adapter_missing_in_weights": "the share of the adapter's change that a tensor lacks",
         "adapter_missing_in_logits": "the share of the adapter's effect that the logits lack",
-        "loader_faults": "parts of the adapter that TensorRT-LLM would stop at, or misread",
-        "wrong_adapter_rows": "rows to which the loaded adapter adds another term than PEFT does",
+        "loader_faults": "parts of the adapter that TensorRT-LLM would reject or misread",
+        "wrong_adapter_rows": "rows that the loaded adapter changes differently from PEFT",
     },
     "tokenizer": {
-        "tokenizer_differences": "ways in which its tokenizer is not the reference's",
-        "wrong_chat_template": "1 if its chat template is not the reference's",
+        "tokenizer_differences": "ways in which the tokenizer differs from the reference's",
+        "wrong_chat_template": "1 if the chat template differs from the reference's",
         "wrong_stop_ids": "faults in the token ids that end an answer",
     },
     "files": {
-        "lost_files": "files that its manifest lists, and that it no longer has",
+        "lost_files": "files that the manifest lists, but that are missing",
     },
     "quantization": {
         "quantization_kl": "what quantization costs: mean KL divergence from the float model",
@@ -59,7 +59,8 @@ class Findings:
     not_run: list[SkippedCheck] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
-    doubts: list[tuple[str, str]] = field(default_factory=list)  # why passing proves too little
+    # Each is a cause and a fix. Any doubt turns "verified" into "inconclusive".
+    doubts: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     descriptions: Mapping[str, str] = field(default_factory=lambda: DESCRIPTIONS)  # by check
     unsupported: Mapping[str, str] = field(default_factory=dict)  # by check: why it cannot run
@@ -75,7 +76,11 @@ class Findings:
     def at_most(
         self, name: str, value: float | None, bound: float, flag: str = "", needed: float = 0
     ) -> None:
-        """`flag` overrides the bound. It must reach `needed`, if that is not the value itself."""
+        """Record a check that passes if `value` is at most `bound`.
+
+        After a near miss, it suggests a setting of `flag` that would pass. That setting is just
+        above `needed`, or else just above `value`.
+        """
         passed, would_pass = value is not None and value <= bound, None
         if flag and not passed and value is not None and value <= _NEAR_MISS * bound:
             step = 10 ** (math.floor(math.log10(needed or value)) - 1)
@@ -88,7 +93,7 @@ class Findings:
         self._add(name, value, ">=", bound, value >= bound, would_pass)
 
     def count(self, name: str, faults: list[str], fix: str) -> None:
-        """A check that passes without faults. Each fault is a sentence, and a cause."""
+        """Record a check that passes if there are no faults. Each fault is reported as a cause."""
         self.at_most(name, len(faults), 0)
         self.explain(faults, fix)
 
@@ -101,14 +106,14 @@ class Findings:
         self.not_run += [SkippedCheck(name=n, reason=because, topic=_TOPICS[n]) for n in names]
 
     def supports(self, *names: str) -> bool:
-        """Return whether the golden file supports these checks. Any that it cannot are skipped."""
+        """Return whether the golden file supports all these checks, and skip any it does not."""
         lacking = [name for name in names if name in self.unsupported]
         for name in lacking:
             self.skip(name, because=self.unsupported[name])
         return not lacking
 
     def final_checks(self) -> tuple[Check, ...]:
-        """A wider bound is suggested only if every failed check is a near miss."""
+        """Return the checks. Wider bounds are suggested only if every failure is a near miss."""
         if all(check.passed or check.would_pass for check in self.checks):
             return tuple(self.checks)
         return tuple(replace(check, would_pass=None) for check in self.checks)

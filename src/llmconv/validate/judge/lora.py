@@ -21,22 +21,28 @@ if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 EXPORT = "export the reference's adapter with `llmconv export-lora`, and serve that folder"
-_WRONG_TERM = "gets another term from the adapter than in PEFT"
+_WRONG_TERM = "gets a different change from the adapter than in PEFT"
 _TERM_ERROR = 1e-4  # of the term's length: two float32 products
 _WEIGHT_ERROR = 1e-6  # of the row's length: the reference's term is a difference of two weights
 _SHOWN = 3
 
 
 def precision_unmerged(golden: Golden, precision: str) -> str:
-    """The adapter's term is never rounded into the weights. If the base lost nothing in the
-    checkpoint's dtype either, the sum is the float32 reference itself."""
+    """Return the precision of a checkpoint's weights plus a run-time adapter.
+
+    The adapter's term is never rounded into the weights. So if the checkpoint also holds the base
+    exactly, the sum equals the float32 reference.
+    """
     stored = (tensor.entry for tensor in golden.weights if tensor.entry.origin == "stored")
     is_rounded = golden.facts.folds or any(precision in entry.rounded_in for entry in stored)
     return precision if is_rounded or precision != golden.facts.dtype else "float32"
 
 
 def check_loader(adapter: LoadedAdapter, hides_weights: bool, findings: Findings) -> None:
-    """What the loader misreads is a fault here only if no weights can show whether it matters."""
+    """Check that TensorRT-LLM can load the adapter.
+
+    A part that it would misread counts only if the weights cannot be read to show the effect.
+    """
     label = adapter.folder.label
     faults = adapter.failures + (adapter.hazards if hides_weights else [])
     findings.at_most("loader_faults", len(faults), 0)
@@ -53,7 +59,7 @@ def explain_hazards(adapter: LoadedAdapter, findings: Findings) -> None:
 def wrong_terms(
     golden: Golden, pairings: Sequence[Pairing], reference: "ReferenceRows"
 ) -> list[WeightFault]:
-    """Hold each rank's term against PEFT's, apart from the base and whatever rounding it had."""
+    """Return faults where a rank's LoRA term differs from PEFT's, ignoring the base weights."""
     plain = golden.unfolded_weights()
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
     for pairing in pairings:

@@ -1,6 +1,7 @@
-"""Checks that each stochastically rounded value is a neighbour of the live reference's value.
+"""Checks that each stochastically rounded weight is within one step of the reference's value.
 
-A sketch adds up the noise of a whole row, and so could hide one value that is several steps off.
+A sketch sums the rounding noise of a whole row, which could hide one value that is several steps
+off. So this check reads every value, and needs a live reference.
 """
 
 from collections import defaultdict
@@ -35,7 +36,11 @@ def distant_values(
     precision: str,
     is_ours: bool,
 ) -> list[WeightFault]:
-    """Another tool may have rounded more than once. Then many tensors differ, and none is named."""
+    """Return a fault for each tensor with a value that is too far from the reference's.
+
+    Another tool may have rounded more than once. So if many of its tensors differ, none is
+    reported.
+    """
     plain = golden.unfolded_weights()
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
     ranks_at_fault: dict[tuple[str, tuple[int, ...]], set[int]] = defaultdict(set)
@@ -43,7 +48,8 @@ def distant_values(
         for pairing in pairings:
             assert pairing.reference is not None
             entry, stored = pairing.reference.entry, pairing.stored
-            if entry.origin != "folded" or entry.kind == "linear":  # that fold is only a factor
+            # a linear's fold is a plain factor
+            if entry.origin != "folded" or entry.kind == "linear":
                 mask = _distant(pairing, plain[entry.name], reference, precision, is_ours)
                 if mask.any():
                     wrong[stored.name, stored.ranks].append((pairing, mask.max(axis=1)))
@@ -65,13 +71,13 @@ def _distant(
     precision: str,
     is_ours: bool,
 ) -> Array:
-    """[rows, shards]: whether that part of the row has a value that is more than a step away."""
+    """Return a [rows, shards] mask of where some value is more than one rounding step off."""
     stored, spacing, masks = pairing.stored, SPACING[precision], []
     assert pairing.reference_rows is not None
     typical = (
         torch.from_numpy(stored.norms[pairing.rows, None]).nan_to_num(0, 0) / stored.width**0.5
     )
-    # An earlier merge rounded the value at the size that it had then, which is unknown.
+    # An earlier merge rounded each value at its magnitude back then, which is unknown.
     entry = plain.entry
     floor = typical * (_FLOAT32_ERROR + 4 * max(0, entry.merges - 1) * spacing)
     change = 0.0
@@ -84,7 +90,7 @@ def _distant(
         found = stored.read(pairing.rows[block])
         exact = reference.merged(entry, pairing.reference_rows[block]).mul_(pairing.factor)
         size = torch.maximum(exact.abs(), found.abs()) if steps > 1 else exact.abs()
-        size += change  # the base's value may lie among larger values, with twice the spacing
+        size += change  # the base's value may have been larger, where steps are twice as wide
         allowed = size.view(torch.int32).bitwise_and_(_EXPONENT_BITS).view(torch.float32)
         allowed.mul_(steps * spacing).add_(floor[block.start : block.stop])
         is_near = found.sub_(exact).abs_() <= allowed

@@ -1,4 +1,4 @@
-"""What a subject's manifest says that it was made with, and the reference lacks."""
+"""Compares the inputs that a subject's manifest records with the reference's inputs."""
 
 import os
 
@@ -9,11 +9,14 @@ from llmconv.text import listing
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.judge.findings import Findings
 
-_SAME_INPUTS = "validate it against the inputs that it was made from"
+_SAME_INPUTS = "validate against the same model, adapters and --trained-on that the manifest names"
 
 
 def own_rounding(golden: Golden, manifest: Manifest | None, precision: str) -> str | None:
-    """nearest or stochastic, if the manifests show one rounding of the reference's very inputs."""
+    """Return how llmconv rounded the weights: "nearest" or "stochastic".
+
+    Returns None unless the manifests show that the reference's own inputs were rounded just once.
+    """
     steps, theirs = [manifest], [each.digest for each in golden.description.inputs]
     if manifest and len(manifest.inputs) == 1 and os.path.isdir(manifest.inputs[0].location):
         source = InputSnapshot.of("model", local_folder(manifest.inputs[0].location))
@@ -43,7 +46,7 @@ def warn_of_other_origin(golden: Golden, manifest: Manifest | None, label: str) 
         )
     if made_from and [o.digest for o in made_from] != [o.digest for o in golden.description.inputs]:
         names = " + ".join(origin.location for origin in made_from)
-        warn(f"the manifest of {label} names other files than the reference: {names}")
+        warn(f"the manifest of {label} names other files than the reference uses: {names}")
 
 
 def explain_other_origin(golden: Golden, manifest: Manifest | None, findings: Findings) -> None:
@@ -52,9 +55,11 @@ def explain_other_origin(golden: Golden, manifest: Manifest | None, findings: Fi
 
 
 def doubt_other_origin(golden: Golden, manifest: Manifest | None, findings: Findings) -> None:
-    """For codes whose noise could hide a faint adapter that only the subject has."""
+    """Add a doubt if the manifest shows an extra adapter, which quantization noise could hide."""
     if cause := _other_origin(golden, manifest):
-        findings.doubts.append((f"{cause}, which its noise can hide.", _SAME_INPUTS))
+        findings.doubts.append(
+            (f"{cause}. Quantization noise can hide that difference.", _SAME_INPUTS)
+        )
 
 
 def _other_origin(golden: Golden, manifest: Manifest | None) -> str | None:
@@ -66,4 +71,4 @@ def _other_origin(golden: Golden, manifest: Manifest | None) -> str | None:
     extras = [f"the adapter {each.location}" for each in made_from if each.digest not in known]
     if (trained_on := manifest.options.get("trained_on")) != reference.trained_on:
         extras.append(f"--trained-on {trained_on or 'unset'}")
-    return f"Unlike the reference, it was made with {listing(extras)}" if extras else None
+    return f"Unlike the reference, the subject was made with {listing(extras)}" if extras else None

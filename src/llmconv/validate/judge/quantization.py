@@ -1,7 +1,7 @@
-"""A quantized subject answers two questions apart: is it faithful, and what does it cost?
+"""Checks for a quantized subject: is it faithful, and how much accuracy does it lose?
 
-Its logits alone cannot tell a fault from honest loss. So it is run twice on the CPU: with the
-engine's roundings, which gives the cost, and without them, for the usual checks.
+Its logits alone cannot tell a fault from ordinary quantization loss. So it runs twice on the CPU.
+The run with the engine's rounding measures the loss, and the run without it gets the usual checks.
 """
 
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ from llmconv.weights.dtypes import Array
 
 _MOST_SATURATED_TOKENS = 0.2
 _MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
-_MOST_HEADROOM = {"fp": 32, "int": 8}  # a scale's limit, over the largest value that it met
+_MOST_HEADROOM = {"fp": 32, "int": 8}  # a scale's limit, divided by the largest value it saw
 _ROUNDING = 1.02  # two copies of a scale may have been through different dtypes
 _ENGINE_FACTOR = 1.5  # on the simulation's KL
-_RECALIBRATE = "convert it again, with --calibration samples that are like these prompts"
+_RECALIBRATE = "convert the model again, with --calibration samples that resemble these prompts"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def with_quantization_noise(bounds: Bounds, simulated: Trace, dithered: Trace) -
 
 
 def _moved_alike(trace: Trace, start: Trace, end: Trace) -> Trace:
-    """trace + (end - start). Where their likeliest tokens differ, any other id marks that."""
+    """Return trace + (end - start). Where their top tokens differ, the top id is changed too."""
 
     def moved(part: str) -> Array:
         return np.asarray(getattr(trace, part) + getattr(end, part) - getattr(start, part))
@@ -54,8 +54,11 @@ def _moved_alike(trace: Trace, start: Trace, end: Trace) -> Trace:
 
 @dataclass(frozen=True)
 class EngineBounds(Bounds):
-    """Its last noisy run is the simulation. Two FP8 runs differ by about as much as each costs, so
-    an engine is held to the simulation's distance from the float model, and not to its logits."""
+    """Bounds for a quantized engine. The last noisy run is the CPU simulation.
+
+    Two FP8 runs are about as far from each other as from the float model. So the engine is not
+    compared with the simulation's logits, but with its distance from the float model.
+    """
 
     def kl(self, rows: Array) -> float:
         in_16_bits = Bounds(self.golden, self.expected, self.noisy[:-1], self.on_gpu).kl(rows)
@@ -68,7 +71,7 @@ def engine_bounds(bounds: Bounds, simulated: Trace) -> Bounds:
 
 
 def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
-    """A simulation can be an engine's yardstick only if its checkpoint is faithful."""
+    """Add the CPU validation's findings to the engine's, whose bounds rely on that simulation."""
     failed = [c for c in on_cpu.checks if not c.passed and c.topic != "quantization"]
     findings.at_most("checkpoint_faults", len(failed), 0)
     for fix in on_cpu.fixes if failed else ():
@@ -82,7 +85,10 @@ def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
 
 
 def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None:
-    """Without a simulation, the 16-bit bounds on single logits would fail a right engine."""
+    """Drop the checks on single logits and tokens, unless the user gave their bounds.
+
+    Without a simulation there are only 16-bit bounds, which a correct quantized engine would fail.
+    """
     given = {
         "top1_agreement": options.min_top1,
         "max_logit_error": options.max_logit_error,
@@ -90,9 +96,14 @@ def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None
     }
     unknown = [c.name for c in findings.checks if c.name in given and given[c.name] is None]
     findings.checks = [check for check in findings.checks if check.name not in unknown]
-    findings.skip(*unknown, because="without its checkpoint, nothing says what to expect")
+    findings.skip(*unknown, because="without its checkpoint, the engine has no expected values")
     if not any(check.name in ("kl", "greedy_margin") for check in findings.checks):
-        findings.doubts.append(("It gave no logits to hold to --max-kl.", "restore its checkpoint"))
+        findings.doubts.append(
+            (
+                "The engine returned no logits to check against --max-kl.",
+                "restore the engine's checkpoint",
+            )
+        )
 
 
 def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[WrongScale]:
@@ -122,7 +133,7 @@ def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[Wr
 def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
     # One scale may serve all the ranks, of which only one holds the largest values.
     peak = max((each.peak for each in of_layer if each.limit == scale.limit), default=0)
-    sizes = f"it covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
+    sizes = f"the scale covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
     is_default = scale.of_cache and scale.format.is_float and float(scale.scale) == 1
     if not 0 < scale.limit < np.inf:

@@ -12,12 +12,12 @@ from llmconv.validate.golden.measures import finite
 from llmconv.validate.judge.bounds import known_difference_bound
 from llmconv.validate.judge.findings import Findings
 
-_RELATIVE_ERROR = 1e-5  # two float32 programs compute a frequency this alike
+_RELATIVE_ERROR = 1e-5  # two float32 implementations agree on a frequency to within this
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What decides a subject's arithmetic at positions that no prompt may reach."""
+    """A subject's settings that a short prompt may not exercise."""
 
     positions: int
     windows: list[int] | None  # repeated over the layers
@@ -26,10 +26,11 @@ class Settings:
     longrope_length: int | None
     norm_epsilons: list[float]
     head_norm_epsilon: float | None = None  # None in a checkpoint, where it is folded
-    architecture: str | None = None  # these two are a merged folder's; see ModelFacts
+    architecture: str | None = None  # this and the next apply to merged folders; see ModelFacts
     unmasked_window: int | None = None
-    caps: dict[str, float | None] = field(default_factory=dict)  # those that it can have
-    contradictions: tuple[str, ...] = ()  # between its own settings and stored tables
+    # only the caps that the subject can express
+    caps: dict[str, float | None] = field(default_factory=dict)
+    contradictions: tuple[str, ...] = ()  # among its own settings and stored tables
 
 
 def check_settings(
@@ -39,7 +40,9 @@ def check_settings(
     facts = golden.facts
     if own is None:
         names = ("wrong_settings", "layers_with_wrong_window")
-        findings.skip(*names, because="llmconv does not know this class or its position settings")
+        findings.skip(
+            *names, because="llmconv does not know this model class or its position encoding"
+        )
         return
     findings.count("wrong_settings", _wrong_settings(golden, own, longest), fix)
     is_unread = facts.rotary_tables is None or own.rotary_tables is None
@@ -52,7 +55,8 @@ def check_settings(
         findings.at_most("layers_with_wrong_window", wrong, 0)
         theirs, ours = facts.thresholds.get("attention window", "none"), own.windows or "none"
         cause = (
-            f"A lost or wrong attention window: the model's is {theirs}, and it runs with {ours}."
+            f"A lost or wrong attention window: the reference has {theirs}, but the subject runs "
+            f"with {ours}."
         )
         findings.explain([cause] if wrong else [], fix)
 
@@ -63,17 +67,24 @@ def check_tanh_gelu(golden: Golden, dtype: str, findings: Findings) -> None:
         kl = finite(golden.kl_from_exact(golden.traces[EXACT_GELU]))
         findings.at_most("tanh_gelu_kl", kl, known_difference_bound(golden, dtype))
         if not findings.checks[-1].passed:
-            cause = "TensorRT-LLM computes GELU with tanh, which moves this model beyond its noise."
+            cause = (
+                "TensorRT-LLM approximates GELU with tanh, which changes this model's outputs "
+                "by more than 16-bit noise does."
+            )
             findings.explain([cause], "serve this model with transformers")
 
 
 def _wrong_settings(golden: Golden, own: Settings, longest: int) -> list[str]:
     """Return a sentence for each difference, except in the attention windows."""
     facts, unknown = golden.facts, golden.gaps.facts
-    found = [f"Its settings contradict each other: {text}." for text in own.contradictions]
+    found = [
+        f"The subject's settings contradict each other: {text}." for text in own.contradictions
+    ]
     found += _wrong_rotary(facts, own)
     if own.positions < longest:
-        found.append(f"Wrong length: it has {own.positions} positions, and the model {longest}.")
+        found.append(
+            f"Wrong length: the subject takes {own.positions} positions, but needs {longest}."
+        )
     if own.architecture not in (None, *facts.architectures) and "architectures" not in unknown:
         found.append(_differs("architecture", own.architecture, facts.architectures[0]))
     window = None if "unmasked_window" in unknown else own.unmasked_window
@@ -93,7 +104,10 @@ def _wrong_settings(golden: Golden, own: Settings, longest: int) -> list[str]:
 
 
 def _wrong_rotary(facts: ModelFacts, own: Settings) -> list[str]:
-    """The tables decide. The names of their settings explain, or stand in where none were kept."""
+    """Return the differences in the rotary embeddings.
+
+    The tables decide. The settings only explain a difference, unless a table is unavailable.
+    """
     names = ("rotary style", "rotary base", "rotary scaling")
     stated = (facts.rotary_style, facts.rotary_base, facts.rotary_scaling)
     by_name = [
@@ -107,7 +121,7 @@ def _wrong_rotary(facts: ModelFacts, own: Settings) -> list[str]:
     if own.rotary_tables is None or theirs is None:
         return by_name
     if len(own.rotary_tables) != len(theirs):
-        return by_name or ["Wrong positions: only one of the two has rotary embeddings."]
+        return by_name or ["Wrong positions: only one of the two models has rotary embeddings."]
     for layer, pairs in enumerate(zip(own.rotary_tables, theirs, strict=True)):
         for when, ours, right in zip(("", " for long prompts"), *pairs, strict=True):
             if difference := _table_difference(ours, right):
@@ -117,13 +131,15 @@ def _wrong_rotary(facts: ModelFacts, own: Settings) -> list[str]:
 
 def _table_difference(ours: RotaryTable, theirs: RotaryTable) -> str | None:
     if len(ours.frequencies) != len(theirs.frequencies):
-        return f"{2 * len(ours.frequencies)} channels turn, not {2 * len(theirs.frequencies)}"
+        return (
+            f"{2 * len(ours.frequencies)} channels are rotated, not {2 * len(theirs.frequencies)}"
+        )
     if not _close(ours.frequencies, theirs.frequencies):
         ratios = np.array(ours.frequencies) / np.maximum(theirs.frequencies, 1e-300)
         worst = ratios[np.argmax(np.abs(ratios - 1))]
         return f"a frequency is {worst:.5g} times the model's; check the base and scaling factors"
     if not _close([ours.magnitude], [theirs.magnitude]):
-        return f"it is scaled by {ours.magnitude:.5g}, not {theirs.magnitude:.5g}"
+        return f"the table is scaled by {ours.magnitude:.5g}, not {theirs.magnitude:.5g}"
     return None
 
 
@@ -135,4 +151,6 @@ def _close(ours: list[float], theirs: list[float]) -> bool:
 
 
 def _differs(name: str, ours: object, theirs: object) -> str:
-    return f"Wrong {name}: it uses {ours or 'none'}, and the model has {theirs or 'none'}."
+    return (
+        f"Wrong {name}: the subject has {ours or 'none'}, but the reference has {theirs or 'none'}."
+    )

@@ -21,7 +21,7 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
     described, names = golden.description, (_TOKENIZER, _TEMPLATE)
     stops = folder
     if kind_of(folder) != "model" and folder.root and (folder.root / TOKENIZER_FOLDER).is_dir():
-        # A server takes the stop ids from an engine's own folder, and the rest from this one.
+        # For an engine, a server reads the stop ids from the top folder, and the rest from here.
         inner = local_folder(folder.describe(TOKENIZER_FOLDER))
         if kind_of(folder) == "checkpoint":
             stops = inner
@@ -39,10 +39,12 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
     elif theirs is None:
         findings.skip(*names, because="the reference has no tokenizer that loads")
         if described.tokenizer_files:
-            cause = "Its tokenizer files are not the reference's, and those do not load."
+            cause = (
+                "The tokenizer files differ from the reference's, and the reference's do not load."
+            )
             findings.doubts.append((cause, f"install what that tokenizer needs, or {_COPY}"))
     elif (ours := _loaded(folder)) is None:
-        findings.count(_TOKENIZER, ["Its tokenizer is incomplete, or does not load."], _COPY)
+        findings.count(_TOKENIZER, ["The tokenizer is incomplete, or does not load."], _COPY)
         findings.skip(_TEMPLATE, because="the subject's tokenizer does not load")
     else:
         differences = _differences(ours, theirs)
@@ -52,18 +54,18 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
             return
         state = "is not the reference's" if ours.chat_template else "is missing"
         differs = ours.chat_template != theirs.chat_template
-        findings.count(_TEMPLATE, [f"Its chat template {state}."] if differs else [], _COPY)
+        findings.count(_TEMPLATE, [f"The chat template {state}."] if differs else [], _COPY)
 
 
 def _batch_settings(folder: Folder, positions: int) -> list[str]:
-    """transformers ignores these settings, but a server that reads tokenizer.json obeys them."""
+    """Report truncation and padding in tokenizer.json. Unlike transformers, servers obey them."""
     stated = folder.optional_json("tokenizer.json")
     truncation, padding = (stated.get(key) or {} for key in ("truncation", "padding"))
     found = []
     if (length := truncation.get("max_length", positions)) < positions:
-        found.append(f"Its tokenizer.json has a truncation, which cuts prompts to {length} tokens.")
+        found.append(f"tokenizer.json sets truncation, which cuts prompts to {length} tokens.")
     if padding.get("pad_to_multiple_of") or isinstance(padding.get("strategy"), dict):
-        found.append("Its tokenizer.json has a padding, which adds tokens to prompts.")
+        found.append("tokenizer.json sets padding, which adds tokens to prompts.")
     return found
 
 
@@ -78,14 +80,14 @@ def _loaded(folder: Folder) -> TokenizerRecord | None:
 
 def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
     found = [
-        f"Its tokenizer's {role} is {token!r}, and the reference's is {right!r}."
+        f"The tokenizer's {role} is {token!r}, but the reference's is {right!r}."
         for role, right in theirs.special_tokens.items()
         if (token := ours.special_tokens.get(role)) != right
     ]
     if ours.vocabulary != theirs.vocabulary:
-        return [*found, "Its tokenizer has other tokens or ids than the reference's."]
+        return [*found, "The tokenizer's tokens or ids differ from the reference's."]
     if ours.encoding != theirs.encoding:
-        return [*found, "Its tokenizer splits text differently from the reference's."]
+        return [*found, "The tokenizer splits text differently from the reference's."]
     return found
 
 
@@ -105,9 +107,11 @@ def _check_stop_ids(
     else:
         found = []
         if lacking := sorted(set(theirs.required) - set(ours or ())):
-            found.append(f"Its answers would not stop: it does not end at id {listing(lacking)}.")
+            found.append(f"Answers would not stop: eos_token_id lacks id {listing(lacking)}.")
         if surplus := sorted(set(ours or ()) - set(theirs.allowed)):
-            found.append(f"Its answers would be cut short: it ends at id {listing(surplus)}.")
+            found.append(
+                f"Answers would be cut short: eos_token_id has the extra id {listing(surplus)}."
+            )
         fix = (
             f"set eos_token_id to {theirs.required} in {folder.describe('generation_config.json')}"
         )

@@ -35,7 +35,7 @@ def topics_of(result: ValidationResult) -> tuple[Topic, ...]:
 
 def _weights(result: ValidationResult, ran: Collection[str]) -> str:
     if "checkpoint_faults" in ran:
-        return "its files pass the checks on the CPU"
+        return "the stored weights pass the checks on the CPU"
     rounding = "quantization" if "wrong_quantized_rows" in ran else "rounding"
     return f"{result.values_checked:,} stored values match the reference, within {rounding}"
 
@@ -58,7 +58,9 @@ def _outputs(result: ValidationResult, ran: Collection[str]) -> str:
 def _adapter(result: ValidationResult, ran: Collection[str]) -> str:
     in_weights = "adapter_missing_in_weights" in ran or "wrong_adapter_rows" in ran
     places = ["the weights"] * in_weights + ["the outputs"] * ("adapter_missing_in_logits" in ran)
-    return f"its change is present in {listing(places)}" if places else "the runtime can load it"
+    if not places:
+        return "the runtime can load the adapter"
+    return f"the adapter's change is present in {listing(places)}"
 
 
 def _tokenizer(result: ValidationResult, ran: Collection[str]) -> str:

@@ -1,18 +1,19 @@
-"""Holds every stored row against the reference's sketch of it.
+"""Compares every stored row of float weights with the reference's sketch of that row.
 
-A row may differ from the reference, rounded to the subject's precision, by no more than rounding
-explains. How much that is depends on how the subject was made:
+The reference is rounded to the subject's precision. A row may differ from it only by what rounding
+explains, which depends on how the subject was made:
 
-- A tensor that is only copied and cast has one right value, and must have it.
-- One that an adapter or a fold computes can round the other way where the arithmetic differs in
-  its last bits: rarely after a float32 merge, and often after one in 16 bits. A tool rounds all
-  tensors of one kind alike, so the typical one tells how often, and the others are held to that.
-  llmconv's own merge is known to be in float32. Rounding never scales a tensor as a whole.
-- After stochastic rounding, any value may be either of its two neighbours. How many are the
-  farther one follows from how far the reference's values are from the nearer.
+- A tensor that is only copied and cast has one correct value, and must have it.
+- A tensor that an adapter or a fold computes may round the other way where the arithmetic differs
+  in its last bits. That is rare after a float32 merge (llmconv's own is one), and common after a
+  16-bit merge. A tool rounds all tensors of one kind alike, so the median tensor sets the rate that
+  the others are allowed. Rounding never scales a whole tensor.
+- After stochastic rounding, a value may be either of its two neighbours. The reference's distance
+  from the nearer one predicts how many values go to the farther one.
 
-Errors are measured in steps: the dtype's largest relative spacing times the row's length. One
-rounding of every value in a row moves its sketch with a variance of about 0.043 squared steps.
+Errors are measured in steps. A step is the dtype's largest relative spacing times the row's length
+(its L2 norm). Rounding every value in a row once moves its sketch with a variance of about 0.043
+squared steps.
 """
 
 import math
@@ -30,20 +31,20 @@ from llmconv.validate.golden.weights import SPACING, ReferenceTensor
 from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 
-_FLOAT32_ERROR = 2e-5  # of a row's length: the sketch's own sums, and its storage
+_FLOAT32_ERROR = 2e-5  # of a row's length: from computing and storing the sketch
 _ONE_ROUNDING = 0.043
 _SIGMAS = 7
-_MARGIN = 32  # on the typical tensor's variance, since adapters change some tensors more
-# The least and the most variance that is allowed, by a tensor's origin. A stored tensor can differ
-# only where it went to bfloat16 by way of float16.
+_MARGIN = 32  # times the median tensor's variance, since adapters change some tensors more
+# The minimum and maximum of the allowed variance, by a tensor's origin. A copied tensor can differ
+# only if it was cast to float16 and then to bfloat16.
 _VARIANCE = {"stored": (0.0, 1 / 8), "computed": (2**-14, 1 / 2), "folded": (2**-14, 1 / 2)}
 _MOST_AFTER_FLOAT32_MERGE = 2**-8
 _REFOLDED = 1 / 8  # for a fold that was rounded to a finer dtype than the reference's
-_LARGEST_BIAS = 1 / 4  # in steps: DoRA's or IA3's factors, rounded to 16 bits, may lean one way
+_LARGEST_BIAS = 1 / 4  # in steps: rounding DoRA's or IA3's factors to 16 bits can bias a tensor
 _RARE_FLIPS = 2**-12  # the share of values that two float32 merges may round differently
 _STOCHASTIC_ROW = 1 / 4  # the variance in a row whose every value lies halfway between two
 _UNLIKE_NEAREST = 0.1  # of the variance by which stochastic and nearest rounding can differ
-_TWO_DRAWS = 1.5  # two stochastic roundings are this much farther apart than each from the truth
+_TWO_DRAWS = 1.5  # the distance between two stochastic roundings, in units of either one's error
 _SHOWN_RUNS = 8
 _WAS_ROUNDED = "rounded", "is rounded to 16 bits, though the model has it in float32,"
 
@@ -53,14 +54,14 @@ class WeightComparison:
     faults: list[WeightFault]
     wrong_rows: int
     values: int  # how many stored values were read
-    # How far the right rows are from the rounded reference, as a multiple of its own rounding.
+    # How far the correct rows are from the rounded reference, in units of its rounding error.
     # The bounds on logits grow with it: 0 makes them as tight as float32 allows.
     slack: float
-    stochastic: list[Pairing]  # those that may have been rounded stochastically
-    is_nearest: bool  # all but a few values are the nearest to the reference's
+    stochastic: list[Pairing]  # the pairings that may have been rounded stochastically
+    is_nearest: bool  # nearly all values are the reference's, rounded to the nearest
 
 
-# A tensor's origin, whether it is a layer's (not a table), and how many adapters compute it.
+# A tensor's origin, whether it is not an embedding table, and how many adapters change it.
 _Kind = tuple[str, bool, int]
 
 
@@ -79,7 +80,7 @@ class _Rows:
 
     @property
     def origin(self) -> str | None:
-        """None for rows that have exactly one right value."""
+        """The tensor's origin, or None if these rows have exactly one correct value."""
         reference = self.pairing.reference
         if reference is None:
             return None
@@ -96,14 +97,14 @@ class _Rows:
 
     @cached_property
     def lengths(self) -> Array:
-        """A vector's rows are single values, which may be small only by cancellation."""
+        """Each row's length. A vector's values get at least their median: some nearly cancel."""
         stored = self.pairing.stored
         norms = np.nan_to_num(stored.norms[self.pairing.rows].astype(np.float64), posinf=0)
         return np.maximum(norms, np.median(norms) if stored.width == 1 else 0)
 
     @cached_property
     def excess(self) -> Array:
-        """Each row's error, where it is more than float32 explains; infinite for a NaN."""
+        """Each row's error: zero if float32 arithmetic explains it, and infinite for a NaN."""
         pairing, stored = self.pairing, self.pairing.stored
         floor = _FLOAT32_ERROR * self.lengths + 1e-8 * np.abs(pairing.expected("float32")).max()
         if stored.dtype == "float16" and pairing.reference is not None:
@@ -120,7 +121,7 @@ class _Rows:
         return np.square(np.minimum(self.excess / self.steps, 1e3))
 
     def wrong(self, noise: _Noise) -> Array:
-        """The rows that this much rounding noise cannot explain."""
+        """Return a mask of the rows whose error this much rounding noise cannot explain."""
         variance = noise.variance
         if not variance or self.dtype not in SPACING:
             return np.asarray(self.excess > 0)
@@ -146,7 +147,7 @@ class _Rows:
 
     @cached_property
     def nearest_variance(self) -> float:
-        """Of the reference's own rounding to the nearest."""
+        """The variance of the error when the reference is rounded to the nearest value."""
         moved = self.pairing.expected(self.dtype) - self.pairing.expected("float32")
         return float(np.square(np.nan_to_num(moved / self.steps, posinf=0, neginf=0)).mean())
 
@@ -157,7 +158,7 @@ class _Rows:
 
     @cached_property
     def stochastic_variance(self) -> float:
-        """The most that unbiased rounding can have, on average over these rows.
+        """The largest variance that unbiased rounding can have, on average over these rows.
 
         A value at a distance d from its nearer neighbour gets a variance of d * (step - d).
         """
@@ -178,7 +179,7 @@ class _Rows:
         return np.asarray(self.excess > 0 if all_wrong else wrong)
 
     def _is_scaled(self, among: Array, dtype: str) -> bool:
-        """Whether these rows' errors lean with their values, by more than chance would have it."""
+        """Return whether the errors are proportional to the values, beyond chance."""
         values = (self.pairing.expected(dtype) / (self.lengths + 1e-30))[among]
         errors = (self.pairing.errors(dtype) / self.steps)[among]
         if len(values) < 16 or not (size := values @ values):
@@ -191,13 +192,14 @@ class _Rows:
 def compare_weights(
     golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounding: str | None
 ) -> WeightComparison:
-    """`dtype` is that of most stored tensors, and `precision` the coarsest that all values fit.
+    """Compare every stored float row with the reference, and return the faults.
 
-    `rounding` is nearest or stochastic for llmconv's own output, and None for any other.
+    `dtype` is that of most stored tensors. `precision` is the coarsest dtype that holds all values.
+    `rounding` is "nearest" or "stochastic" for llmconv's own output, and None otherwise.
     """
     comparison = _compare(golden, pairings, dtype, precision, rounding)
-    # One damaged value can be all that keeps a float16 copy of a bfloat16 merge from fitting
-    # bfloat16. Judged by that dtype, the fault is that value and not every adapted tensor.
+    # A float16 copy of a bfloat16 merge has bfloat16 precision, but one damaged value hides that.
+    # Comparing in the coarser dtype then blames that value, and not every adapted tensor.
     for coarser in golden.description.coverage.sketch_dtypes if comparison.faults else ():
         if SPACING[coarser] > SPACING.get(precision, 0):
             other = _compare(golden, pairings, dtype, coarser, rounding)
@@ -209,9 +211,10 @@ def _compare(
     golden: Golden, pairings: Sequence[Pairing], dtype: str, precision: str, rounding: str | None
 ) -> WeightComparison:
     def in_best_dtype(pairing: Pairing) -> _Rows:
-        """Norms may be kept in float32 beside 16-bit matrices, rounded or not."""
+        """Choose the dtype to compare in: norms may stay in float32 beside 16-bit matrices."""
         own, reference = pairing.stored.dtype, pairing.reference
-        # A checkpoint has one dtype for all but its routers. A merged folder has no such excuse.
+        # A checkpoint must cast all but its routers to one dtype. A merged folder need not, so it
+        # must keep the reference's float32 tensors.
         if (
             reference
             and reference.entry.in_float32
@@ -252,9 +255,10 @@ def _compare(
 
 
 def _look_stochastic(rounded: Sequence[_Rows], is_stated: bool) -> bool:
-    """Whether the typical tensor is not the nearest rounding, but is as close as an unbiased one.
+    """Return whether the typical tensor looks rounded stochastically.
 
-    The typical tensor is a matrix that an adapter changes, if there is any.
+    It must differ from rounding to the nearest, yet be as close as unbiased rounding would be. The
+    typical tensor is a matrix that an adapter changes, if there is one.
     """
 
     def preference(rows: _Rows) -> tuple[bool, bool, bool]:
@@ -268,7 +272,8 @@ def _look_stochastic(rounded: Sequence[_Rows], is_stated: bool) -> bool:
         return False
     apart = [rows.squares.mean() / (rows.nearest_variance**0.5 + 1e-30) for rows in typical]
     noise = [rows.unrounded_squares.mean() / rows.stochastic_variance for rows in typical]
-    if best and not best[2]:  # in vectors, few values may have gone the far way
+    # vectors are short, so few values may have gone to the farther neighbour
+    if best and not best[2]:
         return is_stated or any(apart)
     chance = 4 * math.sqrt(2 / sum(len(rows.squares) for rows in typical))
     is_unlike_nearest = is_stated or statistics.median(apart) > _UNLIKE_NEAREST
@@ -278,7 +283,7 @@ def _look_stochastic(rounded: Sequence[_Rows], is_stated: bool) -> bool:
 def _allowed_noise(
     measured: Sequence[_Rows], rounded_once: bool, refolded: bool
 ) -> dict[_Kind | None, _Noise]:
-    """For each kind of tensor: the noise of its median matrix, with a margin."""
+    """Return the noise allowed to each kind of tensor: its median matrix's, with a margin."""
     by_tensor: dict[tuple[_Kind, str, int], list[Array]] = defaultdict(list)
     for rows in measured:
         reference, width = rows.pairing.reference, rows.pairing.stored.width
@@ -306,7 +311,10 @@ def _allowed_noise(
 
 
 def _slack(right: Sequence[_Rows]) -> float:
-    """A few values that round the other way can matter more than their share, hence the 20."""
+    """Return WeightComparison.slack.
+
+    The factor 20 allows for a few flipped values that move the logits more than their share.
+    """
     rounded = [rows.squares for rows in right if rows.origin or rows.excess.any()]
     if not rounded:
         return 0.0
@@ -316,7 +324,7 @@ def _slack(right: Sequence[_Rows]) -> float:
 
 
 def fault_in(parts: list[tuple[Pairing, Array]]) -> WeightFault:
-    """From the pairings of one stored tensor, each with a mask of its wrong rows."""
+    """Return the fault in one stored tensor, given its pairings and masks of their wrong rows."""
     return _fault([(_Rows(pairing, "float32"), mask) for pairing, mask in parts])
 
 
@@ -349,7 +357,7 @@ def _is_only_rounded(rows: _Rows) -> bool:
 
 
 def _problem(found: Array, expected: Array, norms: Array) -> tuple[str, str]:
-    """Return the kind of fault, and the same in words."""
+    """Return the kind of fault, and a phrase that describes it."""
     if not np.isfinite(found).all():
         return "not finite", "is not finite"
     if not expected.any():
@@ -364,7 +372,7 @@ def _problem(found: Array, expected: Array, norms: Array) -> tuple[str, str]:
 
 
 def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
-    """A row that is split by columns lies on every rank. The column groups tell whose is wrong."""
+    """Return the ranks with wrong values. In a matrix split by columns, column groups tell."""
     stored, reference = rows.pairing.stored, rows.pairing.reference
     if len(stored.ranks) < 2 or reference is None or reference.entry.rows != len(stored.norms):
         return stored.ranks
@@ -375,7 +383,7 @@ def _ranks_at_fault(rows: _Rows) -> tuple[int, ...]:
 
 
 def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
-    """The reference's rows that no stored row stands for, unless they are zero or never read."""
+    """Return faults for reference rows that the subject lacks, unless they are zero or unused."""
     tensors = golden.unfolded_weights()
     if all(pairing.reference.entry.is_text for pairing in pairings if pairing.reference):
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.entry.is_text}
@@ -396,7 +404,7 @@ def _missing(golden: Golden, pairings: Sequence[Pairing]) -> list[WeightFault]:
             part=tensors[name].entry.part,
         )
         for name, mask in unpaired.items()
-        # OPT's projections are in the tables, which are compared as folded.
+        # OPT's projections are folded into the embedding and the head, and compared there.
         if mask.any() and not (golden.facts.fold == "projections" and ".project_" in name)
     ]
 
@@ -407,7 +415,7 @@ def _matters(tensor: ReferenceTensor) -> Array:
 
 
 def _runs(rows: Array) -> str:
-    """Sorted indices as text: "3, 7-9"."""
+    """Format sorted indices as text, such as "3, 7-9"."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_SHOWN_RUNS]]
     return ", ".join(shown) + (", ..." if len(runs) > _SHOWN_RUNS else "")

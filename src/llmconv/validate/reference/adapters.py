@@ -22,7 +22,7 @@ from llmconv.validate.reference.stack_adapters import AdaptedStacks, unwrap_stac
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
-# PEFT's dictionaries of one entry for each adapter. A raw state dict has that entry's name too.
+# PEFT's dictionaries that are keyed by adapter name. A raw state dict has that name in its keys.
 _SLOTS = r"\.(?:lora_\w+|ia3_l|trainable_tokens_\w+|ranknum)"
 _TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
@@ -40,13 +40,13 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
     copies = (".original_module.", ".modules_to_save.", f"{head}.token_adapter.trainable_tokens")
     unexpected = [key for key in outcome.unexpected_keys if not is_old_buffer(key, True)]
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
-        raise _unloadable(adapter, f"it would ignore {stray[0]}")
+        raise _unloadable(adapter, f"PEFT would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
     unwrap_stacks(model, adapter, _NAME)
 
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
-    """The adapter's tensors, without the marks of wrappers or of its name in training."""
+    """Return the adapter's tensors, with wrappers and the adapter's name removed from the keys."""
     names = {key: live_name(key) for key in adapter.weights.tensors}
     trained_as = next((m[1] for name in names.values() if (m := _TRAINED_AS.search(name))), None)
     state = {}
@@ -70,7 +70,7 @@ class PeftMerged(Weights):
         self._whole = lru_cache(maxsize=1)(self._merge_whole)
 
     def merges(self, name: str) -> int:
-        """How many adapters, up to this one, change the tensor by arithmetic."""
+        """Count the adapters, up to this one, that change the tensor by arithmetic."""
         earlier = self._model.weights
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
         if isinstance(earlier, AdaptedStacks):
@@ -119,7 +119,7 @@ class PeftMerged(Weights):
 
 def _merge_layer(layer: Any) -> None:
     layer.merge()
-    layer.merged_adapters.clear()  # its weights are dropped again, so it must go on adding
+    layer.merged_adapters.clear()  # the merged weights are dropped, so it must stay "unmerged"
 
 
 def _config(adapter: Adapter, head: str) -> Any:
@@ -133,7 +133,7 @@ def _config(adapter: Adapter, head: str) -> Any:
     for key in values.keys() & {"rank_pattern", "alpha_pattern"}:
         values[key] = {unwrapped(pattern): value for pattern, value in values[key].items()}
     if "init_lora_weights" in known:
-        values["init_lora_weights"] = True  # the other kinds look at weights that are not loaded
+        values["init_lora_weights"] = True  # other initialisations read weights that are not loaded
     return kind(**values | {"task_type": None, "inference_mode": True})
 
 
@@ -141,5 +141,6 @@ def _unloadable(adapter: Adapter, found: str) -> InputError:
     return InputError(
         f"PEFT {peft.__version__} cannot load {adapter.folder.label}, so there is no reference",
         found=" ".join(found.split())[:300],
-        fix="install the PEFT version that trained it, or validate against the merged folder",
+        fix="install the PEFT version that trained the adapter, or validate against the merged "
+        "folder",
     )

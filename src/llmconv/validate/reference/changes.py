@@ -45,7 +45,7 @@ class ChangedRows:
         return torch.cat([after for _, _, after in self._parts])
 
     def summary(self, dtypes: Sequence[str]) -> tuple[Array, dict[str, Array], Change | None]:
-        """The rows' numbers, their sketches without the adapters, and their change."""
+        """Return the sampled rows' indices, their sketches without the adapters, and the change."""
         rows, before, after = map(torch.cat, zip(*self._parts, strict=True))
         change = after - before
         if not change.norm() > _FLOAT32_NOISE * after.norm():
@@ -59,7 +59,7 @@ class ChangedRows:
 
 
 def _main_direction(change: Tensor) -> Tensor:
-    """About its first right singular vector, in the float16 that a golden file stores."""
+    """Approximate the change's first right singular vector, in the golden file's float16."""
     unit = change / change.abs().max()
     along = unit[unit.norm(dim=1).argmax()]
     for _ in range(_POWER_ITERATIONS):
@@ -73,7 +73,7 @@ class RoundingErrors:
     """Tells whether rounding to the nearest value of a dtype would erase part of a fine-tune.
 
     Ordinary weights fall anywhere between two values of the dtype, so their errors have a mean
-    square of 1/12 step. Weights that training moved only a little from such values have less.
+    square of 1/12 squared steps. Weights that training barely moved off such values have less.
     """
 
     dtype: str
@@ -90,7 +90,7 @@ class RoundingErrors:
 
     @property
     def are_lossy(self) -> bool:
-        """In any one tensor, or in all together, by more than chance."""
+        """Whether the errors are smaller than chance allows, in any one tensor or overall."""
         overall = tuple(map(sum, zip((0, 0), *self._shortfalls, strict=True)))
         tests = [(overall, 3), *((each, 5) for each in self._shortfalls)]
         return any(

@@ -28,7 +28,7 @@ class _Stop(Exception):
 
 
 def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str) -> ModelFacts:
-    """`final_config` has the vocabulary after the adapters; `model` is the base's skeleton."""
+    """Return the facts of the skeleton `model`. `final_config` has the adapters' vocabulary."""
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = model.get_output_embeddings().weight.numel() if weights.tied else 0
     parts = {"QKV": attention_of, "MLP": mlp_of}
@@ -67,7 +67,7 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
 
 
 def attention_inputs(model: Any, positions: Sequence[int]) -> list[Json]:
-    """For each layer, the keywords that its attention is called with for tokens at these positions.
+    """Return the keyword arguments that each layer's attention gets for these positions.
 
     They hold the mask and the rotary tables. No attention or MLP runs, so this needs no weights.
     """
@@ -104,7 +104,7 @@ def attention_inputs(model: Any, positions: Sequence[int]) -> list[Json]:
 
 
 def _windows(model: Any) -> list[int | None]:
-    """Shrink the config's window to two tokens, and see which layers then hide a third."""
+    """Return each layer's window. Sets it to two tokens, and sees which layers mask a third."""
     config = model.config.get_text_config()
     if size := getattr(config, "sliding_window", None):
         with mock.patch.object(config, "sliding_window", 2):
@@ -117,7 +117,7 @@ def _windows(model: Any) -> list[int | None]:
 
 
 def _rotary(model: Any, positions: int) -> Json:
-    """The rotary tables that the layers are given, and the names of their settings."""
+    """Return the rotary tables that the layers are given, and the settings behind them."""
     config = model.config.get_text_config()
     for module in model.modules():
         table = getattr(module, "embed_positions", None)
@@ -159,14 +159,14 @@ def _by_layer(tables: list[Any]) -> Json:
 
 
 def _table_at_position_1(cos: torch.Tensor, sin: torch.Tensor) -> RotaryTable:
-    """transformers repeats each pair's value, either in the second half or right beside it."""
+    """Return the table. transformers repeats each value, in the second half or right after it."""
     cos, sin = (part.reshape(-1, part.shape[-1])[1] for part in (cos, sin))
     pairs = slice(len(sin) // 2) if torch.equal(*sin.chunk(2)) else slice(None, None, 2)
     return _table(cos[pairs], sin[pairs])
 
 
 def _table(cos: torch.Tensor, sin: torch.Tensor) -> RotaryTable:
-    """At position 1 the angle is the frequency itself."""
+    """Return the table from its values at position 1, where the angle equals the frequency."""
     cos, sin = cos.double(), sin.double()
     return RotaryTable(frequencies=sin.atan2(cos).tolist(), magnitude=float(sin.hypot(cos).mean()))
 
@@ -189,11 +189,11 @@ def _caps(config: Any, attention: nn.Module | None) -> dict[str, float]:
 
 
 def _has_experts(layers: Any) -> bool:
-    """Whether every layer is a mixture."""
+    """Return whether every layer is a mixture of experts."""
     return all(type(mlp_of(layer)).__name__.endswith(("MoeBlock", "MoE")) for layer in layers)
 
 
 def _has_bias(module: nn.Module | None) -> bool:
-    """Whether the first matrix of this attention or MLP is followed by a bias."""
+    """Return whether the first matrix of this attention or MLP has a bias."""
     names = [name for name, _ in module.named_parameters()] if module else []
     return len(names) > 1 and names[1].endswith("bias")

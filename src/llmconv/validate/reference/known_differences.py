@@ -1,10 +1,10 @@
-"""The ways in which a right checkpoint differs from plain float32 transformers.
+"""The ways in which a correct checkpoint differs from plain float32 transformers.
 
-The reference takes them on, so that what is left can be held to a tight bound.
+The reference adopts these differences, so that what is left can be held to a tight bound.
 
 - TensorRT-LLM's GELU is always the tanh form. Its effect is measured, and must be within the noise.
-- Settings that TensorRT-LLM lacks are folded into weights, which rounds those once more.
-  So is the 1 in Gemma's norms, which multiply by 1 + w.
+- A setting that TensorRT-LLM lacks is folded (multiplied) into the weights, which rounds them once
+  more. Gemma's norms multiply by 1 + w, and that 1 is added to the stored weight.
 - transformers rounds Falcon's ALiBi bias to bfloat16 even in a float32 run. That is undone.
 """
 
@@ -38,7 +38,7 @@ def use_tanh_gelu(model: Any) -> None:
 
 
 def exact_gelus(model: Any) -> list[tuple[nn.Module, str]]:
-    """Each exact GELU, as its parent and its name there."""
+    """Return each exact GELU, as its parent module and its attribute name."""
     return [
         (parent, name)
         for parent in model.modules()
@@ -49,7 +49,7 @@ def exact_gelus(model: Any) -> list[tuple[nn.Module, str]]:
 
 @contextmanager
 def exact_alibi(config: Json) -> Iterator[None]:
-    """BLOOM has the same function as Falcon for the bias, without the rounding."""
+    """Replace Falcon's ALiBi function with BLOOM's, which is the same without the rounding."""
     if not (config["model_type"] == "falcon" and config.get("alibi")):
         yield
         return
@@ -61,7 +61,7 @@ def exact_alibi(config: Json) -> Iterator[None]:
 
 
 def fold_of(model: Any, head_norm_epsilon: float | None) -> str | None:
-    """The setting that a checkpoint of this model must have folded into its weights."""
+    """Return the setting, if any, that a checkpoint of this model folds into its weights."""
     if getattr(model.get_decoder(), "project_in", None) is not None:
         return "projections"  # OPT-350m's, multiplied into the embedding and the head
     if getattr(model.config, "scale_attn_by_inverse_layer_idx", False):
@@ -72,7 +72,7 @@ def fold_of(model: Any, head_norm_epsilon: float | None) -> str | None:
 
 
 def norms_add_one(layer: nn.Module) -> bool:
-    """Whether a norm lets its input through with a weight of zero, which a skeleton's has."""
+    """Return whether the norms multiply by 1 + w. A skeleton's w is zero, so any output tells."""
     norm = next(module for module in layer.children() if "Norm" in type(module).__name__)
     return bool(norm(torch.arange(float(len(next(norm.parameters()))))).any())
 
@@ -82,7 +82,7 @@ def adds_one(facts: ModelFacts, name: str) -> bool:
 
 
 def fold_factor(facts: ModelFacts, name: str) -> float | None:
-    """What this tensor's rows are multiplied by (of a fused matrix, the queries'), if folded."""
+    """Return the factor folded into this tensor (into Q's rows of a fused QKV), or None."""
     if facts.fold == "depth" and ".c_attn." in name:
         return 1 / ((layer_of(name) or 0) + 1)
     if facts.fold == "epsilon" and facts.head_norm_epsilon and name.endswith(_QUERIES_AND_KEYS):

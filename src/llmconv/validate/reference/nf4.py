@@ -1,4 +1,4 @@
-"""The reference's base for --trained-on. bitsandbytes itself rounds it, some rows at a time."""
+"""The reference's base weights for --trained-on, rounded to NF4 by bitsandbytes itself."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _GROUP, _SCALES_PER_GROUP = 64, 256
 
 
 class NF4Weights(StoredWeights):
-    """Every linear layer but the head goes to 4 bits and back, as when transformers loads it."""
+    """Every linear but the head is quantized to NF4 and back, as in a 4-bit transformers load."""
 
     def __init__(self, stored: StoredModel, model: Any, says_tied: bool, double: bool) -> None:
         super().__init__(stored, model, says_tied)
@@ -47,7 +47,7 @@ class NF4Weights(StoredWeights):
                     state.absmax = _through_8_bits(state.absmax)
                 self._whole = {name: bnb.dequantize_4bit(packed, state).view(matrix.shape).T}
             return self._whole[name][rows.start : rows.stop].clone()
-        # A group may run over the end of a row, but one starts with every `step`th row.
+        # A group may span two rows, but every `step`th row starts a new group.
         step = math.lcm(_GROUP, info.columns) // info.columns
         first, stop = rows.start - rows.start % step, min(rows.stop + -rows.stop % step, info.rows)
         packed, state = _quantized(super().read(name, range(first, stop)))
@@ -72,7 +72,7 @@ def _quantized(matrix: Tensor) -> tuple[Tensor, Any]:
 
 
 def _through_8_bits(scales: Tensor) -> Tensor:
-    """Double quantization, which centres all of a matrix's scales on their mean."""
+    """Return the scales after double quantization, which centres them on their mean."""
     with _one_thread():  # the mean's last bit depends on how the sum is split
         mean = scales.mean()
     codes, state = bnb.quantize_blockwise(scales - mean, blocksize=_SCALES_PER_GROUP)

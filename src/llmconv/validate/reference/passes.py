@@ -32,7 +32,7 @@ Chooser = Callable[[int, int, torch.Tensor], int]
 
 
 class _WideProducts(TorchFunctionMode):
-    """16-bit products that sum in float32, as a GPU's do. Most CPUs are very slow at the others."""
+    """Sums 16-bit matrix products in float32, as a GPU does. On most CPUs that is also faster."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -74,7 +74,7 @@ def record(
         )
         runs.add_variants(coverage)
     if facts.adopts_tanh_gelu and runs.kl(golden.EXACT_GELU) > NEGLIGIBLE_KL:
-        coverage = coverage.model_copy(update={"run_dtypes": golden.HALF_DTYPES})  # to judge it by
+        coverage = coverage.model_copy(update={"run_dtypes": golden.HALF_DTYPES})  # for its bound
     runs.add_16_bit(coverage.run_dtypes)
 
     has_text = entries or tokenizer is not None
@@ -122,7 +122,7 @@ class _Runs:
         self.routing = Routing(top_k) if top_k else None
 
     def add(self, name: str, model: StreamedModel, label: str, hidden: bool = False) -> None:
-        """A run that goes to the experts that the first one chose."""
+        """Record a run that is routed to the same experts as the first run."""
         self._add(name, model, label, self.routing, hidden)
 
     def _add(
@@ -143,7 +143,10 @@ class _Runs:
         return float(distance(self.traces[golden.EXACT], self.traces[name], self.top).kl.mean())
 
     def check_float32(self) -> None:
-        """All else is measured on PEFT's merge of each layer, so that must equal its live run."""
+        """Refuse a reference that is not finite, or whose merged and unmerged runs disagree.
+
+        Every later run uses PEFT's merge of each layer, so that must equal the unmerged model.
+        """
         label = self._reference.base.folder.label
         if not np.isfinite(self.traces[golden.EXACT].rest).all():
             raise InputError(
@@ -182,7 +185,7 @@ class _Runs:
             if not np.isfinite(self.traces[name].rest).all():
                 # Eager attention has 16-bit scores, which can overflow where fused ones do not.
                 self._add(name, self._reference.computed_in(dtype, fused=True), label, None)
-            if self.routing:  # that run may have met no near tie, where a GPU meets one
+            if self.routing:  # a GPU may hit a router near-tie that this run did not
                 margin = _NEAR_TIE_STEPS * torch.finfo(TORCH_DTYPES[dtype]).eps
                 tipped = replace(self.routing, tipped_within=margin)
                 self._add(golden.tipped(dtype), self._reference.exact, f"{dtype} near ties", tipped)
@@ -191,7 +194,7 @@ class _Runs:
 def _continue_greedily(
     reference: Reference, requests: list[prompts.Request], endings: list[Ending], stops: list[int]
 ) -> tuple[ScoredPositions, list[Ending]]:
-    """The endings take as many steps as the prompts, so that they can share their passes."""
+    """Continue the prompts and the chat endings greedily, in the same passes."""
     ids = [request.ids for request in requests] + [tuple(ending.ids) for ending in endings]
     steps = [request.new_tokens for request in requests]
     steps += [max(steps)] * len(endings)
@@ -216,7 +219,7 @@ def _continue_greedily(
 
 
 def _token_texts(tokenizer: Any, rows: ScoredPositions, columns: Array) -> dict[int, str]:
-    """The tokens that a report may show, so that it needs no tokenizer."""
+    """Return the text of each token that a report may show, so that it needs no tokenizer."""
     if tokenizer is None:
         return {}
     tokens = {token for prompt in rows.prompts for token in prompt.ids + prompt.continuation}

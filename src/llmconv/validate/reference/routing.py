@@ -1,7 +1,7 @@
 """Records which experts each token goes to, and makes later runs choose the same ones.
 
-Where two experts score almost alike, the last bit decides between them, and the output jumps. So
-two right programs agree only if they route alike. Their routers' weights are compared apart.
+When two experts score almost alike, rounding decides between them, and the output jumps. So two
+correct programs agree only if they route alike. The routers' weights are compared separately.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,11 +21,11 @@ _FREE = -1  # padding, or a token whose choice is not recorded yet
 
 @dataclass
 class Routing:
-    """By prompt: [layers, fed tokens, top_k]. The first run that meets a prompt fills it in."""
+    """The chosen experts, by prompt: [layers, fed tokens, top_k]. The first run fills them in."""
 
     top_k: int
     chosen: dict[int, Array] = field(default_factory=dict)
-    # If set, every choice whose logits are this close, relatively, goes the other way.
+    # If set, a choice is flipped wherever the relative gap to the next expert is below this.
     tipped_within: float = 0
 
 
@@ -33,7 +33,7 @@ class Routing:
 def routed(
     layers: Any, routing: Routing | None, batch: Sequence[int], spans: Sequence[range]
 ) -> Iterator[None]:
-    """`spans` are the places of each prompt's fed tokens in the batch's padded rows."""
+    """Record or replay the choice of experts. `spans` locate each prompt in its padded row."""
     if routing is None:
         yield
         return
@@ -54,7 +54,7 @@ def routed(
 
 
 class _Steering(TorchFunctionMode):
-    """Takes over topk within one layer's mixture, which sees the tokens in runs, in order."""
+    """Intercepts topk in one layer's mixture, which sees consecutive runs of tokens in order."""
 
     def __init__(self, choices: Tensor, tipped_within: float) -> None:
         super().__init__()

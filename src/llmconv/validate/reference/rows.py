@@ -55,7 +55,7 @@ class ReferenceRows:
         }
 
     def merged(self, entry: WeightEntry, rows: Array, dtype: str = "float32") -> Tensor:
-        """With the adapters, and the roundings that a float checkpoint in this dtype has."""
+        """Return rows with the adapters merged, rounded as in a checkpoint of this dtype."""
         return self._read(self._in_dtype(dtype, entry.origin == "folded"), entry, rows)
 
     def bare(self, entry: WeightEntry, rows: Array) -> Tensor:

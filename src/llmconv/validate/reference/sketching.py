@@ -29,9 +29,9 @@ from llmconv.weights.torch_io import row_blocks
 def sketch_reference(
     reference: Reference, ran: StreamedModel, dtypes: Sequence[str]
 ) -> tuple[list[ReferenceTensor], tuple[str, ...]]:
-    """Returns the tensors, and the dtypes in which rounding to the nearest would lose a change.
+    """Return every tensor's sketch, and the dtypes in which nearest rounding would lose a change.
 
-    `ran` is a model without PEFT's wrappers that has run. Tensors come in its order of use.
+    `ran` is a model without PEFT's wrappers that has already run. Tensors come in its order of use.
     """
     transposed, tensors = transposed_weights(ran.module), []
     errors = [RoundingErrors(dtype) for dtype in dtypes]
@@ -98,7 +98,8 @@ def _plain(
     exact = sketches["float32"].rows
     if not np.isfinite(exact).all():
         raise InputError(
-            f"{reference.base.folder.label} holds NaN or infinite values, so it is no reference",
+            f"{reference.base.folder.label} holds NaN or infinite values, so it cannot be a "
+            "reference",
             found=f"in {name}",
             fix="fetch the model again, or use an earlier checkpoint",
         )
@@ -140,7 +141,7 @@ def _entry(role: Json, matrix: _Matrix, sketches: dict[str, Sketch]) -> WeightEn
 
 
 def _roles(ran: StreamedModel) -> Iterator[Json]:
-    """Each parameter's place in the model. Those that no token reached come last."""
+    """Yield each parameter's role, in order of use. Those that no token reached come last."""
     model = ran.module
     layer_of = {module: n for n, layer in enumerate(ran.layers) for module in layer.modules()}
     attentions = filter(None, map(attention_of, ran.layers))
@@ -159,7 +160,7 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
             part = "attention" if is_first_norm or module in in_attention else "mlp"
         is_text = module in of_text or path == head
         first_row = getattr(module, "offset", 0) if kind == "positions" else 0
-        # A single number may be an infinite bound, which has no sketch. The logits show it.
+        # Skip scalars: one may be an infinite clamp bound, which has no sketch. Logits cover them.
         if ran.shapes[name] and 0 not in ran.shapes[name]:
             place = {"layer": layer, "part": part, "first_row": first_row, "is_text": is_text}
             yield {"name": name, "kind": kind if is_text else "other", **place}

@@ -1,7 +1,7 @@
-"""A LoRA on a whole stack of experts. PEFT would add its change to all of the stack at once.
+"""Applies a LoRA on a stack of experts to just the rows that are read.
 
-That takes gigabytes, so its wrappers are taken off again, and their factors are applied to the
-rows that are read. PEFT still decides which stack gets which factors, and at what scale.
+PEFT would add its change to the whole stack at once, which takes gigabytes. So its wrappers are
+removed. PEFT still decides which stack gets which factors, and at what scale.
 """
 
 from dataclasses import dataclass

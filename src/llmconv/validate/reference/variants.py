@@ -33,7 +33,7 @@ _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|modules_to_save(\.(?!weight
 
 
 class Reference:
-    """`config` is the base's, in the spelling that transformers is to read."""
+    """A base model with its adapters. `config` is the base's, as transformers should read it."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Reference:
         self.facts = read_facts(self.skeleton, load_config(self.config, where), self.stored, where)
 
     def _resized(self, config: Json, adapter: Adapter) -> Json:
-        """An adapter that adds tokens saves the whole embedding or head, with its new rows."""
+        """Return the config with the vocabulary size of the adapter's saved embedding or head."""
         live_name, ends = live_namer(self.skeleton), (self.stored.embedding, self.stored.head)
         for key, info in adapter.weights.tensors.items():
             if _WRAPPERS.sub("", live_name(key)) in ends:
@@ -74,7 +74,7 @@ class Reference:
         return config
 
     def adapted(self, tanh_gelu: bool = True) -> StreamedModel:
-        """float32, with the last adapter unmerged in PEFT. Any earlier ones make up its base."""
+        """Return the float32 model, with the last adapter unmerged and earlier ones merged."""
         if not self.adapters:
             return self._plain(self.config, self.stored, tanh_gelu)
         from llmconv.validate.reference.adapters import PeftMerged, attach
@@ -109,24 +109,24 @@ class Reference:
         return Resized(self.stored, self.merged)
 
     def rounding_changes(self, dtype: str, with_adapters: bool = True) -> bool:
-        """Whether a checkpoint in this dtype can have other weights than the float32 model."""
+        """Return whether a checkpoint in this dtype can differ from the float32 weights."""
         stored = {info.dtype for info in self.base.files.tensors.values()} & FLOAT_NAMES.keys()
         computed = self.facts.folds or (with_adapters and bool(self.adapters))
         return dtype != "float32" and (computed or stored != {FLOAT_CODES[dtype]})
 
     def merged_for(self, dtype: str) -> Weights:
-        """The merged weights, ready to be rounded to the nearest value of this dtype."""
+        """Return the merged weights, rounded stochastically first if this dtype needs that."""
         if dtype not in self.stochastic_in:
             return self.merged
         return Spared(RoundedAtRandom(self.merged, dtype), self.merged, self.stored.in_float32)
 
     def rounded_to(self, dtype: str, with_adapters: bool = True) -> StreamedModel:
-        """float32 arithmetic, on the weights that an output in this dtype would have."""
+        """Return a float32 model with the weights that an output in this dtype would have."""
         weights = self.merged_for(dtype) if with_adapters else self.bare
         if not self.rounding_changes(dtype, with_adapters):
             return self._plain(self.config, weights)
         stored = known_differences.AsInCheckpoint(weights, self.facts, self.config, dtype)
-        if has_class_for(self.facts.model_type):  # a checkpoint has no room for float32 norms
+        if has_class_for(self.facts.model_type):  # a checkpoint cannot keep norms in float32
             return self._plain(stored.config, stored)
         return self._plain(stored.config, Spared(stored, weights, self.stored.in_float32))
 

@@ -31,7 +31,7 @@ class StoredWeights(Weights):
         modules = (model.get_input_embeddings(), model.get_output_embeddings())
         self.embedding, self.head = ends = [f"{name_of(m, model)}.weight" for m in modules]
         found = [parts[name].tensor for name in ends if name in parts]
-        # A stored head that differs from the embedding counts, whatever the config says.
+        # A stored head that differs from the embedding is used, whatever the config says.
         self.tied = says_tied and bool(found) and (len(found) == 1 or stored.files.equal(*found))
         self.is_tied_only_in_config = says_tied and not self.tied
         if self.tied:
@@ -59,7 +59,7 @@ class StoredWeights(Weights):
         return {name for name in self._within if is_16_bit and self.info(name).dtype == "F32"}
 
     def info(self, name: str) -> TensorInfo:
-        """Of a stack of experts, its rows as one matrix."""
+        """Return a parameter's dtype and shape. A stack of experts counts as one tall matrix."""
         matrices = self._within[name]
         info = self.matrices.tensors[matrices[0]]
         stacked = TensorInfo(info.dtype, (len(matrices) * info.rows, info.columns))
@@ -99,7 +99,7 @@ class Rounded(Weights):
 
 
 class RoundedAtRandom(Weights):
-    """The reference's own stochastic rounding. It shows how much noise a right subject has.
+    """Weights after stochastic rounding, to measure how much noise a correct subject has.
 
     The same row always gets the same noise.
     """
@@ -114,7 +114,8 @@ class RoundedAtRandom(Weights):
             len(rows)
         )
         by_column = np.random.default_rng([seed, 1]).random(block.shape[1])
-        if block.shape[1] == 1:  # a vector may have no far rounding by chance, and the subject one
+        # Exaggerate for a vector: by chance it may have no far rounding, while the subject has.
+        if block.shape[1] == 1:
             by_row, by_column = (1.25 * by_row - 0.125).clip(0, 1 - 1 / step), 0 * by_column
         first, second = (torch.from_numpy(part * step).int() for part in (by_row, by_column))
         bits = block.view(torch.int32).add_((first[:, None] + second).bitwise_and_(step - 1))
@@ -122,7 +123,7 @@ class RoundedAtRandom(Weights):
 
 
 class Spared(Weights):
-    """`inner`, except that some tensors come from `exact`."""
+    """The weights of `inner`, except that the named tensors come from `exact`."""
 
     def __init__(self, inner: Weights, exact: Weights, names: set[str]) -> None:
         self._inner, self._exact, self._names = inner, exact, names

@@ -34,7 +34,7 @@ _REPORT_OPENING = re.compile(
 
 
 def is_report(path: Path) -> bool:
-    """Whether this is a report that llmconv wrote. No other file is ever replaced by one."""
+    """Return whether llmconv wrote this report. No other file is ever overwritten."""
     with suppress(OSError):
         if path.suffix.lower() in _RENDERERS and path.is_file():
             with path.open("rb") as file:
@@ -46,7 +46,7 @@ def check_reports(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.suffix.lower() not in _RENDERERS:
             raise InputError(
-                f"the extension of the report {path} names no format",
+                f"the extension of the report {path} names no format that llmconv writes",
                 fix=f"use {listing(_RENDERERS)}",
             )
         check_file_destination(path, "a report of llmconv's", is_report)
@@ -59,14 +59,14 @@ def write_reports(paths: Sequence[Path], result: ValidationResult) -> None:
 
 
 def report_paths(given: object) -> tuple[Path, ...]:
-    """The value of the report option, before the other options are known to be valid."""
+    """Parse the report option alone, before the other options are known to be valid."""
     (declared,) = (option for option in ValidateOptions.declared() if option.name == "report")
     return tuple(declared.parse(given))
 
 
 @contextmanager
 def red_on_failure(paths: Iterable[Path]) -> Iterator[None]:
-    """If the block raises, an earlier run's reports must not go on saying "verified"."""
+    """If the block raises, replace old reports so that they no longer say "verified"."""
     try:
         yield
     except Exception as error:
@@ -78,12 +78,12 @@ def red_on_failure(paths: Iterable[Path]) -> Iterator[None]:
 
 
 def mark_unfinished(paths: Iterable[Path]) -> None:
-    """Called before the work too, since a process that is killed gets no later chance."""
+    """Mark old reports as unfinished. Call it before the work too, in case of a kill."""
     replace_with_error(paths, RunError("the validation did not finish", fix="run it again"))
 
 
 def replace_with_error(paths: Iterable[Path], error: LlmconvError) -> None:
-    """Only files that are llmconv's reports are touched, and none is created."""
+    """Overwrite llmconv's existing reports with this error. No file is created."""
     nothing: Json = dict.fromkeys(("subject", "ran_on", "reference", "precision"), "")
     nothing |= dict.fromkeys(("checks", "notes", "prompts", "layers", "positions"), ())
     result = ValidationResult(
@@ -105,5 +105,5 @@ def replace_with_error(paths: Iterable[Path], error: LlmconvError) -> None:
         try:
             write_reports([path], result)
         except LlmconvError:
-            with suppress(OSError):  # the first error is the one to tell
+            with suppress(OSError):  # the original error is the one to report
                 os.truncate(path, 0)  # this works on a full disk, and in a read-only folder

@@ -72,7 +72,7 @@ def _position_points(result: ValidationResult) -> list[_Point]:
 
 
 def _plot(points: Sequence[_Point]) -> dict[str, object] | None:
-    """Coordinates on a log scale. Zero goes at the bottom, and what is not finite at the top."""
+    """Return a log-scale plot. Zero goes at the bottom, and non-finite values at the top."""
     if not points:
         return None
     values = [max(v, _FLOOR) for p in points for v in (p.value, p.bound) if v] or [1.0]

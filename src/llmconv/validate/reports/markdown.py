@@ -51,7 +51,7 @@ def _quoted(*texts: str) -> list[str]:
 
 
 def _text(text: str) -> str:
-    """Character references are never markup, inside a table or out."""
+    """Escape markup with character references, which work both inside and outside tables."""
     return _MARKUP.sub(
         lambda match: f"&#{ord(match.group())};", printable(text).replace("\n", "\\n")
     )

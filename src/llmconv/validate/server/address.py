@@ -1,4 +1,4 @@
-"""Where the server is, and the key that it may want. Neither error ever repeats a secret."""
+"""The server's address and API key. No error here ever prints a secret."""
 
 import ipaddress
 import os
@@ -22,7 +22,7 @@ class Address:
 
 
 def parse_address(url: str) -> Address:
-    """Clients differ on whether /v1 is part of the address, so either form is taken."""
+    """Parse --url. A trailing /v1 is optional, since clients differ on that."""
     url = url.strip()
     if re.search(r"[@?#]", url):
         raise InputError(

@@ -1,4 +1,4 @@
-"""One model on one server: finds out what the server can be asked for, and asks."""
+"""A client for one model on one server. It first finds out which requests the server accepts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -30,10 +30,10 @@ _Shape = TypeVar("_Shape", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a kind of server takes beyond OpenAI's fields. trtllm-serve refuses any others."""
+    """The fields that a kind of server accepts beyond OpenAI's. trtllm-serve refuses others."""
 
     name: str
-    unpenalised: Json = field(default_factory=dict)  # undoes a default of the server or the model
+    unpenalised: Json = field(default_factory=dict)  # turns off any default repetition penalty
     for_ids: Json = field(default_factory=dict)  # makes a completion name its tokens by id
     for_prompt_ids: Json = field(default_factory=dict)
     has_logit_bias: bool = False
@@ -46,7 +46,7 @@ _VLLM = Dialect(
     for_prompt_ids={"return_token_ids": True},
     has_logit_bias=True,
 )
-# Its logit_bias is sized by a vocabulary that need not be the engine's, so it is left alone.
+# trtllm-serve sizes logit_bias by a vocabulary that may not be the engine's, so it is not used.
 _TRTLLM = Dialect("trtllm-serve", {"repetition_penalty": 1}, for_ids={"detokenize": False})
 _LLAMA_CPP = Dialect("llama.cpp", {"repeat_penalty": 1}, has_logit_bias=True)
 _PLAIN = Dialect("an OpenAI-compatible server")
@@ -71,7 +71,7 @@ class Server:
         return (self._stated or _PLAIN).has_logit_bias
 
     def negotiate(self, ids: Sequence[int], new_tokens: int) -> None:
-        """Find the most telling request that it takes. It must have no cause to refuse `ids`."""
+        """Find the most informative request the server accepts. `ids` must be a safe prompt."""
         refusals = []
         for offer in self._offers():
             self._dialect, self._logprobs = offer
@@ -82,7 +82,7 @@ class Server:
                 if refusal.lacks_route:
                     break
             else:
-                # llama.cpp scores no token of a character that is unfinished.
+                # llama.cpp returns no scores for an incomplete UTF-8 character.
                 self.gives_only_text = reply.tokens is None and reply.text != PART_OF_A_CHARACTER
                 return
         refusals[-1].cause = "the check needs /v1/completions, with token ids as the prompt"
@@ -100,7 +100,7 @@ class Server:
             raise
 
     def answer(self, prompt: str | list[int] | list[Json], new_tokens: int) -> Reply:
-        """Continue text, ids or a chat. Each comes back in the server's own words, to compare."""
+        """Continue a text, ids or a chat. Tokens come back as the server spells them."""
         request = self._greedy(new_tokens) | self._dialect.for_prompt_ids
         if isinstance(prompt, str) or not isinstance(prompt[0], dict):
             return self._reply(_COMPLETIONS, request | self._scored() | {"prompt": prompt})
@@ -112,7 +112,7 @@ class Server:
         return self._reply(_CHAT, request)
 
     def tokenized(self, prompt: str | list[Json]) -> list[int] | None:
-        """The ids of a text or a chat, from a server that has a route for that."""
+        """Return the ids of a text or a chat, or None if the server has no route for that."""
         # A gateway may guard or lack every route outside /v1, and the check can do without.
         with suppress(RunError):
             if self._stated is _VLLM:
@@ -128,7 +128,10 @@ class Server:
         return None
 
     def _offers(self) -> Iterator[tuple[Dialect, int]]:
-        """Ray Serve, OpenLLM and gateways give their own name, with one of the others behind."""
+        """Return the dialects and log-probability counts to try, the most informative first.
+
+        Ray Serve, OpenLLM and gateways report their own name, so an unknown server may be any kind.
+        """
         dialects = (self._stated, _PLAIN) if self._stated else (_VLLM, _TRTLLM, _PLAIN)
         return ((dialect, count) for count in _LOGPROB_COUNTS for dialect in dialects)
 
@@ -156,8 +159,8 @@ def connect(transport: Transport, wanted: str | None) -> Server:
     if not cards:
         raise RunError(
             f"the server at {transport.root} lists no model",
-            cause="it is still loading, or nothing is deployed",
-            fix="wait until it has loaded, and try again",
+            cause="the server is still loading, or nothing is deployed",
+            fix="wait until the model has loaded, and try again",
         )
     named = [card for card in cards if wanted in (None, card.id, *(card.aliases or ()))]
     if named and (wanted or len({card.id for card in cards}) == 1):

@@ -19,8 +19,8 @@ from llmconv.validate.server.probabilities import Listed
 from llmconv.weights.dtypes import Array
 
 _FEWEST_SCORED = 16  # positions with log-probabilities
-_FEWEST_CLEAR = 32  # without them, positions that are no near-tie
-_FEWEST_TELLING = 4  # and positions where the bare base would clearly have failed
+_FEWEST_CLEAR = 32  # or else, positions that are not near-ties
+_FEWEST_TELLING = 4  # positions where the base without the adapter would clearly fail
 _TOO_UNSURE = 0.5  # as a tolerance on the adapter's share
 _SCORE_CHECKS = ("nonfinite_positions", "kl", "kl_decode", "max_logit_error")
 _ADAPTER_CHECK = "adapter_missing_in_logits"
@@ -38,7 +38,7 @@ class Evidence:
 
     @cached_property
     def best(self) -> Array:
-        """-1 where it was not asked, and one past the vocabulary for a token that is unknown."""
+        """The server's token by row: -1 if it was not asked, and vocab_size if it is unknown."""
         best = np.full(len(self.golden.rows), -1)
         for row, step in self.observed.steps.items():
             best[row] = self.golden.facts.vocab_size if step.token is None else step.token
@@ -69,7 +69,7 @@ class Evidence:
 
     @cached_property
     def listed_count(self) -> int:
-        """How many log-probabilities it gave at a typical position."""
+        """How many log-probabilities the server gave at a typical position."""
         counts = [len(step.logprobs) for step in self.observed.steps.values() if step.logprobs]
         return int(np.median(counts)) if counts else 0
 
@@ -104,7 +104,7 @@ class ServerBounds:
 
 
 def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings) -> ServerBounds:
-    """Returns the bounds that it was held to."""
+    """Check the server's outputs and its adapter, and return the bounds that were applied."""
     bounds = _tightest_bounds(evidence, options)
     _check_outputs(evidence, bounds, options, findings)
     share = _check_adapter(evidence, bounds, options, findings)
@@ -115,9 +115,10 @@ def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings
 
 
 def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBounds:
-    """A server does not say its dtype. One that meets float16's bounds is held to those.
+    """Return float16's bounds if the server meets them, and otherwise bfloat16's.
 
-    Bare tokens can meet them by luck, so for those that is tried only if bfloat16 is too noisy.
+    A server does not report its dtype. Tokens alone can meet float16's bounds by luck, so without
+    log-probabilities those are tried only if bfloat16 is too noisy.
     """
     coarse, fine = (_bounds(evidence, dtype, None) for dtype in ("bfloat16", "float16"))
     may_be_fine = evidence.scored.any() or not _dtype_kl(coarse) <= TOO_NOISY_KL
@@ -166,7 +167,7 @@ def _check_outputs(
                 bound = given_or(options.max_kl, bounds.as_listed.kl(rows))
                 findings.at_most(name, finite(evidence.kl[rows].mean()), bound, "--max-kl")
             else:
-                findings.skip(name, because="no such position had log-probabilities")
+                findings.skip(name, because="none of these positions had log-probabilities")
     else:
         findings.skip(*_SCORE_CHECKS, because=_NO_LOGPROBS)
     if scored.any():
@@ -186,7 +187,7 @@ def _check_outputs(
 def _check_adapter(
     evidence: Evidence, bounds: ServerBounds, options: ValidateOptions, findings: Findings
 ) -> AdapterShare | None:
-    """Returns the share of the adapter that is there, if that can be told."""
+    """Check that the adapter is applied. Return its share, if that can be measured."""
     if not evidence.golden.has_adapter:
         return None
     if not adapter.has_effect(bounds.whole):
@@ -196,23 +197,23 @@ def _check_adapter(
         findings.at_most(_ADAPTER_CHECK, finite(share.missing), share.tolerance)
         return share
     is_scored = evidence.scored.any()
-    reason = "its effect is within the noise" if is_scored else _NO_LOGPROBS
+    reason = "the adapter's effect is within the noise" if is_scored else _NO_LOGPROBS
     findings.skip(_ADAPTER_CHECK, because=reason)
     telling = evidence.covered & _where_the_base_fails(bounds, near_tie(bounds.whole, options))
     if telling.sum() < _FEWEST_TELLING:
-        cause = "The bare base could have passed too, so the adapter's arrival is not proven."
+        cause = "The bare base could have passed too, so the adapter is not proven to be present."
         fix = "pass --prompts that the adapter was trained for"
         findings.doubts.append((cause, f"{fix}, or a lower --max-kl" if options.max_kl else fix))
         return None
     golden, theirs = evidence.golden, evidence.golden.traces[BASE].best
-    # Text is read only as one of the reference's likeliest tokens, and the base's may be none.
+    # Text is matched only against the reference's top tokens, which may not include the base's.
     is_unlikely = (golden.columns[:, : golden.top] != theirs[:, None]).all(axis=1)
     as_base = (evidence.best == theirs) | (is_unlikely & (evidence.best == golden.facts.vocab_size))
     return AdapterShare(0.0, 0.0) if as_base[telling].mean() > 0.8 else None
 
 
 def _share_in_logprobs(evidence: Evidence, bounds: ServerBounds) -> AdapterShare | None:
-    """As in judge/adapter.py, but only over the tokens that were listed: the rest is inferred."""
+    """Return the adapter's share as judge/adapter.py does, over the listed tokens only."""
     golden, known = evidence.golden, evidence.listed.known
 
     def at_listed(values: Array) -> Array:
@@ -238,7 +239,7 @@ def _share_in_logprobs(evidence: Evidence, bounds: ServerBounds) -> AdapterShare
 
 
 def _where_the_base_fails(bounds: ServerBounds, tie: float) -> Array:
-    """Rows where the base prefers, beyond its noise, a token that would be a mismatch."""
+    """Return a mask of the rows where the base clearly prefers a token that would be a mismatch."""
     golden = bounds.whole.golden
     exact, base = golden.traces[EXACT].logits, golden.traces[BASE].logits
     accepted = exact >= exact.max(axis=1, keepdims=True) - tie
@@ -255,20 +256,22 @@ def _doubt_thin_evidence(
     clear = int((evidence.covered & is_clear).sum())
     if not evidence.covered.any() and not golden.description.token_texts:
         cause = "The server gives text and no ids, and the reference has no tokenizer to read it."
-        findings.doubts.append((cause, "put the tokenizer beside the model, and record it again"))
+        findings.doubts.append(
+            (cause, "put the tokenizer beside the model, and record the reference again")
+        )
     elif evidence.scored.sum() < _FEWEST_SCORED and clear < _FEWEST_CLEAR:
         cause = (
-            f"Only {evidence.scored.sum()} positions had log-probabilities, "
-            f"and only {clear} had a token that is no near-tie."
+            f"Too little evidence: only {evidence.scored.sum()} positions had log-probabilities, "
+            f"and only {clear} had a clear best token with no near-tie."
         )
         findings.doubts.append((cause, _MORE_PROMPTS))
     elif not evidence.decoded.any():
         cause = "No answer got past its first token, so decoding was not tested."
         findings.doubts.append((cause, "pass other --prompts"))
     if options.max_kl is None and not (kl := _dtype_kl(bounds)) <= TOO_NOISY_KL:
-        cause = f"In {bounds.dtype}, transformers itself is a KL of {kl:.2g} from float32"
-        fix = "serve it in a finer dtype, or set the bound with --max-kl"
-        findings.doubts.append((f"{cause}, too noisy to judge.", fix))
+        cause = f"In {bounds.dtype}, transformers itself differs from float32 by a KL of {kl:.2g}"
+        fix = "serve the model in a finer dtype, or set the bound with --max-kl"
+        findings.doubts.append((f"{cause}, which is too noisy to judge.", fix))
 
 
 def _explain(
@@ -278,26 +281,31 @@ def _explain(
     options: ValidateOptions,
     findings: Findings,
 ) -> None:
-    """Add the causes of a mismatch, the most telling first."""
+    """Add the causes of a mismatch, the most specific first."""
     if evidence.broken.any():
-        fix = "if it runs in float16, serve it in bfloat16"
-        findings.explain(["Its log-probabilities are NaN, infinite or above zero."], fix)
+        fix = "if the server runs in float16, switch to bfloat16"
+        findings.explain(["The server's log-probabilities are NaN, infinite or above zero."], fix)
     if miscount := evidence.observed.miscount:
-        cause = "It changes a prompt of ids: it was sent {} tokens, and counted {}."
-        findings.explain([cause.format(*miscount)], "turn off what adds to prompts or cuts them")
+        cause = "The server alters prompts: it was sent {} token ids, but counted {}."
+        findings.explain(
+            [cause.format(*miscount)], "turn off whatever extends or truncates prompts"
+        )
     wrong = evidence.errors > bounds.logprob_error()
     for row in evidence.differing:
         margin = margin_of(bounds.whole, row, evidence.best[row])
         wrong[row] |= margin is None or margin > near_tie(bounds.whole, options)
     if wrong.any() and all(evidence.observed.steps[int(row)].ends for row in np.flatnonzero(wrong)):
-        cause = "Its answers are cut short: it stops where the reference goes on."
+        cause = "Answers are cut short: the server stops where the reference goes on."
         findings.explain([cause], "remove the server's own stop strings and stop ids")
     elif wrong.sum() > 1 and not (wrong & ~evidence.decoded).any():
-        cause = "Prompts are right and only decoding is wrong: suspect the KV cache."
-        findings.explain([cause], "serve it without a quantized or reused cache, to find out")
+        cause = "The prompts are right, and only decoding is wrong. Check the KV cache."
+        findings.explain([cause], "to find out, turn off KV cache quantization and reuse")
     elif not findings.causes:
         findings.explain(adapter.explain_loss([share] if share else [])[0], _DEPLOY)
     if not findings.causes:
-        cause = "Its outputs are further from the reference's than 16-bit arithmetic explains."
-        quantized = "; if it is quantized on purpose, admit that with --max-kl"
+        cause = (
+            "The server's outputs differ from the reference's by more than 16-bit arithmetic "
+            "explains."
+        )
+        quantized = "; if the model is quantized on purpose, allow for that with --max-kl"
         findings.explain([cause], _DEPLOY + (quantized if options.max_kl is None else ""))

@@ -1,7 +1,7 @@
 """Asks the server for its next token at positions that the reference recorded.
 
-A server scores only what it generates. So it is sent the reference's tokens up to a position, and
-its answer counts for as long as it stays on the reference's text. Then it is sent the next start.
+A server scores only the tokens that it generates. So it is sent the reference's tokens up to a
+position, and its answer counts until it leaves the reference's text. The next request starts there.
 """
 
 import math
@@ -15,7 +15,7 @@ from llmconv.validate.server.replies import Reply, Token
 from llmconv.validate.server.spelling import Spelling, shows_spaces
 from llmconv.validate.server.transport import Refusal
 
-# Positions inside the prompts, in all. Each takes a request, and a bare token tells less.
+# How many prompt positions to test in all. Each costs a request, and a token alone tells less.
 _WITH_LOGPROBS, _WITHOUT_LOGPROBS = 64, 512
 
 
@@ -25,8 +25,8 @@ class Step:
 
     token: int | None  # None for a text that is none of the reference's likeliest tokens
     text: str  # to show
-    decoded: bool  # through the KV cache, and not as the end of a prompt
-    logprobs: dict[int, float]  # by id; empty without any, and with a NaN if they are broken
+    decoded: bool  # computed through the KV cache, and not as a prompt's last position
+    logprobs: dict[int, float]  # by id; empty if the server gave none, and NaN if invalid
     ceiling: float  # no token outside `logprobs` has a higher log-probability
     ends: bool  # the answer stopped here
 
@@ -41,16 +41,16 @@ class Observed:
 
     @property
     def has_logprobs(self) -> bool:
-        """A sampler that reports its own, greedy distribution gives 0 for every token."""
+        """Whether any is nonzero. Some servers report the greedy distribution, which is all 0."""
         return any(any(step.logprobs.values()) for step in self.steps.values())
 
 
 def observe(golden: Golden, server: Server) -> Observed:
-    """Read the shortest prompts first, so that a refusal of a longer one can be told apart."""
+    """Query every prompt, the shortest first, so that a refusal for length can be recognised."""
     prompts, reader = golden.rows.prompts, _Reader(golden, server)
     observed = reader.observed
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-    # A prompt's start, since no limit on length can be a reason to refuse that.
+    # Negotiate with four tokens, which no length limit can refuse.
     server.negotiate(prompts[order[0]].ids[:4], 3)
     with task("server: next tokens", len(prompts)) as advance:
         for index in order:
@@ -60,10 +60,12 @@ def observe(golden: Golden, server: Server) -> Observed:
                 length = len(prompts[index].ids)
                 if not refusal.is_of_length or length <= max(observed.lengths, default=length):
                     raise
-                observed.notes.append(f"It refused a prompt of {length} tokens: {refusal.found}")
+                observed.notes.append(
+                    f"The server refused a prompt of {length} tokens: {refusal.found}"
+                )
             advance(1)
     if not observed.has_logprobs and any(step.logprobs for step in observed.steps.values()):
-        observed.notes.append("Its log-probabilities are all 0, so they are not the model's.")
+        observed.notes.append("The server's log-probabilities are all 0, so they were ignored.")
         observed.steps = {row: replace(s, logprobs={}) for row, s in observed.steps.items()}
     return observed
 
@@ -83,7 +85,7 @@ class _Reader:
         answer = max(first, min(len(prompt.ids) - 1, int(stop) - len(prompt.continuation)))
         if stop < len(prompt.fed):
             self.observed.notes.append(
-                f"Its context of {self._server.context_length} tokens is too short for all of "
+                f"The server's context of {self._server.context_length} tokens is too short for "
                 f"prompt {index}, which has {len(prompt.fed) + 1} with its answer."
             )
         self._read_span(index, answer, int(stop))
@@ -110,7 +112,7 @@ class _Reader:
             start = max(position, start + 1)
 
     def _take(self, row: int, token: Token, ends: bool, previous: int, decoded: bool) -> bool:
-        """Keep a step, unless it cannot be read. Returns whether its token is beyond doubt."""
+        """Record a step, unless it is unreadable. Return whether its token id is certain."""
         spelling, name = self._spelling, token.name
         if isinstance(name, str) and not spelling.is_legible(previous):
             return False  # its text may begin in the token before
@@ -129,7 +131,7 @@ class _Reader:
         return len(meanings) == 1
 
     def _generated(self, ids: Sequence[int], count: int) -> Iterator[tuple[Token, bool]]:
-        """Each token that it adds, and whether the answer ends there."""
+        """Yield each token that the server generates, and whether the answer ends there."""
         if self._server.gives_only_text:
             yield from self._from_growing_texts(ids, count)
             return
@@ -143,7 +145,7 @@ class _Reader:
             yield token, reply.stopped and is_end and number == len(tokens)
 
     def _from_growing_texts(self, ids: Sequence[int], count: int) -> Iterator[tuple[Token, bool]]:
-        """Text does not show where its tokens part, but asking for one more each time does."""
+        """Yield the tokens of a text-only server, by asking for one more token each time."""
         before, added = "", None
         for length in range(1, count + 1):
             reply = self._complete(ids, length)
@@ -162,7 +164,7 @@ class _Reader:
 
 
 def ending_tokens(reply: Reply, most: int, special: set[int]) -> list[Token]:
-    """The reply's tokens, with the one that ended it put back: trtllm-serve cuts that off."""
+    """Return the reply's tokens, and restore the stop token that trtllm-serve leaves out."""
     tokens = (reply.tokens or [])[:most]
     last = tokens[-1].name if tokens else None
     is_there = last is not None and (last == reply.stop_id or last in special)

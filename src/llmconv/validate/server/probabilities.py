@@ -1,8 +1,9 @@
-"""A server's few log-probabilities at each position, as a trace that the reference's can meet.
+"""Completes a server's few log-probabilities into a trace to compare with the reference's.
 
-A server lists only its likeliest tokens. The others share what is left in the reference's own
-proportions, as far as the list allows. That is the closest distribution that the server can have,
-so its KL is never overstated, and a server that lists quite other tokens is still far away.
+A server lists only its likeliest tokens. The remaining probability is divided among the others in
+the reference's proportions, as far as the list allows. That is the closest distribution the server
+could have, so the KL is never overstated. A server that lists quite different tokens still gets a
+large KL.
 """
 
 from collections.abc import Mapping
@@ -26,7 +27,7 @@ class Listed:
 
     values: Array  # [rows, top]; NaN for a token that was not listed
     others: Array  # [rows]: the probability of the listed tokens that are not among those
-    ceilings: Array  # [rows]: the most that an unlisted token can have
+    ceilings: Array  # [rows]: the highest log-probability that an unlisted token can have
 
     @property
     def known(self) -> Array:
@@ -48,7 +49,7 @@ def listed_by_server(golden: Golden, steps: Mapping[int, Step]) -> Listed:
 
 
 def listed_like_a_server(golden: Golden, trace: Trace, count: int) -> Listed:
-    """What would be known of this run from its `count` likeliest tokens at each position."""
+    """Return what a server would list for this run: the `count` likeliest tokens of each row."""
     values = log_probabilities(trace, golden.top)[:, :-1]
     ceilings = np.sort(values, axis=1)[:, -min(count, golden.top)]
     known = np.where(values >= ceilings[:, None], values, np.nan)

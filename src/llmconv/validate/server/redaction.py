@@ -32,7 +32,7 @@ def without_key(text: str, key: str) -> str:
 
 
 def _decodings(word: str) -> Iterator[str]:
-    """The word with one layer taken off: of escapes, of base64 or of hexadecimal."""
+    """Yield the word with one layer of encoding removed: escapes, base64 or hexadecimal."""
     unescaped = _NUMERIC_ESCAPE.sub(lambda match: chr(int(match[1], 16)), word)
     yield re.sub(r"[\\\0]", "", html.unescape(unquote(unescaped)))  # UTF-16 leaves the zeros
     # The encoded part may begin anywhere in the word, so every alignment is tried.

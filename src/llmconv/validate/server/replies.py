@@ -1,4 +1,4 @@
-"""The shapes in which servers answer, read into one. Every field is checked, and may be absent."""
+"""Parses the servers' reply formats into one Reply. Every field is checked; most may be absent."""
 
 import math
 import re
@@ -161,7 +161,7 @@ def _name(text: str, stated_id: int | None = None) -> Name:
 
 
 def _token(name: Name, logprob: float | None, listed: dict[Name, float | None]) -> Token:
-    """JSON has no NaN, so a server that computed one writes null."""
+    """Return a Token, with NaN for an invalid log-probability. Servers write a NaN as null."""
     rivals = {n: value for n, value in listed.items() if value is not None and value > _IMPOSSIBLE}
     if logprob is None or not all(
         _IMPOSSIBLE < v <= _ROUNDING for v in (logprob, *rivals.values())

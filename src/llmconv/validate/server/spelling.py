@@ -1,4 +1,4 @@
-"""Which of the reference's likeliest tokens a server means, where it gives text and no id."""
+"""Maps a token's text to the reference's likeliest tokens, for servers that return no ids."""
 
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.server.replies import PART_OF_A_CHARACTER, Name, Token
@@ -16,7 +16,7 @@ class Spelling:
         return PART_OF_A_CHARACTER not in self._texts.get(token, PART_OF_A_CHARACTER)
 
     def meanings(self, row: int, name: Name, keeps_spaces: bool) -> list[int]:
-        """The tokens that it could be, the likeliest first."""
+        """Return the ids that `name` could stand for, the likeliest first."""
         if isinstance(name, int):
             return [name]
         likeliest = self._golden.columns[row, : self._golden.top].tolist()
@@ -32,7 +32,11 @@ class Spelling:
         ]
 
     def rivals(self, row: int, token: Token) -> dict[int, float]:
-        """Those that can be only one token. Equal texts overwrite each other in a reply."""
+        """Return the listed log-probabilities by id.
+
+        A text that fits several tokens is left out, since equal texts overwrite each other in a
+        reply.
+        """
         keeps_spaces, found = shows_spaces(token), {}
         for name, logprob in token.rivals.items():
             if name == "" or (isinstance(name, str) and PART_OF_A_CHARACTER in name):

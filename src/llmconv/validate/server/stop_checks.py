@@ -14,21 +14,21 @@ from llmconv.validate.server.spelling import Spelling
 from llmconv.validate.server.transport import Refusal
 
 STOPS = "wrong_stop_ids"
-_PAST_THE_END = 3  # tokens to ask for where the first should end the answer
-_TO_FIND_AN_END = 128  # and where the reference's own end was not recorded
+_PAST_THE_END = 3  # tokens to request when the first one should end the answer
+_TO_FIND_AN_END = 128  # tokens to request when the reference's own end was not recorded
 
 
 @dataclass
 class _Seen:
     stopped_at: set[int] = field(default_factory=set)
     went_on_after: set[int] = field(default_factory=set)
-    stopped_unnamed: bool = False  # at an id that it cut from the reply
+    stopped_unnamed: bool = False  # the server stopped at an id that it left out of the reply
 
 
 def check_stops(
     golden: Golden, server: Server, observed: Observed, tie: float | None, findings: Findings
 ) -> None:
-    """`tie` is the margin of a near-tie, or None if the server has another model anyway."""
+    """Check the stop ids. `tie` is the near-tie margin, or None if a model check has failed."""
     described, special = golden.description, Spelling(golden).special
     if not findings.supports(STOPS):
         return
@@ -47,11 +47,14 @@ def check_stops(
 
     faults = []
     if ignored := sorted(required & seen.went_on_after):
-        faults.append(f"Its answers do not stop: it goes on after id {listing(ignored)}.")
+        faults.append(f"Answers do not stop: the server goes on after id {listing(ignored)}.")
     if surplus := sorted(seen.stopped_at - special):
-        faults.append(f"Its answers are cut short: it ends at id {listing(surplus, 5)}.")
+        faults.append(f"Answers are cut short: the server stops at id {listing(surplus, 5)}.")
     if faults or seen.stopped_at & required or seen.stopped_unnamed:
-        fix = f"serve it with a generation_config.json whose eos_token_id is {sorted(required)}"
+        fix = (
+            "serve the model with a generation_config.json whose eos_token_id is "
+            f"{sorted(required)}"
+        )
         findings.count(STOPS, faults, fix)
         if not faults and not seen.stopped_unnamed and (untried := required - seen.stopped_at):
             findings.notes.append(f"No answer ended with the stop id {listing(sorted(untried))}.")
@@ -69,7 +72,7 @@ def check_stops(
 def _finish(
     ending: Ending, server: Server, special: set[int], tie: float | None, seen: _Seen
 ) -> None:
-    """Send a chat whose answer is complete, or nearly."""
+    """Send a chat whose answer is complete or nearly so, and record where the server stops."""
     wanted = _TO_FIND_AN_END if ending.stop_id is None else _PAST_THE_END
     count = int(min(wanted, (server.context_length or math.inf) - len(ending.ids)))
     if count < _PAST_THE_END:
@@ -86,10 +89,10 @@ def _finish(
     if isinstance(last, int):
         seen.stopped_at.add(last)
     elif ending.stop_id is None:
-        # Text would not show that it passed a stop id on the way.
+        # Only ids count: text would not show a stop id that the server passed on the way.
         seen.stopped_unnamed |= reply.stopped and any(isinstance(name, int) for name in names)
     if ending.stop_id is not None and tie is not None and ending.margin > tie:
-        # The model's clear choice was to stop, so a server that does not hides or bans that id.
+        # The reference clearly chose to stop, so a server that goes on hides or bans that id.
         at_once = reply.stopped and max(len(names), reply.length or 0) <= 1
         if not at_once or (reply.text and not isinstance(last, int)):
             seen.went_on_after.add(ending.stop_id)
@@ -98,7 +101,7 @@ def _finish(
 
 
 def _force(token: int, golden: Golden, server: Server, seen: _Seen) -> None:
-    """Make it choose a stop id that no answer led to. Only a reply that shows the id counts."""
+    """Force a stop id that no answer reached, by logit_bias. The reply must show that id."""
     with suppress(Refusal):
         reply = server.complete(golden.rows.prompts[0].ids[:4], _PAST_THE_END, forced=token)
         names = [each.name for each in reply.tokens or ()]

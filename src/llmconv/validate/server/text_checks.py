@@ -1,7 +1,7 @@
 """Checks that a server turns text and chats into the reference's token ids.
 
-Where it shows its ids, they are compared. Elsewhere their number must be right, and the server
-must answer the text as it answers the reference's ids, as closely as it repeats itself.
+If the server returns its ids, they are compared. Otherwise the token count must match, and the
+server must answer the text as it answers the reference's ids, within its own run-to-run noise.
 """
 
 import math
@@ -22,11 +22,11 @@ from llmconv.validate.server.transport import Refusal
 TOKENIZER, TEMPLATE = "tokenizer_differences", "wrong_chat_template"
 _ANSWER_TOKENS = 8
 _ROUNDS = 3
-_SAME = 1e-6  # a gap between two log-probabilities that is only their spelling
+_SAME = 1e-6  # a gap between log-probabilities this small comes from printing them
 _LONGEST_DATE = 4  # by how many tokens one date may be longer than another
 _FIXES = {
-    TOKENIZER: "serve it with the tokenizer that was saved with the fine-tune",
-    TEMPLATE: "serve it with the fine-tune's chat template, and let nothing add to the messages",
+    TOKENIZER: "serve the tokenizer that was saved with the fine-tune",
+    TEMPLATE: "serve the fine-tune's chat template, and let nothing add to the messages",
 }
 
 _Sample = TextSample | ChatSample
@@ -36,7 +36,7 @@ _Sample = TextSample | ChatSample
 class _Outcome:
     fault: str | None = None
     doubt: str | None = None
-    judged_by: str | None = None  # where the server did not show its ids
+    judged_by: str | None = None  # the indirect evidence, if the server did not return its ids
 
 
 def check_texts(golden: Golden, server: Server, findings: Findings) -> None:
@@ -66,20 +66,20 @@ def check_texts(golden: Golden, server: Server, findings: Findings) -> None:
 
 
 def _judge(name: str, part: str, outcomes: list[_Outcome], findings: Findings) -> None:
-    outcomes = outcomes or [_Outcome(doubt="no sample was recorded that fits its context")]
-    faults = [f"Its {part} {outcome.fault}." for outcome in outcomes if outcome.fault]
+    outcomes = outcomes or [_Outcome(doubt="no recorded sample fits the server's context")]
+    faults = [f"The server's {part} {outcome.fault}." for outcome in outcomes if outcome.fault]
     doubt = next((outcome.doubt for outcome in outcomes if outcome.doubt), None)
     if doubt and not faults:
         findings.skip(name, because=doubt)
-        fix = "record the reference anew with --no-cache, or validate the folder that is served"
-        findings.doubts.append((f"Its {part} is not proven: {doubt}.", fix))
+        fix = "record the reference again with --no-cache, or validate the folder that is served"
+        findings.doubts.append((f"The server's {part} is not proven: {doubt}.", fix))
         return
     findings.at_most(name, len(faults), 0)
     findings.explain(faults[:1], _FIXES[name])
     if not faults and (basis := next(filter(None, (o.judged_by for o in outcomes)), None)):
         findings.notes.append(
-            f"It does not show the ids that its {part} makes, so that was judged by their number "
-            f"and by {basis}."
+            f"The server does not return token ids, so its {part} was judged by token counts and "
+            f"by {basis}."
         )
 
 
@@ -99,7 +99,7 @@ def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
     ids = server.tokenized(prompt)
     if ids is not None and isinstance(sample, TextSample):
         return _Outcome(_id_fault(sample, ids, golden))
-    # A chat is sent even so: a gateway may add to it on that route alone.
+    # Send a chat even if its ids are known: a gateway may add to it on the chat route alone.
     reply = server.answer(prompt, _ANSWER_TOKENS if ids is None else 1)
     if (ids := reply.prompt_ids or ids) is not None:
         count = reply.prompt_length or len(ids)
@@ -113,7 +113,9 @@ def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
     is_dated = isinstance(sample, ChatSample) and sample.around_date
     is_near = abs(reply.prompt_length - len(sample.ids)) <= _LONGEST_DATE
     if is_dated and is_near and not outcome.judged_by:
-        return _Outcome(doubt="it prints the date, which may have changed since the recording")
+        return _Outcome(
+            doubt="the template prints the date, which may have changed since recording"
+        )
     return outcome
 
 
@@ -142,7 +144,10 @@ def _count_fault(count: int, expected: int) -> str | None:
 def _compare_answers(
     ids: list[int], prompt: str | list[Json], first: Reply, server: Server
 ) -> _Outcome:
-    """Equal ids give equal numbers, unless a cache or a batch changes them. So repeat both."""
+    """Compare the server's answers to a prompt and to the reference's ids for that prompt.
+
+    Caching and batching can change the numbers for equal ids, so repeats measure that noise.
+    """
     by_ids, by_text = [server.answer(ids, _ANSWER_TOKENS)], [first]
     ended_at_once = first.stopped and not first.text and not first.tokens
     is_scored = _has_logprobs(by_ids[0]) and (_has_logprobs(first) or ended_at_once)
@@ -161,8 +166,10 @@ def _compare_answers(
     if apart <= max(_SAME, NOISE_FACTOR * noise):
         return passed
     if is_scored:
-        return _Outcome("is not the reference's: it answers a sample otherwise than the right ids")
-    return _Outcome(doubt="it answers a sample in other words than the right ids")
+        return _Outcome(
+            "is not the reference's: a sample and its correct ids get different answers"
+        )
+    return _Outcome(doubt="a sample and its correct ids get differently worded answers")
 
 
 def _has_logprobs(reply: Reply) -> bool:
@@ -171,7 +178,10 @@ def _has_logprobs(reply: Reply) -> bool:
 
 
 def _logprob_gap(first: Reply, second: Reply) -> float:
-    """Over the chosen tokens, up to where they part. The two routes list rivals differently."""
+    """Return the largest gap in the chosen tokens' log-probabilities, until the tokens differ.
+
+    The alternatives are not compared, since the two routes list them differently.
+    """
     gaps = []
     for ours, theirs in zip(first.tokens or (), second.tokens or (), strict=False):
         gaps.append(abs((ours.logprob or 0) - (theirs.logprob or 0)))
@@ -181,6 +191,6 @@ def _logprob_gap(first: Reply, second: Reply) -> float:
 
 
 def _text_gap(by_ids: Reply, by_text: Reply) -> float:
-    """A chat's reply may have lost the marks around its reasoning, so it need only be a part."""
+    """Return 0 if the texts agree. A substring will do: chat replies can lose reasoning marks."""
     whole, part = by_ids.text.strip(), by_text.text.strip()
     return 0 if part in whole and (part or not whole) else math.inf

@@ -1,4 +1,4 @@
-"""What every quantized subject's tensors look like once their codes are decoded."""
+"""The interface to a quantized subject's tensors, with its codes (quantized values) decoded."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from llmconv.weights.torch_io import read_tensor
 
 
 class Decoded(TensorSource):
-    """A float model's tensors. Those in `matrices` read as what the engine multiplies by."""
+    """A quantized model's tensors as floats. Those in `matrices` are dequantized when read."""
 
     has_prequant = False
 
@@ -37,7 +37,7 @@ class Decoded(TensorSource):
         return self.decode(name.removesuffix(".weight"), rows).numpy()
 
     def holds_codes(self, name: str) -> bool:
-        """False also for a float matrix that the loader will quantize."""
+        """Return whether this matrix is stored quantized, and not left for the loader to do."""
         return name in self.matrices and self.stored.tensors[name].dtype not in FLOAT_NAMES
 
     @property
@@ -50,10 +50,10 @@ class Decoded(TensorSource):
 
     @abstractmethod
     def steps(self, module: str, weights: Tensor) -> Tensor:
-        """The distance between codes at each of these weights, if the scheme had scaled them."""
+        """Return the distance between neighbouring codes at each of these weights."""
 
     def rounded(self, module: str, x: Tensor) -> Tensor:
-        """A linear's input, or attention's keys or values, as the engine holds them."""
+        """Round a linear's input, or attention's keys or values, as the engine does."""
         return self.static_scales[module](x) if module in self.static_scales else x
 
     def whole(self, name: str) -> Tensor:
@@ -64,6 +64,6 @@ class Decoded(TensorSource):
 
 
 def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
-    """e4m3 has eight codes from each power of two to the next, down to 2**-6."""
+    """Return the FP8 step at each weight. e4m3 has eight codes per power of two, down to 2**-6."""
     exponents = torch.frexp((weights / scale).abs().clamp(2**-6, LARGEST_FP8)).exponent
     return torch.exp2(exponents - 4.0) * scale.abs()

@@ -49,14 +49,14 @@ class _StaticFP8(Decoded):
     def rounded(self, module: str, x: Tensor) -> Tensor:
         if module in self.static_scales:
             return self.static_scales[module](x)
-        # Without a stored scale, a cache's is 1, and an input's is found at run time.
+        # Without a stored scale, the KV cache uses 1, and an input's scale is computed at run time.
         if module.endswith("_scale"):
             return to_fp8(x, torch.ones(()))
         return to_fp8(x, x.abs().max().clamp_min(1e-30) / LARGEST_FP8)
 
 
 def open_modelopt(folder: Folder) -> tuple[StoredModel, Decoded] | None:
-    """None for a folder that does not claim to be in this form."""
+    """Open a Model Optimizer FP8 folder. Return None if the folder does not claim to be one."""
     inline = folder.optional_json("config.json").get("quantization_config")
     inline = inline if isinstance(inline, dict) and inline.get("quant_method") == "modelopt" else {}
     if _SETTINGS not in folder.names and not inline:
@@ -69,8 +69,8 @@ def open_modelopt(folder: Folder) -> tuple[StoredModel, Decoded] | None:
     settings = parse_as(Quantization, stated, f"the quantization of {folder.label}")
     if settings.quant_algo != "FP8" or settings.kv_cache_quant_algo not in (None, "FP8"):
         raise InputError(
-            f"{folder.label} is quantized with {settings.quant_algo}, "
-            "and of such folders llmconv reads only static FP8",
+            f"{folder.label} is quantized with {settings.quant_algo}, but in a Model Optimizer "
+            "folder llmconv reads only static FP8",
             fix="validate a TensorRT-LLM checkpoint in that scheme, or a server with --url",
         )
     config = {
@@ -87,7 +87,7 @@ def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:
 
 
 def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -> None:
-    """A loader goes by the settings alone, and would read codes as floats, or floats as codes."""
+    """Refuse tensors that contradict the FP8 settings, since a loader trusts the settings alone."""
     patterns = ["lm_head"] if settings.exclude_modules is None else settings.exclude_modules
     has_input_scales = any(name.endswith(".input_scale") for name in files.tensors)
     for name, info in files.tensors.items():
@@ -108,5 +108,5 @@ def _check_tensors(folder: Folder, files: WeightFiles, settings: Quantization) -
             raise InputError(
                 f"{folder.label} does not have the tensors of a dense model with its FP8 settings",
                 found=f"{name} is {info}" + "".join(f", with no {part}" for part in lacks),
-                fix="write it again with `llmconv merge --quantize fp8`",
+                fix="write the folder again with `llmconv merge --quantize fp8`",
             )

@@ -15,7 +15,7 @@ from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import TensorSource
 from llmconv.weights.torch_io import read_tensor, row_blocks
 
-_SKIPPED_VALUES = 1 << 15  # between two wanted rows, fewer are quicker to read than to skip
+_SKIPPED_VALUES = 1 << 15  # a gap of fewer values is quicker to read than to skip
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class StoredMatrix:
     sketch: Sketch
     norms: Array  # [rows]: each row's length
     peaks: Array  # [rows]: each row's largest magnitude
-    read: Callable[[Array], Tensor]  # from rows' numbers, in rising order, to their values
+    read: Callable[[Array], Tensor]  # returns the values of these rows, given in rising order
     coded_in: tuple[Decoded, ...] = ()  # its shards, if they hold it as codes and scales
-    terms: tuple[RankTerms, ...] = ()  # by shard: what an adapter adds at run time, included here
+    terms: tuple[RankTerms, ...] = ()  # by shard: a run-time adapter's terms, already added in
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ class Pairing:
         return np.asarray(self.stored.sketch.rows[self.rows] - self.expected(dtype))
 
     def misfit(self, dtype: str = "float32") -> float:
-        """About how many rows are wholly wrong. It serves to choose between ways of pairing."""
+        """Estimate how many rows are wholly wrong, to choose between candidate pairings."""
         scale = self.stored.norms[self.rows] + np.abs(self.expected(dtype)) + 1e-30
         with np.errstate(invalid="ignore"):  # a row that is not finite counts as wholly wrong
             return float(np.fmin(np.abs(self.errors(dtype)) / scale, 1).sum())
 
 
 def best_of(*candidates: list[Pairing]) -> list[Pairing]:
-    """Where a converter may choose between forms, the form that this one chose."""
+    """Return the candidate that fits best, where converters may choose between layouts."""
     return min(candidates, key=lambda pairings: sum(pairing.misfit() for pairing in pairings))
 
 

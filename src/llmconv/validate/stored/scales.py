@@ -19,7 +19,7 @@ def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
 
 @dataclass
 class StaticScale:
-    """A scale that was fixed by calibration, and what has gone through it since."""
+    """A calibrated activation scale, with statistics of the values that it has rounded."""
 
     name: str
     layer: int
@@ -48,7 +48,7 @@ class StaticScale:
         return self.peak > 0 and (self.peak, self.energy) == (other.peak, other.energy)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """x is [tokens, ...]."""
+        """Round x, which is [tokens, ...], and update the statistics."""
         sizes = x.abs().flatten(1)
         peaks = sizes.amax(1)
         self.peak, self.tokens = max(self.peak, float(peaks.max())), self.tokens + len(x)

@@ -1,4 +1,4 @@
-"""Other weights in place of a subject's codes, to test all else without quantization's noise."""
+"""Stand-ins for quantized weights, which separate quantization noise from other faults."""
 
 import zlib
 from collections import defaultdict
@@ -31,7 +31,7 @@ class _StandIn(TensorSource):
 
 
 class Restored(_StandIn):
-    """The reference's own float weights, where the subject has the codes that stand for them."""
+    """The subject's tensors, with the reference's floats in place of the quantized matrices."""
 
     def __init__(
         self, decoded: Decoded, pairings: Sequence[Pairing], reference: "ReferenceRows", dtype: str

@@ -85,7 +85,7 @@ def _rowwise_scales(x: Tensor) -> Tensor:
 
 
 class _Groupwise(_Rank):
-    """The input is multiplied by the prequant scales; here, the columns are instead."""
+    """Groupwise INT4. The engine scales its input by the prequant scales; here, the columns are."""
 
     def decode(self, module: str, rows: range) -> Tensor:
         pairs = range(rows.start // 2, (rows.stop + 1) // 2)
@@ -110,7 +110,7 @@ class _Groupwise(_Rank):
 
 
 class _WeightOnly(_Rank):
-    """Float weights are rounded as the loader would round them.
+    """Weight-only INT8 or INT4. Float weights are rounded as the loader would round them.
 
     It also serves where only the KV cache is quantized, and then has no matrices to decode.
     """
@@ -127,8 +127,9 @@ class _WeightOnly(_Rank):
             return self._codes(module)[rows.start : rows.stop] * scales
         weights = self.rows_of(f"{module}.weight", rows)
         scales = weights.abs().amax(1, keepdim=True) / self._half
-        codes = (weights / scales).nan_to_num_(0)  # a row of zeros stays one
-        codes = (codes.double().abs() + 0.5).floor().float().copysign(codes)  # halves go outwards
+        codes = (weights / scales).nan_to_num_(0)  # a row of zeros stays zero
+        # ties round away from 0
+        codes = (codes.double().abs() + 0.5).floor().float().copysign(codes)
         return codes.clamp_(-self._half, self._half - 1).mul_(self.in_dtype(scales))
 
     def steps(self, module: str, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What every subject offers to the one comparison. This module must not need torch."""
+"""The interface between a subject and the comparison. This module must not import torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Comparison:
     golden: Golden
     options: ValidateOptions
     reference: str  # its name in the result
-    # A live reference's own weights. They are read only where a sketch is too coarse.
+    # A live reference's weights. They are read only where a sketch is too coarse.
     weights: "ReferenceRows | None" = None
 
 
@@ -39,11 +39,11 @@ class Observation:
     ran_on: str
     url: str | None = None
     precision: str
-    bounds: Bounds  # those that it was held to
+    bounds: Bounds  # the bounds that were applied
     covered: Array  # by row: whether it was tested
     decoded: Array  # by row: whether it was computed through the KV cache
     logit_errors: Mapping[int, float]  # by row, where the subject gave logits
-    choices: Mapping[int, tuple[int, str]]  # by row: its token and the text, where that differs
+    choices: Mapping[int, tuple[int, str]]  # by row: the subject's token and text, where it differs
     answers: Mapping[int, str]  # by prompt
     trace: Trace | None = None  # its logits, with all of its quantization
     layers: Sequence[LayerError] = ()
@@ -53,7 +53,7 @@ class Observation:
 
 
 class Subject(ABC):
-    """Something that claims to be the reference model."""
+    """The thing being validated, which should compute the same model as the reference."""
 
     kind: ClassVar[str]  # its name in a result: merged, checkpoint, engine or server
     descriptions: ClassVar[Mapping[str, str]] = DESCRIPTIONS  # what each check's value is
@@ -62,7 +62,7 @@ class Subject(ABC):
     @property
     @abstractmethod
     def noun(self) -> str:
-        """What a summary calls it, such as "quantized checkpoint"."""
+        """The subject's name in a summary, such as "quantized checkpoint"."""
 
     @property
     def folders(self) -> list[Folder]:
@@ -75,23 +75,23 @@ class Subject(ABC):
 
     @abstractmethod
     def check_model(self, comparison: Comparison, findings: Findings) -> Observation:
-        """Check what it computes, and explain any failure."""
+        """Check what the subject computes, and explain any failure."""
 
     @abstractmethod
     def check_tokenizer(self, comparison: Comparison, findings: Findings) -> None:
         """Check what surrounds the model: the tokenizer, the chat template and the stop ids."""
 
     def place(self, observed: Observation) -> str:
-        """Return where it was checked, such as "on the CPU"."""
+        """Return where the subject was checked, such as "on the CPU"."""
         return f"on {observed.ran_on}"
 
     @abstractmethod
     def caveat(self, observed: Observation, findings: Findings) -> str:
-        """Return what follows the word "verified" and the place, so that none reads too much in."""
+        """Return the end of a "verified" summary, which says what the verdict does not cover."""
 
     @abstractmethod
     def next_command(self, golden: Golden) -> str | None:
-        """Return the command to run once it is verified."""
+        """Return the command to run once the subject is verified."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what it holds open."""
+        """Release any open connection."""

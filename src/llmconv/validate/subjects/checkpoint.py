@@ -45,7 +45,7 @@ _FOLDED = {None: "", "projections": "vocab_embedding|lm_head"}  # any other fold
 
 class CheckpointSubject(Readable):
     kind = "checkpoint"
-    make_again = "convert it again with `llmconv convert --force`"
+    make_again = "convert the model again with `llmconv convert --force`"
     is_trtllm_graph = True
 
     def __init__(self, folder: Folder, lora: Folder | None = None) -> None:
@@ -58,7 +58,7 @@ class CheckpointSubject(Readable):
             raise InputError(
                 f"{folder.label} uses {part or f'the activation {config.hidden_act}'}, "
                 "which the CPU executor cannot run",
-                fix="build it, and validate the engine with --engine-dir",
+                fix="build an engine, and validate that with --engine-dir",
             )
         check_tensors(checkpoint, may_lack=(PREQUANT,))
         if lora:
@@ -87,7 +87,7 @@ class CheckpointSubject(Readable):
         return BuildOptions.command_line(checkpoint_dir=self.folder.label, lora_dir=lora)
 
     def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
-        """Folded tensors are rounded anew in the checkpoint's dtype, so they do not count."""
+        """Return the weights' precision, ignoring folded tensors: conversion rounds them again."""
         folded = [_FOLDED.get(facts.fold, r"\.qkv\.")]
         if facts.norms_add_one:
             folded.append("layernorm|ln_f")
@@ -138,13 +138,14 @@ class CheckpointSubject(Readable):
         if bits and self.holds_codes and not is_plain:
             layout = kernel_layouts.of(self._checkpoint.ranks[0], bits)
             yield (
-                f"Its codes were read in the order for GPUs of {layout}. It cannot be built for "
-                "any other; `llmconv convert --quantize` writes a portable form."
+                f"The quantized weights were read in the layout for GPUs of {layout}, so the "
+                "checkpoint cannot be built for other GPUs. `llmconv convert --quantize` writes "
+                "a portable one."
             )
 
 
 def _with_its_siblings(lora: Folder) -> str:
-    """The folder of all the exports, if this is one of several: an engine must fit each."""
+    """Return the parent folder if it holds several exports, since an engine must fit them all."""
     parent = Path(lora.label).parent
     exports = [path.parent for path in parent.glob(f"*/{MANIFEST}")]
     adapters = [path.parent for path in parent.glob("*/adapter_config.json")]
@@ -153,7 +154,7 @@ def _with_its_siblings(lora: Folder) -> str:
 
 
 def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
-    """Run all prompts together, so that each layer of the one rank is read only once."""
+    """Simulate a one-rank checkpoint on all prompts at once, so that each layer is read once."""
     config, rank = checkpoint.config, decoded_rank(checkpoint, 0)
     executor = Executor(config, checkpoint.graph, [rank], config.windows)
     return _execute(executor, golden, [list(range(len(golden.rows.prompts)))], label)

@@ -1,8 +1,8 @@
-"""Pairs every row of a checkpoint with the reference's row that it stands for.
+"""Pairs every row of a checkpoint with the matching row of the reference.
 
-Nothing here knows a family. TensorRT-LLM's graph says what each stored row does, and the order in
-which transformers uses its modules says what each of those does: attention's linears are Q, K and
-V (or one for all three) and then the output; the MLP's are gate, up (or one for both) and down.
+No code here is specific to a model family. TensorRT-LLM's graph gives the role of each stored row.
+The order in which transformers calls its modules gives theirs. Attention calls Q, K and V (or one
+fused linear), then the output. The MLP calls gate and up (or one fused linear), then down.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +78,7 @@ class _Pairer:
         self._stored = stored
 
     def rank_order(self, layer: _Layer) -> list[int]:
-        """The ranks by the slice that each holds. Their outputs are summed, so any order works."""
+        """Return the ranks in the order of their slices. Any is valid: outputs are summed."""
         if self._graph.experts:  # but a rank's number decides which experts it serves
             return layer.ranks
 
@@ -99,7 +99,7 @@ class _Pairer:
             yield from self._copies("transformer.ln_embed", ranks, self._module(None, "norm", 0))
         for table, role in tables.items():
             name, module = f"transformer.{table}", self._module(None, role, 0)
-            if split == 1:  # by columns, so it takes all the ranks to make a row
+            if split == 1:  # split by columns, so each row spans all the ranks
                 yield from self._table(name, ranks, module, 0)
             else:
                 for slot, rank in enumerate(ranks):
@@ -172,7 +172,7 @@ class _Pairer:
             )
 
     def _experts(self, name: str, ranks: list[int], modules: list[str]) -> Iterator[Pairing]:
-        """Each of these ranks holds one slice of all of these experts."""
+        """Pair these experts' matrices. Each rank holds one slice of every one of them."""
         outputs = self._stored(f"{name}.proj.weight", *ranks)
         width, hidden = outputs.width // len(ranks), np.arange(self._config.hidden_size)
         for index, module in enumerate(modules):
@@ -187,7 +187,7 @@ class _Pairer:
             yield from self._pair(f"{name}.fc", rank, runs)
 
     def _mlp_input(self, layer: _Layer, name: str, slot: int) -> list[Run]:
-        """transformers applies the activation to its gate, and TensorRT-LLM to its fc."""
+        """Map one rank's rows of mlp.fc or mlp.gate. TensorRT-LLM's fc is transformers' gate."""
         sources = self._modules.get((layer.number, "mlp linear"), [])[:-1] or [""]
         width = self._graph.intermediate
         ours = np.arange(width // self._tp)
@@ -198,7 +198,7 @@ class _Pairer:
         return [(ours, *(gate if name == "fc" else up), False)]
 
     def _output(self, layer: _Layer, name: str, role: str) -> Iterator[Pairing]:
-        """A row-parallel linear: its weight is joined by columns, and its bias must count once."""
+        """Pair a row-parallel linear. Its shards join by columns, and its bias counts once."""
         name, module, ranks = layer.prefix + name, self._module(layer.number, role, -1), layer.ranks
         rows = np.arange(self._config.hidden_size)
         weight = self._stored(f"{name}.weight", *ranks)
@@ -220,7 +220,7 @@ class _Pairer:
             yield from best_of(times(*[1] * self._tp), *zeroed)
 
     def _table(self, name: str, ranks: list[int], module: str, slot: int) -> Iterator[Pairing]:
-        """Rows past the reference's are padding, which must be zero."""
+        """Pair an embedding table or the head. Extra rows are padding, and must be zero."""
         for suffix in self._suffixes(name):
             stored = self._stored(f"{name}.{suffix}", *ranks)
             reference = self._folded.get(f"{module}.{suffix}")
@@ -231,7 +231,7 @@ class _Pairer:
     def _copies(
         self, name: str, ranks: Sequence[int], module: str, heads: int = 0
     ) -> Iterator[Pairing]:
-        """A tensor that every rank has whole; or of which it has its rows, if each head has one."""
+        """Pair a tensor that every rank holds whole, or that is split by `heads` if given."""
         for slot, rank in enumerate(ranks):
             rows = np.arange(self._sources[rank].tensors[f"{name}.weight"].rows)
             run = (rows, module, slot * heads // self._tp + rows, False)
@@ -247,7 +247,7 @@ class _Pairer:
         return pairings
 
     def _suffixes(self, name: str) -> list[str]:
-        """The tensors of a module that TensorRT-LLM loads."""
+        """Return which of a module's weight and bias TensorRT-LLM loads."""
         graph, module = self._graph, name.rpartition(".")[2]
         has_bias = {
             "qkv": graph.qkv_bias,
@@ -259,7 +259,7 @@ class _Pairer:
         return ["weight", "bias"] if has_bias else ["weight"]
 
     def _module(self, layer: int | None, role: str, index: int) -> str:
-        """Empty if the reference has no such module. Its stored rows must then be zero."""
+        """Return the reference module's name, or "" if absent: its stored rows must be zero."""
         modules = self._modules.get((layer, role), [])
         return modules[index] if -len(modules) <= index < len(modules) else ""
 
@@ -271,7 +271,7 @@ def _paired(
     theirs: Array,
     factor: float = 1,
 ) -> list[Pairing]:
-    """Pair what the reference has. Any other rows are paired with zeros."""
+    """Pair the rows that the reference has. Any other rows are expected to be zero."""
     fits = reference is not None and factor != 0 and reference.entry.width == stored.width
     held = theirs < (reference.entry.rows if reference and fits else 0)
     pairings = [

@@ -59,7 +59,7 @@ def _contradictions(
 ) -> Iterator[str]:
     base = graph.kernel_rotary_base
     if base and graph.rotary_dim and not math.isclose(base, config.rotary_base):
-        yield f"the kernel's rotary base is {base:g}, and its table's {config.rotary_base:g}"
+        yield f"the kernel's rotary base is {base:g}, but the table's is {config.rotary_base:g}"
     # NVIDIA's older converters store tables, which then replace those that the config implies.
     for rank, source in enumerate(ranks):
         for name in source.tensors:
@@ -72,13 +72,13 @@ def _contradictions(
 
 
 def quantization_contradictions(checkpoint: Checkpoint) -> Iterator[str]:
-    """Scales that the config calls for and a rank lacks, or that two places state differently."""
+    """Yield each scale that a rank lacks, or that two places state differently."""
     settings = checkpoint.config.quantization
     for rank, source in enumerate(checkpoint.ranks if settings.is_on else ()):
         for name in checkpoint.expected_tensors(rank):
             apart = [name.replace(".kv_cache_", f".{part}_cache_") for part in "kv"]
             if name not in source.tensors:
-                yield f"pre_quant_scale is true, and rank {rank} lacks {name}"
+                yield f"pre_quant_scale is true, but rank {rank} lacks {name}"
                 break
             if name not in apart and all(other in source.tensors for other in apart):
                 larger = torch.maximum(*(read_tensor(source, other) for other in apart))
@@ -93,7 +93,7 @@ def quantization_contradictions(checkpoint: Checkpoint) -> Iterator[str]:
 def _implied_table(
     config: CheckpointConfig, graph: Graph, name: str, rank: int
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A table that the attention plugin reads, flattened, and how far each value may be off."""
+    """Return the flattened table that the config implies for `name`, and its tolerances."""
     if name == "alibi_slopes":
         tp_size = config.mapping.tp_size
         slopes = alibi_slopes(config, graph).chunk(tp_size)[rank % tp_size]

@@ -38,13 +38,15 @@ from llmconv.validate.subjects.opaque import Opaque
 
 class EngineSubject(Opaque):
     kind = "engine"
-    make_again = "validate its checkpoint: if that fails convert again, and if not build again"
+    make_again = (
+        "validate the engine's checkpoint; convert again if that fails, or else build again"
+    )
     is_trtllm_graph = True
 
     def __init__(
         self, folder: Folder, timeout: float, lora: Folder | None = None, has_budget: bool = False
     ) -> None:
-        """`has_budget` says that the user stated what its quantization may cost."""
+        """`has_budget` is true if the user passed --max-kl."""
         self._engine = engine = open_engine(folder)
         self._config, self._timeout = engine.config, timeout
         self.scheme = scheme_of(engine.config.quantization)
@@ -54,8 +56,9 @@ class EngineSubject(Opaque):
         if self.scheme and twin is None and not has_budget:
             raise InputError(
                 f"{folder.label} is quantized, and its checkpoint cannot be simulated",
-                cause="that simulation says what the engine should cost; the checkpoint has moved "
-                "or changed, has a scheme that llmconv lacks, or was not built by llmconv",
+                cause="the simulation gives the engine's expected accuracy, but the checkpoint "
+                "has moved or changed, its scheme is unsupported, or llmconv did not build "
+                "the engine",
                 fix="put the checkpoint beside the engine, or state the cost to accept with "
                 "--max-kl",
             )
@@ -131,7 +134,7 @@ class EngineSubject(Opaque):
                 "so of each prompt only the last position was compared."
             )
         job["needs_context"] = build.gather_context_logits
-        if build.takes_lora:  # the runner must have an adapter, even if only the base is asked
+        if build.takes_lora:  # the runner needs an adapter, even to run only the base
             job["lora"] = self.lora and str(self.lora.folder.path("").resolve())
             job["hidden_size"] = self._config.hidden_size
             job["query_rows"] = (graph := graph_of(self._config)).heads * graph.head_size
@@ -139,7 +142,7 @@ class EngineSubject(Opaque):
 
 
 def _its_checkpoint(engine: Engine, lora: Folder | None) -> CheckpointSubject | None:
-    """Return the checkpoint that the engine was built from: where it was, or moved with it."""
+    """Return the engine's checkpoint, from its recorded path or from beside the engine."""
     for origin in engine.manifest.inputs if engine.manifest else ():
         beside = Path(engine.folder.label).absolute().parent / Path(origin.location).name
         for folder in (local_folder(p) for p in (Path(origin.location), beside) if p.is_dir()):
@@ -151,14 +154,15 @@ def _its_checkpoint(engine: Engine, lora: Folder | None) -> CheckpointSubject | 
 
 def _as_this_engine_loads(folder: Folder, engine: Engine) -> LoadedAdapter:
     label, built = engine.folder.label, engine.build.lora_config
-    again = f"build it again with {command('--lora-dir', folder.label)}"
+    again = f"build the engine again with {command('--lora-dir', folder.label)}"
     require_lora(engine.config, label)
     if not engine.build.takes_lora:
         raise InputError(f"{label} was built without the LoRA plugin", fix=again)
     adapter = load_adapter(folder, engine.config)
     if adapter.rank > built.max_lora_rank:
         raise InputError(
-            f"{folder.label} has rank {adapter.rank}, and {label} only {built.max_lora_rank}",
+            f"{folder.label} has rank {adapter.rank}, but {label} takes at most "
+            f"{built.max_lora_rank}",
             fix=again,
         )
     used = {MODULES[module][0] for _, module in adapter.factors}

@@ -35,8 +35,9 @@ class Runs:
     bounds: Bounds
     judged: SubjectOutput  # the run that the bounds are for
     own: SubjectOutput  # the run with all of its quantization
-    is_simulated: bool = False  # a simulation gives the cost, so the bounds test only faithfulness
-    is_restored: bool = False  # `judged` had the reference's weights, and so its adapter too
+    # a simulation measures the cost, so the bounds test only faithfulness
+    is_simulated: bool = False
+    is_restored: bool = False  # `judged` ran with the reference's weights, adapter included
     wrong_scales: Sequence[quantization.WrongScale] = ()
 
 
@@ -44,12 +45,12 @@ class FolderSubject(Subject):
     """A merged folder, a checkpoint or an engine. See Readable and Opaque for its two forms."""
 
     make_again: ClassVar[str]  # the fix for a mismatch
-    is_trtllm_graph: ClassVar[bool] = False  # so it has TensorRT-LLM's known differences
+    is_trtllm_graph: ClassVar[bool] = False  # if so, TensorRT-LLM's known differences apply
 
     def __init__(
         self, folder: Folder, manifest: Manifest | None, dtype: str, lora: LoadedAdapter | None
     ) -> None:
-        """`dtype` is that of its floats, and `lora` is the adapter that it applies at run time."""
+        """`dtype` is that of the float tensors. `lora` is an adapter applied at run time."""
         self.folder, self.manifest, self.dtype, self.lora = folder, manifest, dtype, lora
         self._precision: str | None = None
 
@@ -58,11 +59,11 @@ class FolderSubject(Subject):
         """Refuse a reference that is another model altogether."""
 
     def check_machine(self) -> None:
-        """Refuse a machine that cannot run it."""
+        """Refuse a machine that cannot run the subject."""
 
     @abstractmethod
     def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
-        """Return the dtype to which its weights were rounded, perhaps by an earlier step."""
+        """Return the dtype to which the weights were rounded, perhaps by an earlier step."""
 
     @abstractmethod
     def noise_dtypes(self, facts: ModelFacts) -> tuple[str, ...]:
@@ -70,7 +71,7 @@ class FolderSubject(Subject):
 
     @abstractmethod
     def settings(self) -> Settings | None:
-        """Return its settings, or None for a TensorRT-LLM class that llmconv does not know."""
+        """Return the settings, or None for a TensorRT-LLM class that llmconv does not know."""
 
     @abstractmethod
     def check_weights(
@@ -86,13 +87,13 @@ class FolderSubject(Subject):
     def check_run(
         self, runs: Runs, options: ValidateOptions, findings: Findings
     ) -> list[LayerError]:
-        """Check what its run shows besides logits. Returns the errors in its hidden states."""
+        """Check what the run shows besides logits, and return the hidden states' errors."""
 
     def limits(self, facts: ModelFacts) -> LengthLimits:
         return LengthLimits(facts.positions, facts.positions)
 
     def causes_in_config(self, facts: ModelFacts) -> list[str]:
-        """Return what its config gets wrong at every position."""
+        """Return the mistakes in the config that affect every position."""
         return []
 
     @property
@@ -170,12 +171,13 @@ class FolderSubject(Subject):
 
     def check_tokenizer(self, comparison: Comparison, findings: Findings) -> None:
         check_tokenizer(comparison.golden, self.folder, findings)
-        # That check passes over a missing tokenizer, since other tools' folders often have none.
+        # That check accepts a missing tokenizer, since other tools' folders often have none. So
+        # also check that the files in the manifest still exist.
         written = self.manifest.files if self.manifest else {}
         if lost := [n for n in written if not self.folder.has(n) and not n.endswith(".log")]:
             findings.at_most("lost_files", len(lost), 0)
             findings.explain(
-                [f"Its manifest lists {listing(lost, 5)}, which it lacks."],
+                [f"{self.folder.label} lacks {listing(lost, 5)}, which its manifest lists."],
                 "copy the whole folder again, or write it again with --force",
             )
 
@@ -185,8 +187,8 @@ class FolderSubject(Subject):
             return precision
         if not golden.has_adapter:
             raise InputError(
-                "--lora-dir needs a reference with the adapter that it stands for",
-                fix="pass that as --adapter-dir",
+                "--lora-dir needs a reference that has the same adapter",
+                fix="pass the original adapter as --adapter-dir",
             )
         require_sketches(golden, "an unmerged adapter")
         return lora.precision_unmerged(golden, precision)
@@ -209,7 +211,7 @@ class FolderSubject(Subject):
         symptoms: list[str],
         findings: Findings,
     ) -> None:
-        """Add the causes of a mismatch, the most telling first. `symptoms` come from outputs."""
+        """Add the causes of a mismatch, the most specific first. `symptoms` come from outputs."""
         fix = self.make_again
         # A tensor that is scaled as a whole moves the adapter's share, but that is not the cause.
         scaled = {fault.reference for fault in stored.faults if fault.kind == "scaled"}
@@ -231,8 +233,8 @@ class FolderSubject(Subject):
             findings.explain([cause], f"{fix}, which scales Q and K to make up for it")
         findings.explain([] if in_adapter else symptoms, fix)
         if not findings.causes:
-            known = "Its weights are right, so a setting in its config is wrong."
-            unknown = "Its outputs are not the reference's."
+            known = "The weights are right, so a setting in the config must be wrong."
+            unknown = "The outputs differ from the reference's."
             findings.explain([known if stored.values else unknown], fix)
         origin.explain_other_origin(golden, self.manifest, findings)
 
@@ -266,7 +268,7 @@ def _diagnose(
 
 
 def _answers(golden: Golden, output: SubjectOutput) -> dict[int, str]:
-    """On the CPU the subject is fed the reference's tokens, so its answer ends where they part."""
+    """Return the answer to each prompt. On the CPU, it ends at the first differing token."""
     answers = {}
     for index, prompt in enumerate(golden.rows.prompts):
         first, theirs = golden.rows.row(index, len(prompt.ids) - 1), prompt.continuation

@@ -44,9 +44,9 @@ def run_in_child(
     if skipped := len(prompts) - len(requests):
         notes = [
             *notes,
-            f"{skipped} of {len(prompts)} prompts are too long for it, and were left out.",
+            f"{skipped} of {len(prompts)} prompts are too long for the subject, and were skipped.",
         ]
-    scratch = Path(tempfile.mkdtemp(prefix="llmconv-"))  # it stays after a failure, for its log
+    scratch = Path(tempfile.mkdtemp(prefix="llmconv-"))  # kept after a failure, for its log
     log, job_file = scratch / "runner.log", scratch / "job.json"
     path = str(subject.folder.path("config.json").parent.resolve())
     job_file.write_bytes(json_bytes(job | {"path": path, "requests": requests}))
@@ -94,13 +94,13 @@ def _requests(subject: FolderSubject, golden: Golden) -> list[Json]:
         raise InputError(
             f"no prompt of the golden file fits {subject.folder.label}, "
             f"which takes {limits.max_prompt} tokens",
-            fix="record it with shorter --prompts, or validate with --model-dir",
+            fix="record the golden file with shorter --prompts, or validate with --model-dir",
         )
     return requests
 
 
 def _refuse_lost_windows(subject: FolderSubject, golden: Golden, log: Path) -> None:
-    """Unfused attention ignores windows, which prompts that are shorter would not show."""
+    """Refuse a run that fell back to unfused attention. It ignores windows on long prompts."""
     longest = subject.limits(golden.facts).max_total - 1
     if not any(size and size < longest for size in golden.facts.windows):
         return
@@ -129,8 +129,8 @@ def _fault(answer: Json, request: Json, job: Json) -> str | None:
 def _record(recorder: Recorder, index: int, answer: Json) -> None:
     prompt = recorder.rows.prompts[index]
     if "generation" in answer:
-        # Row k gave token k, and row 0 repeats the prompt's last. Past a differing token the two
-        # models continue different texts.
+        # Row k produced token k, so row 0 is the prompt's last position. After the first differing
+        # token, the two models continue different texts and cannot be compared.
         agreed = shared_length(answer["tokens"].tolist(), prompt.continuation)
         recorder.add_logits(index, len(prompt.ids) - 1, answer["generation"][: agreed + 1])
     if "context" in answer:

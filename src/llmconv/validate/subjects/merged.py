@@ -36,13 +36,13 @@ from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import TensorSource, main_dtype
 
 _HEAD_IS_DROPPED = (
-    "tie_word_embeddings is true, so loaders may drop its own head; set that to false"
+    "tie_word_embeddings is true, so loaders may drop the separate output head; set it to false"
 )
 
 
 class MergedSubject(Readable):
     kind = "merged"
-    make_again = "merge it again with `llmconv merge --force`"
+    make_again = "merge the model again with `llmconv merge --force`"
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
         if quantized := open_modelopt(folder):

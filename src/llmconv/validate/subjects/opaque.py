@@ -30,7 +30,7 @@ class Opaque(FolderSubject):
         lora: LoadedAdapter | None,
         twin: Readable | None,
     ) -> None:
-        """`twin` holds a quantized subject's weights. Its simulation says what they should cost."""
+        """`twin` is a quantized subject's weights on the CPU, which give the expected cost."""
         super().__init__(folder, manifest, dtype, lora)
         self._twin = twin
 
@@ -51,7 +51,7 @@ class Opaque(FolderSubject):
     def check_weights(
         self, comparison: Comparison, precision: str, findings: Findings
     ) -> StoredFindings:
-        if self._twin is None:  # otherwise they are compared there
+        if self._twin is None:  # otherwise the twin's weights are compared
             findings.skip("wrong_weight_rows", because=UNREADABLE)
         return StoredFindings()
 

@@ -1,7 +1,7 @@
-"""Finds a golden file's probes in a checkpoint.
+"""Finds a golden file's probes (sampled rows of adapted weights) in a checkpoint.
 
-A probe does not say what its tensor does. But conversion only moves rows within a layer, so each
-row is found by its values.
+A probe does not record its tensor's role. But conversion only moves rows within a layer, so each
+row can be found by its values.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def find_probed_rows(checkpoint: Checkpoint, golden: Golden) -> list[Array]:
 
 
 def _matrices(checkpoint: Checkpoint, part: int | str) -> Iterator[tuple[int, Array]]:
-    """The width and the leading columns of each whole matrix in a layer, or outside them."""
+    """Yield the width and the first columns of each matrix in a layer or a named table."""
     config, tp = checkpoint.config, checkpoint.config.mapping.tp_size
     for stage in range(config.mapping.pp_size):
         sources = checkpoint.ranks[stage * tp : (stage + 1) * tp]

@@ -28,7 +28,7 @@ class PyTorchBackendSubject(Opaque):
         if files.model_type in _NOT_IN_PYTORCH_BACKEND:
             raise InputError(
                 f"TensorRT-LLM's PyTorch backend has no {files.model_type} model",
-                fix="convert it and build an engine, with TensorRT-LLM 1.2.1",
+                fix="convert the model and build an engine, with TensorRT-LLM 1.2.1",
             )
         # The backend builds the model in the dtype that the folder's config names.
         config = folder.json("config.json")
@@ -36,7 +36,8 @@ class PyTorchBackendSubject(Opaque):
         if "float32" in (stated, files.dtype):
             raise InputError(
                 f"{folder.label} is in float32, which TensorRT-LLM's PyTorch backend cannot run",
-                cause="it keeps the folder's own dtype, and its kernels take only 16 bits",
+                cause="the backend keeps the folder's dtype, and its kernels take only 16-bit "
+                "floats",
                 fix="merge with --dtype bfloat16 or float16, or save the model in one of those",
             )
         dtype = "bfloat16" if stated == "bfloat16" else "float16"
@@ -65,11 +66,11 @@ class PyTorchBackendSubject(Opaque):
         require_trtllm("--runtime trtllm")
         gpus = require_gpus(self._tp_size, "--runtime trtllm")[: self._tp_size]
         warn_of_gpu_order()
-        self._launch = Launch(gpus, self._timeout, [])  # it starts its own workers
+        self._launch = Launch(gpus, self._timeout, [])  # no mpirun: the backend starts workers
 
     def run(self, golden: Golden) -> SubjectOutput:
         # The backend reads windows from the folder's config, as it will when it serves.
         job = {"backend": "pytorch", "logits": True, "needs_context": True}
         job |= {"tp_size": self._tp_size, "dtype": self.dtype}
-        notes = ["It ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
+        notes = ["The model ran in TensorRT-LLM's PyTorch backend; no engine was involved."]
         return run_in_child(self, golden, job, self._launch, notes)

@@ -34,7 +34,7 @@ class Readable(FolderSubject):
 
     @abstractmethod
     def probed_rows(self, golden: Golden) -> list[Array]:
-        """Return its values in the place of each of the golden file's probes."""
+        """Return the subject's values for each of the golden file's probes."""
 
     @abstractmethod
     def run(self, golden: Golden, precision: str) -> SubjectOutput:
@@ -51,12 +51,12 @@ class Readable(FolderSubject):
         return any(rank.holds_codes(name) for rank in self.decoded for name in rank.matrices)
 
     def noise_dtypes(self, facts: ModelFacts) -> tuple[str, ...]:
-        # It runs in float32, but a dtype that the model was not published in may not suit it.
+        # The run is in float32, but the model may be unstable in a dtype it was not published in.
         return (self.dtype,) if self.dtype in set(HALF_DTYPES) - {facts.dtype} else ()
 
     def needs(self, facts: ModelFacts, has_adapter: bool) -> tuple[LengthLimits, Coverage]:
         limits, coverage = super().needs(facts, has_adapter)
-        # The cost of quantization takes all the prompts, and the bare base.
+        # Measuring the cost of quantization needs all the prompts, and a run of the bare base.
         brief = facts.parameters > _LARGE_MODEL and not self.scheme
         return limits, coverage.model_copy(update={"brief": brief})
 
@@ -69,8 +69,8 @@ class Readable(FolderSubject):
             require_sketches(golden, "quantized weights")
             if self.lora and not live:
                 raise InputError(
-                    "a golden file cannot tell an unmerged adapter from quantization's noise",
-                    fix="pass --adapter-dir in its place",
+                    "a golden file cannot tell an unmerged adapter from quantization noise",
+                    fix="pass --model-dir and --adapter-dir instead of --golden",
                 )
             if self.scheme.group_size or not live:
                 origin.doubt_other_origin(golden, self.manifest, findings)
@@ -90,13 +90,13 @@ class Readable(FolderSubject):
     def runs(
         self, comparison: Comparison, precision: str, stored: StoredFindings, findings: Findings
     ) -> Runs:
-        """A quantized subject runs twice: with its quantization for the cost, and without it."""
+        """Run the subject. A quantized one runs twice: once for its cost, once for the checks."""
         golden, ranks, live = comparison.golden, self.decoded, comparison.weights
         bounds = cpu_bounds(golden, self.dtype, precision, stored.slack)
         if not ranks:
             output = self.run(golden, precision)
             return Runs(bounds, output, output)
-        own = self.run_with(golden, precision, ranks, "simulating its quantization")
+        own = self.run_with(golden, precision, ranks, "simulating quantization")
         wrong_scales = quantization.check_static_scales(ranks, findings)
         if not self.holds_codes:
             judged = self.run(golden, precision)
@@ -104,7 +104,9 @@ class Readable(FolderSubject):
             restored = [Restored(rank, stored.pairings, live, precision) for rank in ranks]
             judged = self.run_with(golden, precision, restored, "running with float weights")
         else:  # a golden file has no float weights, so the bounds must allow for the rounding
-            noisy = self.run_with(golden, precision, [*map(Dithered, ranks)], "measuring its noise")
+            noisy = self.run_with(
+                golden, precision, [*map(Dithered, ranks)], "measuring quantization noise"
+            )
             judged = own
             bounds = quantization.with_quantization_noise(bounds, own.trace, noisy.trace)
         is_restored = self.holds_codes and live is not None

@@ -24,9 +24,9 @@ _DESCRIPTIONS = DESCRIPTIONS | {
     "nonfinite_positions": "positions whose log-probabilities are NaN, infinite or above zero",
     "kl": "mean KL divergence from the reference, as far as the listed tokens show it",
     "max_logit_error": "the largest error in any log-probability that the server listed",
-    "adapter_missing_in_logits": "the share of the adapter's effect that its probabilities lack",
-    TOKENIZER: "sample texts that it does not split into the reference's ids",
-    TEMPLATE: "sample chats that it does not turn into the reference's ids",
+    "adapter_missing_in_logits": "the share of the adapter's effect that the probabilities lack",
+    TOKENIZER: "sample texts that the server tokenizes differently from the reference",
+    TEMPLATE: "sample chats that the server turns into other ids than the reference does",
 }
 
 
@@ -44,7 +44,7 @@ class ServerSubject(Subject):
         return self.kind
 
     def needs(self, facts: ModelFacts, has_adapter: bool) -> tuple[LengthLimits, Coverage]:
-        """A server does not say in which dtype it runs, so the noise of both is recorded."""
+        """Ask for the noise of both 16-bit dtypes, since a server does not report its own."""
         longest = min(facts.positions, self._server.context_length or facts.positions)
         return LengthLimits(longest, longest), Coverage()
 
@@ -96,10 +96,12 @@ class ServerSubject(Subject):
 
 
 def _require_noise(golden: Golden) -> None:
-    """A file from the cache holds only what its subject needed."""
+    """Refuse a golden file that lacks the 16-bit runs, as one from the cache may."""
     needed = Coverage(sketch_dtypes=(), weight_dtypes=HALF_DTYPES, serving=False)
     if not golden.description.coverage.includes(needed):
-        raise InputError("this golden file lacks runs that a server is judged by", fix=RECORD_AGAIN)
+        raise InputError(
+            "this golden file lacks the runs needed to judge a server", fix=RECORD_AGAIN
+        )
 
 
 def _method(evidence: Evidence, server: Server, bounds: ServerBounds) -> str:
@@ -108,13 +110,13 @@ def _method(evidence: Evidence, server: Server, bounds: ServerBounds) -> str:
         count, f"{count} log-probabilities at a position"
     )
     return (
-        f"The model {server.transport.shown(server.model)!r} on {server.kind} gave {given}. "
-        f"A server does not state its dtype, and it was held to the bounds of {bounds.dtype}."
+        f"The model {server.transport.shown(server.model)!r} on {server.kind} gave {given}. A "
+        f"server does not report its dtype; the bounds for {bounds.dtype} were used."
     )
 
 
 def _answers(evidence: Evidence) -> dict[int, str]:
-    """The server is fed the reference's tokens, so its answer ends where they part."""
+    """Return the server's answer to each prompt, up to its first differing token."""
     golden, answers = evidence.golden, {}
     for index, prompt in enumerate(golden.rows.prompts):
         first, found = golden.rows.row(index, len(prompt.ids) - 1), ""

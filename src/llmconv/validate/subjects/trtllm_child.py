@@ -1,6 +1,6 @@
 """The only code that calls TensorRT-LLM. It runs as a child process: JOB.json in, .npz files out.
 
-Importing TensorRT-LLM starts CUDA and MPI, and prints to stdout, so the parent must not.
+Importing TensorRT-LLM starts CUDA and MPI, and prints to stdout, so the parent never imports it.
 """
 
 import inspect
@@ -29,7 +29,7 @@ def run_engine(job: Job, folder: Path) -> None:
         job["path"],
         rank=rank,
         max_batch_size=1,
-        max_attention_window_size=job["windows"],  # generate() would drop it without a word
+        max_attention_window_size=job["windows"],  # generate() would silently ignore it
         kv_cache_free_gpu_memory_fraction=_KV_CACHE_SHARE,
         kv_cache_enable_block_reuse=False,  # reused tokens yield no context logits
         enable_chunked_context=False,
@@ -63,10 +63,10 @@ def run_engine(job: Job, folder: Path) -> None:
 
 
 def _lora_arguments(job: Job, scratch: Path) -> tuple[Job, Job]:
-    """For loading and for generating. The first adapter gets the id "0", and "-1" is the base."""
+    """Return the LoRA arguments for loading and generating. The adapter is "0", the base "-1"."""
     if "lora" not in job:
         return {}, {}
-    if not job["lora"]:  # such an engine does not load without one, so it is given zeros
+    if not job["lora"]:  # a LoRA engine does not load without an adapter, so give it zeros
         from safetensors.numpy import save_file
 
         scratch.mkdir()
