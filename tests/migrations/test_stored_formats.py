@@ -3,30 +3,17 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from support.models import edited_tensors, make_adapter, make_model, read_json
+from support.models import make_adapter, read_json
 from support.processes import TESTS
 from support.quantized import make_quantizable
+from support.sample_model import make_sample_model
 
 import llmconv
 from llmconv.files.folders import local_folder
 from llmconv.store.manifest import read_manifest
 
 SAMPLES = TESTS / "samples"
-
-
-def make_sample_model(family="mistral", **settings):
-    """The model behind the samples. RandomState's numbers are the same in every release."""
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 24}
-    base = make_model(Path("base"), family, **sizes, **settings)
-    make_adapter(Path("lora"), base)
-    chance = np.random.RandomState(0)
-    for file in ("base/model.safetensors", "lora/adapter_model.safetensors"):
-        with edited_tensors(Path(file)) as tensors:
-            for name in sorted(tensors):
-                tensors[name].copy_(torch.from_numpy(chance.normal(0, 0.3, tensors[name].shape)))
 
 
 @pytest.mark.parametrize("version", ["1", "2", "2-lengths"])

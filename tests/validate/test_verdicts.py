@@ -13,7 +13,7 @@ from support.models import (
 )
 
 import llmconv
-from llmconv.validate.judge import bounds
+from llmconv.validate.subjects import readable
 
 CHECKPOINT = ["--checkpoint-dir", "trt_ckpt"]
 
@@ -83,7 +83,7 @@ def test_a_merged_folder_with_a_wrong_config_fails(base):
 
 
 def test_a_large_model_runs_fewer_tokens_on_the_cpu(base, adapter, monkeypatch):
-    monkeypatch.setattr(bounds, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(readable, "_LARGE_MODEL", 0)
     for given, verdict in ((adapter, "verified"), (None, "mismatch")):
         llmconv.convert(model_dir=base, adapter_dir=given, force=True)
         result = llmconv.validate(adapter_dir=adapter, checkpoint_dir="trt_ckpt")

@@ -45,7 +45,7 @@ def k_and_v_swapped(tensors):
 
 
 IN_TENSORS = {
-    "swapped K heads": (swapped_k_heads, 1, "attention", "suspect Q, K"),
+    "swapped K heads": (swapped_k_heads, 1, "attention", "Check Q, K"),
     "K and V swapped": (
         k_and_v_swapped,
         1,

@@ -16,6 +16,7 @@ from support.chat_model import (
 from support.mock_server import FLAVOURS, next_logits, serving
 from support.models import load
 from support.processes import TESTS
+from support.sample_model import make_sample_model
 from support.server_world import failed, make_world
 
 import llmconv
@@ -149,8 +150,6 @@ def test_a_golden_file_without_samples_is_inconclusive(world):
 
 @pytest.mark.parametrize(("version", "verdict"), [(1, "inconclusive"), (2, "verified")])
 def test_the_sample_golden_files(world, version, verdict):
-    from test_compatibility import make_sample_model
-
     make_sample_model()
     merged = next_logits(load(llmconv.merge(model_dir="base", adapter_dir="lora").output_dir))
     golden = TESTS / "samples" / f"golden-{version}.safetensors"

@@ -303,5 +303,5 @@ def test_an_engine_is_held_to_its_simulations_distance(made, cli, doubles, monke
         doubles.set(runner="")
         shutil.rmtree("trt_ckpt")
         assert "put the checkpoint beside the engine" in cli(*words, code=2).err
-        assert "without its checkpoint" in cli(*words, "--max-kl", 0.4).out
+        assert "without its checkpoint" in cli(*words, "--max-kl", 0.4, "--verbose").out
         cli(*words, "--max-kl", 1e-4, code=1)
