@@ -18,6 +18,11 @@ _LONGEST_PAUSE = 60
 
 
 def ask_hub(call: Callable[[], T], repo: str, revision: str | None = None) -> T:
+    """Return the result of `call`, retrying while the Hub is busy. Raise llmconv's own errors.
+
+    The Hub client retries only downloads. It sends `model_info` and header reads just once, and its
+    `http_backoff` takes a URL, so it cannot wrap those calls.
+    """
     pauses = iter(_PAUSES)
     while True:
         try:

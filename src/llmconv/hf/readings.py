@@ -8,6 +8,7 @@ from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.hf.config import LEGACY_FALCON_KEYS, with_both_rope_spellings
 from llmconv.hf.stored import StoredModel
+from llmconv.trtllm.machine import package_version
 
 _Rope = tuple[object, object, object]  # the base, the fraction that rotates, and the scaling's type
 
@@ -23,7 +24,7 @@ def warn_of_other_readings(model: StoredModel) -> None:
     readings = {"4": _rope(model.config, new_keys=False), "5": _rope(model.config, new_keys=True)}
     if all(reading == ours for reading in readings.values()):
         return
-    installed = _transformers_version()
+    installed = package_version("transformers") or ""  # importing it would take seconds
     theirs = readings["4" if installed.startswith("4.") else "5"]
     if installed and theirs != ours:
         warn(
@@ -52,13 +53,3 @@ def _rope(config: Json, new_keys: bool) -> _Rope:
 
 def _told(rope: _Rope) -> str:
     return "rope_theta {}, a rotary fraction of {} and the type {}".format(*rope)
-
-
-def _transformers_version() -> str:
-    """From its metadata, since importing it takes seconds. "" if it is not installed."""
-    from importlib import metadata
-
-    try:
-        return metadata.version("transformers")
-    except metadata.PackageNotFoundError:
-        return ""

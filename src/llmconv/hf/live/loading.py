@@ -18,6 +18,8 @@ from llmconv.files.folders import Folder
 from llmconv.hf.config import with_both_rope_spellings
 from llmconv.hf.tokenizer import tokenizer_files
 
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -36,8 +38,7 @@ def quietly() -> Iterator[None]:
 
 def readable_config(config: Json, where: str) -> Json:
     """The config as it was saved, unless this transformers would lose rope settings from it."""
-    is_too_old = transformers.__version__.startswith("4.")
-    needs_both = is_too_old or config.get("rope_scaling")
+    needs_both = IS_TRANSFORMERS_4 or config.get("rope_scaling")
     return with_both_rope_spellings(config, where) if needs_both else config
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from llmconv.files.documents import Json
 from llmconv.hf.live.experts import LazyStack, takes_one_expert_at_a_time
-from llmconv.hf.live.loading import load_config, unusable
+from llmconv.hf.live.loading import IS_TRANSFORMERS_4, load_config, unusable
 from llmconv.hf.live.structure import decoder_layers, stored_buffers, stored_shapes
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.weights.torch_io import row_blocks
@@ -179,7 +179,7 @@ def skeleton(
                 attn_implementation=attention,
                 dtype=TORCH_DTYPES[dtype],
                 trust_remote_code=False,
-                **({} if transformers.__version__.startswith("4.") else _ONE_EXPERT_AT_A_TIME),
+                **({} if IS_TRANSFORMERS_4 else _ONE_EXPERT_AT_A_TIME),
             )
     except Exception as error:  # each model class has its own errors
         raise unusable(where, error) from error

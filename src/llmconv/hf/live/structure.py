@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from llmconv.hf.live.loading import IS_TRANSFORMERS_4
 from llmconv.hf.names import is_old_buffer, unwrapped
 
 
@@ -78,7 +78,7 @@ def live_namer(model: Any) -> Callable[[str], str]:
 
 def _renaming_on_load(model: Any) -> Callable[[str], str]:
     """What from_pretrained does to the names in a file."""
-    if transformers.__version__.startswith("4."):
+    if IS_TRANSFORMERS_4:
         patterns = getattr(model, "_checkpoint_conversion_mapping", {})
 
         def by_pattern(name: str) -> str:
