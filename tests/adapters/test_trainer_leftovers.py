@@ -77,7 +77,7 @@ def test_a_config_that_was_only_saved_again_is_harmless(cli, model):
 def test_a_longer_limit_alone_warns(cli, base, adapter):
     shutil.copy(base / "config.json", adapter)
     edit_json(adapter / "config.json", max_position_embeddings=4096)
-    assert "max_position_embeddings 4096" in cli(*MERGE).err
+    assert "sets max_position_embeddings to 4096" in cli(*MERGE).err
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
 def with_classifier_head(base: Model, adapters: Sequence[Adapter]) -> Model:
-    """The base as the class that the adapters were trained in. Most adapters leave it as it is."""
+    """Return the base with a classifier adapter's head and class. Other adapters change nothing."""
     for adapter in adapters:
         head = _saved_head(adapter)
         ending = _class_ending(adapter, head)
@@ -42,6 +42,7 @@ def _saved_head(adapter: Adapter) -> dict[str, Stored]:
 
 
 def _class_ending(adapter: Adapter, head: dict[str, Stored]) -> str | None:
+    """Return the suffix of the classifier class that the adapter was trained in, or None."""
     if ending := _CLASS_ENDINGS.get(str(adapter.config.get("task_type"))):
         return ending
     # Without a task type, PEFT records the class itself.
@@ -63,7 +64,8 @@ def _with_head(base: Model, adapter: Adapter, ending: str, head: dict[str, Store
     if not matrices:
         raise InputError(
             f"{adapter.folder.label} is a classifier's adapter, but lacks its trained head",
-            found=f"it was trained in {architecture}, and has no score.weight or classifier.weight",
+            found=f"the adapter was trained in {architecture}, but has no score.weight or "
+            "classifier.weight",
             fix='save it with modules_to_save=["score"]; if it is a language model\'s adapter, '
             "set task_type to CAUSAL_LM",
         )
@@ -83,18 +85,20 @@ def _architecture(base: Model, adapter: Adapter, ending: str) -> str:
         return base.architecture
     match = _LANGUAGE_MODEL.fullmatch(base.family.architecture or base.architecture)
     is_native = own_class(base.config) is None
-    # Other classes have more than a head of their own, such as a pooler or another prefix.
+    # Other classes differ in more than the head: they add a pooler, or use another prefix.
     if match and ending != _CLASS_ENDINGS["QUESTION_ANS"] and is_native:
         return ("Gemma3Text" if base.model_type == "gemma3_text" else match[1]) + ending
     raise InputError(
-        f"{adapter.folder.label} is a classifier's adapter, and {base.folder.label} is not one",
-        found=f"a class {ending} was trained, and the base is {base.architecture or 'of none'}",
+        f"{adapter.folder.label} is a classifier's adapter, but {base.folder.label} is not a "
+        "classifier",
+        found=f"the adapter was trained in a class that ends in {ending}; the base's class is "
+        f"{base.architecture or 'not stated'}",
         fix=f"load the base with AutoModel{ending}, save it, and pass that as --model-dir",
     )
 
 
 def _labels(adapter: Adapter, count: int) -> Json:
-    """The names from the config that was trained with, if it was saved; else transformers' own."""
+    """Return the label settings from a config.json beside the adapter, or else default ones."""
     trained = adapter.folder.optional_json("config.json")
     if isinstance(names := trained.get("id2label"), dict) and len(names) == count:
         return {key: trained[key] for key in _LABEL_KEYS if key in trained}

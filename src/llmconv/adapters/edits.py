@@ -1,4 +1,4 @@
-"""Turns one module's adapter keys into terms, checking every shape on the way."""
+"""Turn the adapter tensors of one module into terms (see terms.py), and check their shapes."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from llmconv.hf.stored import shard_hint
 from llmconv.text import listing
 
 _SAVED = {"weight", "bias", "token_rows"}
-# OPT's, BART's and their kin's: they take a mask or token ids, and count the positions themselves.
+# In OPT, BART and similar models, this module derives the positions from a mask or token ids.
 _COUNTS_POSITIONS = re.compile(r"\bembed_positions$")
 _RESIZE_FIX = (
     "if tokens were added, save the adapter with save_embedding_layers=True; otherwise pass the "
@@ -22,7 +22,7 @@ _RESIZE_FIX = (
 
 @dataclass(frozen=True)
 class ModuleEdit:
-    """What one adapter does to one module. `weight` and `bias` wrap that module's terms."""
+    """One adapter's change to one module. `weight` and `bias` apply it to the module's terms."""
 
     adapter: Adapter
     settings: Settings
@@ -40,6 +40,7 @@ class ModuleEdit:
         return tensor
 
     def check_roles(self) -> None:
+        """Refuse a module whose set of adapter tensors does not match the adapter's config."""
         found = self.entry.keys.keys() - _SAVED
         if self.settings.peft_type == "IA3":
             needed = {"ia3"}
@@ -53,8 +54,8 @@ class ModuleEdit:
             needed.add("magnitude")
         if found and found != needed:
             raise InputError(
-                f"{self.adapter.folder.label} has other tensors for {self.entry.module} than its "
-                "config calls for",
+                f"the tensors for {self.entry.module} in {self.adapter.folder.label} do not match "
+                "the adapter's config",
                 found=listing(self.entry.keys[role] for role in sorted(found)),
                 cause="a lora_A, lora_B, bias or DoRA magnitude is missing or surplus: "
                 "the config and the weights come from different runs",
@@ -76,8 +77,8 @@ class ModuleEdit:
         ):
             raise InputError(
                 f"{self.adapter.folder.label} adapts the position table {self.entry.module}",
-                cause="that module is not called with the rows that it looks up, so in training "
-                "PEFT added other rows of the adapter than a merge would",
+                cause="that module's input is not the positions that it looks up, so in training "
+                "PEFT added different rows of the adapter than a merge would",
                 fix="serve it with PEFT, or train again with the table in modules_to_save",
             )
         if "token_rows" in roles:
@@ -87,7 +88,7 @@ class ModuleEdit:
             factors = self.tensor("ia3", (outputs, 1), (1, inputs))
             return Scaled(term, factors, by_row=self._ia3_scales_output() != self.is_conv1d)
         if "up" in roles:
-            # A targeted parameter gets B @ A as it is stored, whatever module holds it.
+            # With target_parameters, PEFT adds B @ A untransposed, even in a Conv1D.
             by_parameter = self.settings.targets_weight_of(self.entry.module)
             return self._low_rank(term, "up", "down", self.is_conv1d and not by_parameter)
         if "embedding_up" in roles:
@@ -112,7 +113,7 @@ class ModuleEdit:
     def with_token_rows(self, term: Term) -> Term:
         indices = self.settings.token_rows(self.entry.module)
         if indices is None and isinstance(by_name := self.settings.trainable_token_indices, dict):
-            indices = next(iter(by_name.values()), None)  # a tied head shares the embedding's
+            indices = next(iter(by_name.values()), None)  # a tied head uses the embedding's indices
         if not indices or max(indices) >= term.info.rows:
             raise InputError(
                 f"{self.adapter.folder.label} trains token rows that the model does not have",
@@ -129,7 +130,7 @@ class ModuleEdit:
         pruned = self.settings.peft_type == "ADALORA"
         if not pruned and rank != (stated := self.settings.rank(self.entry.spellings)):
             raise InputError(
-                f"{self.adapter.config_label} gives another rank than the tensors have",
+                f"the rank in {self.adapter.config_label} does not match the adapter's tensors",
                 found=f"r is {stated}, but {self.entry.keys[down_role]} has rank {rank}",
                 cause="the config and the weights come from different runs, "
                 "so the scale is unknown",
@@ -157,6 +158,7 @@ class ModuleEdit:
 
 
 def misfit(adapter: Adapter, tensor: Stored, expected: tuple[int, ...]) -> InputError:
+    """Return the error for an adapter tensor whose shape does not fit the base model."""
     return InputError(
         f"{adapter.folder.label} does not fit this base model",
         found=f"{tensor.name} is {list(tensor.info.shape)}, expected {list(expected)}",
@@ -166,5 +168,7 @@ def misfit(adapter: Adapter, tensor: Stored, expected: tuple[int, ...]) -> Input
 
 
 def trained_on(adapter: Adapter) -> str:
+    """Return the usual cause of a mismatch: the adapter belongs to another base model."""
     base = adapter.config.get("base_model_name_or_path")
-    return "it was trained on another model" + (f"; its config names {base}" if base else "")
+    hint = f"; its config names {base}" if base else ""
+    return f"the adapter was trained on another model{hint}"

@@ -1,9 +1,10 @@
-"""Adapters on experts. Each expert's matrix is a term of its own while adapters are applied.
+"""Apply adapters to a mixture of experts, with one term for each expert's matrix.
 
-Trained on transformers 4, an adapter has a LoRA pair for each such matrix. Trained on 5, it has one
-pair for a whole stack: A is [experts * rank, in] with each expert's rows together, and B is
-[out, rank * experts] with the experts' columns interleaved. Unsloth calls that layout of B
-rank_major. Until September 2026 it kept each expert's columns together, as grouped_by_expert.
+An adapter trained on transformers 4 has a LoRA pair for each such matrix. One trained on 5 has a
+single pair for a stack, the 3D tensor that holds all experts. Its A is [experts * rank, in], with
+each expert's rows together. Its B is [out, rank * experts], with the experts' columns interleaved.
+Unsloth calls that layout rank_major. Until September 2026, Unsloth kept each expert's columns
+together, which it calls grouped_by_expert.
 """
 
 import re
@@ -57,7 +58,7 @@ class _Stack(Term):
 
 @dataclass(frozen=True)
 class _ShareOfLowRank(Edit):
-    """inner + scale * (one expert's B @ A)[first_row:], transposed where PEFT had it so."""
+    """inner + scale * (one expert's B @ A)[first_row:]. Old PEFT stored the product transposed."""
 
     up: Stored
     down: Stored
@@ -85,6 +86,7 @@ class _ShareOfLowRank(Edit):
 
 
 def unstacked(terms: dict[str, Term], parts: dict[str, Part]) -> dict[str, Term]:
+    """Return the terms with each stack split into its experts' matrices."""
     return {
         name: stored if part.shape == stored.info.shape else _Rows(stored, part)
         for name, part in parts.items()
@@ -95,7 +97,7 @@ def unstacked(terms: dict[str, Term], parts: dict[str, Part]) -> dict[str, Term]
 def restacked(
     terms: dict[str, Term], parts: dict[str, Part], before: dict[str, Term]
 ) -> dict[str, Term]:
-    """The reverse: the merged model is stored in the form that its base had."""
+    """Undo `unstacked`, so that the merged model is stored in the same form as its base."""
     matrices: dict[str, list[Term]] = defaultdict(list)
     for name, part in parts.items():
         matrices[part.tensor].append(terms[name])
@@ -115,6 +117,7 @@ def is_on_a_stack(entry: ModuleKeys) -> bool:
 
 
 def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
+    """Add each expert's slice of a stack's LoRA pair to that expert's entries in `terms`."""
     edit.check_roles()
     parameter = _targeted_parameter(edit)
     module, _, stack = usual_name(parameter).rpartition(".")
@@ -122,11 +125,11 @@ def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
     while f"{module}.{experts}.down_proj.weight" in terms:
         experts += 1
     if not experts or edit.entry.keys.keys() != {"up", "down"}:
-        raise _unclear(edit, trained_on(edit.adapter) + "; or it is more than a plain LoRA")
+        raise _unclear(edit, trained_on(edit.adapter) + "; or it is not a plain LoRA")
     height, inputs = terms[f"{module}.0.{STACKS[stack][0]}.weight"].info.shape
     outputs, columns = height * len(STACKS[stack]), experts * edit.settings.rank([parameter])
     up, down = edit.tensor("up"), edit.tensor("down")
-    # PEFT 0.18 and earlier took a stack for [experts, in, out].
+    # PEFT 0.18 and earlier read a stack as [experts, in, out].
     transposed = _is_from_early_peft(edit) if inputs == outputs else up.info.rows != outputs
     sides = (inputs, outputs) if transposed else (outputs, inputs)
     for tensor, shape in ((up, (sides[0], columns)), (down, (columns, sides[1]))):
@@ -153,7 +156,10 @@ def apply_to_stack(edit: ModuleEdit, terms: dict[str, Term]) -> None:
 
 
 def _targeted_parameter(edit: ModuleEdit) -> str:
-    """PEFT wraps a module once for each targeted parameter, so the first is the innermost."""
+    """Return the name of the stack that this LoRA pair adapts.
+
+    PEFT wraps a module once for each targeted parameter, and the first wrapper is the innermost.
+    """
     match = _STACK_MODULE.fullmatch(edit.entry.module)
     assert match
     module, holds_one_stack, wrappers = match.groups()
@@ -162,7 +168,10 @@ def _targeted_parameter(edit: ModuleEdit) -> str:
     targeted = [name for name in names if f".{name}".endswith(endings)]
     depth = wrappers.count(".")
     if depth >= len(targeted):
-        raise _unclear(edit, "its target_parameters do not name the stack that this pair is for")
+        raise _unclear(
+            edit,
+            "the adapter's target_parameters do not name the stack of experts for this LoRA pair",
+        )
     return targeted[-1 - depth]
 
 
@@ -184,16 +193,22 @@ def _layout_of_b(edit: ModuleEdit, stack: str) -> str:
 
 
 def _is_from_early_peft(edit: ModuleEdit) -> bool:
-    """With square matrices, the shapes do not show which way round the pair is."""
+    """Return whether PEFT before 0.19 saved the adapter, and so transposed its pair.
+
+    This decides for square matrices, whose shapes do not show the orientation.
+    """
     release = edit.adapter.peft_release
     if (0, 19) <= release < (0, 22):
-        raise _unclear(edit, "its matrices are square, and PEFT 0.19 to 0.21 may mean either order")
+        raise _unclear(
+            edit, "the matrices are square, and PEFT 0.19 to 0.21 may have saved them transposed"
+        )
     return release < (0, 19)
 
 
 def _unclear(edit: ModuleEdit, cause: str) -> InputError:
     return InputError(
-        f"llmconv cannot merge what {edit.adapter.folder.label} does to {edit.entry.module}",
+        f"llmconv cannot merge the change that {edit.adapter.folder.label} makes to "
+        f"{edit.entry.module}",
         cause=cause,
-        fix="check --model-dir, or merge it with the PEFT that trained it",
+        fix="check --model-dir, or merge the adapter with the PEFT release that trained it",
     )

@@ -1,4 +1,4 @@
-"""Refuses an adapter whose file lacks something that its config says was trained.
+"""Refuse an adapter whose file lacks something that its config says was trained.
 
 PEFT would load such a file without complaint, and give another model than the trained one.
 """
@@ -25,27 +25,31 @@ def refuse_gaps(
     adapter: Adapter,
     settings: Settings,
     tensors: Mapping[str, TensorInfo],
-    held: Collection[str],
+    covered: Collection[str],
     live_names: Mapping[str, str],
 ) -> None:
-    """`held` are those of the base's `tensors` for which the adapter has something.
+    """Refuse the adapter if its config selects a tensor of the base that its file does not cover.
 
-    `live_names` has the adapter's own name for each module that it changes.
+    `covered` names the base's `tensors` that the adapter changes or replaces. `live_names` maps the
+    base's name for each adapted module to the adapter's name for it.
     """
-    stacks = {_stack_of(ours): _stack_of(theirs) for ours, theirs in live_names.items()}
-    lacking = [name for name in _trainable(base, tensors, held) if name not in held]
-    adapts_experts = any(".experts." in name for name in held)
+    layer_lists = {
+        _layer_list_of(ours): _layer_list_of(theirs) for ours, theirs in live_names.items()
+    }
+    lacking = [name for name in _trainable(base, tensors, covered) if name not in covered]
+    adapts_experts = any(".experts." in name for name in covered)
 
     def is_targeted(name: str) -> bool:
         module, _, kind = name.rpartition(".")
         if _is_a_targeted_parameter(name, settings):
             return _is_in_chosen_layers(module, settings)
-        # transformers 5 holds experts in stacks, and routers as parameters, so no module matches.
+        # In transformers 5, experts and routers are plain parameters, so target_modules skips them.
         is_no_module = (".experts." in name and not adapts_experts) or name.endswith(".gate.weight")
         if kind != "weight" or len(tensors[name].shape) != 2 or is_no_module:
             return False
-        stack = _stack_of(module)
-        return _is_a_targeted_module(stacks.get(stack, stack) + module[len(stack) :], settings)
+        prefix = _layer_list_of(module)
+        live_name = layer_lists.get(prefix, prefix) + module[len(prefix) :]
+        return _is_a_targeted_module(live_name, settings)
 
     def is_trained_bias(name: str) -> bool:
         is_adapted = name.removesuffix(".bias") in live_names
@@ -67,47 +71,49 @@ def refuse_gaps(
                 f"{adapter.folder.label} lacks {counted(len(names), 'tensor')} that the {key} "
                 "in its config calls for",
                 found=f"nothing for {listing(names, 3)}",
-                cause="they were trained but not saved, so the merge would be another model"
+                cause="these tensors were trained but not saved, so a merge would not give the "
+                "trained model"
                 + ("; PEFT 0.18 does not save the biases of lora_only" if key == "bias" else ""),
                 fix="save the adapter again with a current PEFT, or use a trainer checkpoint; "
                 f"if they were never trained, correct {key} in {adapter.config_label}",
             )
 
 
-def _trainable(base: Model, tensors: Collection[str], held: Collection[str]) -> Iterator[str]:
-    """The tensors of the text model, and of any other tower that the adapter touches."""
+def _trainable(base: Model, tensors: Collection[str], covered: Collection[str]) -> Iterator[str]:
+    """Yield the tensors of the text model, and of any other tower that the adapter touches."""
     config = base.config.get("text_config") or base.config
     text_model = (base.embedding or "").rsplit(".", 2)[0]
-    touched = {_stack_of(name) for name in held}
+    touched = {_layer_list_of(name) for name in covered}
     layers = config.get("num_hidden_layers")
     shared = config.get("num_kv_shared_layers") or 0
     for name in tensors:
-        layer, stack = layer_of(name), _stack_of(name)
+        layer, layer_list = layer_of(name), _layer_list_of(name)
         is_text = base.family.is_known or name.startswith(f"{text_model}.") or name == base.head
         if is_text and layer is not None and isinstance(layers, int):
-            # A file may have layers for speculative decoding, and keys and values that are unused.
+            # Skip what the model never runs: extra layers for speculative decoding, and the K and V
+            # tensors of layers that share an earlier layer's KV cache.
             unused = layer >= layers - shared and re.search(r"\.[kv]_(proj|norm)\.", name)
             if layer >= layers or unused:
                 continue
-        is_tied_head = name == base.head and base.head_is_embedding and base.embedding in held
-        if (is_text or (stack and stack in touched)) and not is_tied_head:
+        is_tied_head = name == base.head and base.head_is_embedding and base.embedding in covered
+        if (is_text or (layer_list and layer_list in touched)) and not is_tied_head:
             yield name
 
 
-def _stack_of(name: str) -> str:
-    """The list of layers that holds this module, such as model.layers. "" if there is none."""
+def _layer_list_of(name: str) -> str:
+    """Return the list of layers that holds this module, such as model.layers, or ""."""
     match = _IN_A_LAYER.fullmatch(name)
     return match[1] if match else ""
 
 
 def _is_a_targeted_module(module: str, settings: Settings) -> bool:
-    if _names(settings.exclude_modules, module) or settings.is_in_a_saved_module(module):
+    if _matches(settings.exclude_modules, module) or settings.is_in_a_saved_module(module):
         return False
     targets = settings.target_modules
     if targets == "all-linear":
         return bool(LINEAR_WEIGHT.fullmatch(f"{module}.weight"))
     spellings = HEAD_NAMES if module in HEAD_NAMES else [module]
-    return any(_names(targets, name) for name in spellings) and _is_in_chosen_layers(
+    return any(_matches(targets, name) for name in spellings) and _is_in_chosen_layers(
         module, settings
     )
 
@@ -119,11 +125,11 @@ def _is_a_targeted_parameter(name: str, settings: Settings) -> bool:
         stack = next((stack for stack in STACKS if expert[2] in STACKS[stack]), expert[2])
         name = f"{expert[1]}.{stack}"
     module = name.rpartition(".")[0]
-    is_left_out = _names(settings.exclude_modules, module) or settings.is_in_a_saved_module(name)
-    return _names(settings.target_parameters, name) and not is_left_out
+    is_left_out = _matches(settings.exclude_modules, module) or settings.is_in_a_saved_module(name)
+    return _matches(settings.target_parameters, name) and not is_left_out
 
 
-def _names(chosen: str | list[str] | None, name: str) -> bool:
+def _matches(chosen: str | list[str] | None, name: str) -> bool:
     if isinstance(chosen, str):
         return bool(re.fullmatch(chosen, name))
     return any(f".{name}".endswith(f".{unwrapped(ending)}") for ending in chosen or ())
@@ -134,6 +140,6 @@ def _is_in_chosen_layers(module: str, settings: Settings) -> bool:
     if layers is None or layers == []:
         return True
     lists = [lists] if isinstance(lists, str) and lists else lists
-    if lists and not _names(list(lists), _stack_of(module)):
+    if lists and not _matches(list(lists), _layer_list_of(module)):
         return False
     return layer_of(module) in (layers if isinstance(layers, list) else [layers])

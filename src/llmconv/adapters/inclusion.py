@@ -1,4 +1,4 @@
-"""Refuses an adapter that the base's weights already include, since it would be added twice."""
+"""Refuse an adapter that the base's weights already include, since it would be added twice."""
 
 import math
 import statistics
@@ -16,13 +16,13 @@ from llmconv.store.fingerprints import sampled_digest
 from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.weights.dtypes import Array
 
-_SURE = 4  # standard errors
+_SIGMAS = 4  # a difference counts once it exceeds this many standard errors
 _FEWEST_MATRICES, _MOST_MATRICES = 4, 24
-_ORIGINAL = "pass the model that it was trained on as --model-dir"
+_ORIGINAL = "pass the model that the adapter was trained on as --model-dir"
 
 
 def refuse_repeats(base: Folder, adapters: Sequence[Adapter]) -> None:
-    """An adapter may be given twice, or be given for a folder that llmconv merged it into."""
+    """Refuse an adapter that is given twice, or that llmconv already merged into the base."""
     held = merged_adapters(base)
     if not held and len(adapters) < 2:
         return  # nothing can repeat, so no file is read for a digest
@@ -32,7 +32,7 @@ def refuse_repeats(base: Folder, adapters: Sequence[Adapter]) -> None:
         if digest in held or InputSnapshot.of("adapter", adapter.folder).record().digest in held:
             raise InputError(
                 f"{base.label} already includes the adapter {label}, so it would be applied twice",
-                found="its manifest says that this adapter was merged into it",
+                found="the folder's manifest says that this adapter was merged into it",
                 fix=f"leave out that --adapter-dir, or {_ORIGINAL}",
             )
         if digest in given:
@@ -45,7 +45,7 @@ def refuse_repeats(base: Folder, adapters: Sequence[Adapter]) -> None:
 
 
 def merged_adapters(base: Folder) -> list[str]:
-    """The digests of the adapters that llmconv has merged into this folder, in any step."""
+    """Return the digests of all adapters that llmconv has ever merged into this folder's model."""
     with listening(Silent()):
         manifest = read_manifest(base)
     if manifest is None:
@@ -55,59 +55,64 @@ def merged_adapters(base: Folder) -> list[str]:
 
 
 def weights_digest(adapter: Adapter) -> str:
-    """The same for every copy of an adapter, whatever files lie beside its weights.
+    """Return a digest of the adapter's weights file, ignoring the folder's other files.
 
-    Until the weights of an adapter on the Hub are downloaded, its commit stands in.
+    For a Hub adapter whose weights are not downloaded yet, return its commit instead.
     """
     path = adapter.folder.cached(adapter.weights.entry)
     return sampled_digest(path) if path else str(adapter.folder.commit)
 
 
 def refuse_if_included(base: Model, adapter: Adapter, unless_sure: bool) -> None:
-    """For an adapter that lies in the model's own folder.
+    """Refuse an adapter that lies in the model's own folder, if the weights seem to include it.
 
-    `unless_sure` also refuses where the weights cannot tell, as with a faint adapter.
+    With `unless_sure`, also refuse when the test is inconclusive, as for a very small change.
     """
     share, error = _share(list(_rows_of_matrices(base, adapter)))
-    included = share > max(0.5, _SURE * error)
-    absent = share < min(0.5, 1 - _SURE * error)
+    included = share > max(0.5, _SIGMAS * error)
+    absent = share < min(0.5, 1 - _SIGMAS * error)
     if included or (unless_sure and not absent):
         raise InputError(
             f"the weights in {base.folder.label} {'seem to' if included else 'may'} already "
             f"include the adapter in {adapter.folder.label}",
-            found=f"they hold {share:.2f} ± {error:.2f} times its change"
+            found=f"the weights contain {share:.2f} ± {error:.2f} times the adapter's change"
             if error < math.inf
             else "",
             cause="some trainers save the merged model and its adapter together, "
             "so applying the adapter would add it twice",
-            fix="if they include it, pass the original model as --model-dir; if they are the bare "
-            "base, move the adapter's files to a folder outside it, and pass that as --adapter-dir",
+            fix="if the weights include the adapter, pass the original model as --model-dir; if "
+            "they are the bare base, move the adapter's files to a folder outside the model's, "
+            "and pass that as --adapter-dir",
         )
 
 
 def refuse_if_plainly_included(base: Model, adapter: Adapter) -> None:
-    """For any adapter, where another tool may have merged it.
+    """Refuse an adapter that another tool has clearly merged into the base already.
 
-    A trained change can resemble the weights by itself, but not by just 100% in every matrix.
+    A trained change can correlate with the base weights even without a merge. But only a merge
+    makes every matrix contain the change exactly once.
     """
     matrices = list(islice(_rows_of_matrices(base, adapter), _MOST_MATRICES))
     if len(matrices) < _FEWEST_MATRICES:
         return
     share, error = _share(matrices)
     each = [_share([matrix]) for matrix in matrices]
-    agree = all(abs(own - 1) < _SURE * own_error for own, own_error in each)
+    agree = all(abs(own - 1) < _SIGMAS * own_error for own, own_error in each)
     is_sharp = statistics.median(own_error for _, own_error in each) < 0.5
-    if agree and is_sharp and abs(share - 1) < _SURE * error < 0.7 * share:
+    if agree and is_sharp and abs(share - 1) < _SIGMAS * error < 0.7 * share:
         raise InputError(
             f"the weights in {base.folder.label} already include the adapter in "
             f"{adapter.folder.label}, so it would be applied twice",
-            found=f"they hold {share:.2f} ± {error:.2f} times its change",
+            found=f"the weights contain {share:.2f} ± {error:.2f} times the adapter's change",
             fix=f"leave out that --adapter-dir, or {_ORIGINAL}",
         )
 
 
 def _rows_of_matrices(base: Model, adapter: Adapter) -> Iterator[tuple[Array, Array]]:
-    """For each row of each changed matrix's first block: weights . change, and change . change."""
+    """Yield two dot products for each changed matrix: weights . change and change . change.
+
+    Each is an array with one value for each row of the matrix's first block.
+    """
     import numpy as np
 
     overlay = apply_adapters(base, [adapter]).weights
@@ -126,10 +131,9 @@ def _rows_of_matrices(base: Model, adapter: Adapter) -> Iterator[tuple[Array, Ar
 
 
 def _share(matrices: Sequence[tuple[Array, Array]]) -> tuple[float, float]:
-    """The least-squares s in `weights = s * change + rest`, and its standard error.
+    """Return the least-squares s in `weights = s * change + rest`, and its standard error.
 
-    It is near 1 after a merge. A bare base has little in common with the change, so there it is
-    near 0. Each row counts as one observation.
+    s is near 1 after a merge, and near 0 for a bare base. Each row counts as one observation.
     """
     import numpy as np
 

@@ -1,4 +1,4 @@
-"""Sorts an adapter's keys by the module that they belong to, and by their role there."""
+"""Group an adapter's tensor keys by module, and by their role in that module."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _ROLES = {
     r"((token_adapter\.)?base_layer\.)?bias": "bias",
 }
 _ENDINGS = [(re.compile(rf"(.+?)\.{ending}"), role) for ending, role in _ROLES.items()]
-# The untrained twin of a saved module, and state that only training uses.
+# The frozen original of a module in modules_to_save, and state that only training uses.
 _IGNORED = re.compile(
     r"\.(original_module\.|lora_velora_embed|lora_monteclora_sampler\.|"
     r"trainable_tokens_original|ranknum$)"
@@ -37,19 +37,19 @@ _NAMED = re.compile(
 
 @dataclass(frozen=True)
 class ModuleKeys:
-    module: str  # its path in the bare model
-    keys: dict[str, str]  # by role
+    module: str  # the module's path in the unwrapped transformers model
+    keys: dict[str, str]  # from a role in _ROLES to the tensor's key
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        """Its path, and the longer one by which PEFT knew it if the model was wrapped."""
+        """The module's path and, if the model was wrapped, the longer path that PEFT saw."""
         key, last = next(iter(self.keys.values())), self.module.rpartition(".")[2]
         wrapped = key.split(KEY_PREFIX, 1)[-1].rpartition(f"{last}.")[0] + last
         return (self.module,) if wrapped == self.module else (self.module, wrapped)
 
 
 def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
-    """Returns each module's keys; and the keys of any other saved parameters, by parameter name."""
+    """Return each module's keys, and a map from any other saved parameter's name to its key."""
     modules: dict[str, ModuleKeys] = {}
     others = {}
     for key, name in _plain_names(adapter).items():
@@ -69,7 +69,7 @@ def sort_keys(adapter: Adapter) -> tuple[list[ModuleKeys], dict[str, str]]:
 
 
 def _plain_names(adapter: Adapter) -> dict[str, str]:
-    """Each key that counts, as save_pretrained() names it in a model that nothing wraps."""
+    """Map each relevant key to the name that save_pretrained() gives it in an unwrapped model."""
     keys = adapter.weights.tensors
     found = sorted({match[2] for key in keys if (match := _NAMED.search(unwrapped(key)))})
     if len(found) > 1:

@@ -1,4 +1,4 @@
-"""Finds the base model's tensor that an adapter's key refers to."""
+"""Find the base model's tensor that an adapter's key refers to."""
 
 import re
 from collections import defaultdict
@@ -6,25 +6,25 @@ from collections.abc import Collection
 
 from llmconv.hf.model import HEAD_NAMES
 
-# A file does not say which class a matrix belongs to, so this goes by the module's name.
+# A weights file does not record module classes, so linear layers are recognised by name.
 LINEAR_WEIGHT = re.compile(
     r".*\.(\w+_proj|proj|project_(in|out)|qkv|Wqkv|query_key_value|dense\w*|c_attn|c_fc|"
     r"fc(\d|_in|_out)|linear_\w+|merger\.mlp\.\d)\.weight"
 )
 _CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
-# transformers regroups a multimodal model as it loads it: language_model.model.layers on disk is
-# model.language_model.layers in memory. The two names are alike without these parts.
+# transformers renames a multimodal model's tensors as it loads them: language_model.model.layers on
+# disk is model.language_model.layers in memory. Without these parts, the two names are equal.
 _CONTAINERS = re.compile(r"^((model|language_model)\.)+|(?<=vision_tower\.)vision_model\.")
 
 
 def is_conv1d(module: str, model_type: str) -> bool:
-    """Whether the module stores its weight as [in, out]."""
+    """Return whether the module stores its weight as [in, out]."""
     return model_type in _CONV1D_TYPES and module.rpartition(".")[2] in _CONV1D_MODULES
 
 
 class NameIndex:
-    """A base model's tensor names, found by the names that a loaded model gives the tensors."""
+    """Looks up a base model's tensor by the name that it has in a loaded model."""
 
     def __init__(self, known: Collection[str], known_family: bool) -> None:
         self._known = known
@@ -36,7 +36,7 @@ class NameIndex:
                 self._without_containers[_CONTAINERS.sub("", name)].append(name)
 
     def find(self, name: str) -> str | None:
-        """None if no tensor goes by this name, or if several could."""
+        """Return the base's name for this tensor, or None if no tensor or several match."""
         first, _, rest = name.partition(".")
         spellings = [f"{head}.{rest}" for head in HEAD_NAMES] if first in HEAD_NAMES else [rest]
         if exact := next((other for other in (name, *spellings) if other in self._known), None):

@@ -1,7 +1,7 @@
-"""Rounds values to NF4 and back, as bitsandbytes does on a CPU when it loads a model in 4 bits.
+"""Round values to NF4 and back, as bitsandbytes does on a CPU when it loads a model in 4 bits.
 
 A matrix is flattened and cut into groups of 64 values. Each group is divided by its largest
-magnitude, its scale, and each value goes to the nearest of 16 levels. Double quantization then
+magnitude (its scale), and each value goes to the nearest of 16 levels. Double quantization then
 rounds the scales too, to 8 bits, in groups of 256 and around their mean. All of it is in float32.
 """
 
@@ -33,14 +33,14 @@ def scales_of(values: Array, group: int = GROUP) -> Array:
 
 
 def round_trip(values: Array, stored_scales: Array | None = None) -> Array:
-    """Flat values that start at a group's edge, quantized and restored.
+    """Quantize flat values to NF4 and dequantize them. They must start at a group boundary.
 
-    The levels are chosen with the exact scales, and restored with `stored_scales` if there are any.
+    Quantization uses the exact scales. Dequantization uses `stored_scales`, if they are given.
     """
     groups, scales = _grouped(values, GROUP), scales_of(values)
     divisors = np.maximum(scales, _TINY)[:, None]
     unit = groups * (1 / divisors)
-    if len(values) % GROUP:  # bitsandbytes divides a short last group, which can round otherwise
+    if len(values) % GROUP:  # bitsandbytes divides in a short last group; that rounds differently
         unit[-1] = groups[-1] / divisors[-1]
     codes = np.zeros(unit.shape, np.uint8)
     for edge in _midpoints(_LEVELS):  # 15 vectorised passes beat one binary search
@@ -51,7 +51,7 @@ def round_trip(values: Array, stored_scales: Array | None = None) -> Array:
 
 
 def double_quantized(scales: Array) -> Array:
-    """All the scales of one matrix, as they come back from 8 bits."""
+    """Return all the scales of one matrix after a round trip through 8 bits."""
     mean = _sum_as_torch_does(scales) / np.float32(len(scales))
     restored = scales - mean
     for start in range(0, len(scales), step := 256 * _SCALE_GROUP):  # keeps the temporaries small
@@ -66,14 +66,14 @@ def double_quantized(scales: Array) -> Array:
 
 @cache
 def _level_at_each_step() -> Array:
-    """The CPU kernel snaps a value to an even grid over [-1, 1], and looks its level up there."""
+    """Return the CPU kernel's lookup table: the 8-bit level for each step of a grid on [-1, 1]."""
     levels = _eight_bit_levels()
     grid = 2 * np.arange(_GRID_STEPS + 1, dtype=np.float32) / np.float32(_GRID_STEPS) - 1
     return levels[np.searchsorted(_midpoints(levels), grid)]
 
 
 def _eight_bit_levels() -> Array:
-    """The "dynamic" type: seven decades, each with twice the levels of the one below it."""
+    """Return bitsandbytes' "dynamic" levels: 7 decades, each with twice as many as the last."""
     decades = []
     for decade in range(7):
         count, low = 2**decade, np.float32(0.1)
@@ -86,9 +86,10 @@ def _eight_bit_levels() -> Array:
 
 
 def _sum_as_torch_does(values: Array) -> np.float32:
-    """A float32 sum's last bit depends on its order. This is torch's, on one thread of an x86.
+    """Sum float32 values in the order that torch uses on one x86 thread.
 
-    It keeps 32 running sums, and passes each run of them up a cascade of four levels.
+    The order decides the last bit. torch keeps 32 running sums, and accumulates them in a cascade
+    of four levels.
     """
     vectors, loose = np.split(values, [len(values) // 8 * 8])
     rows, spare = np.split(vectors, [len(vectors) // 32 * 32])

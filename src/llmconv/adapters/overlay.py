@@ -1,4 +1,4 @@
-"""Applies adapters to a base model lazily: the result's rows are merged as they are read."""
+"""Apply adapters to a base model lazily: each row is merged when it is read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,10 +20,12 @@ from llmconv.weights.source import Parts, Renamed, TensorSource
 
 
 def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
+    """Return the base with the adapters applied in order. Only headers and configs are read."""
     terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
     if base.head_is_embedding and base.head and base.embedding:
         terms[base.head] = terms[base.embedding]
-    # Other families' stacks may be laid out otherwise, so adapters on those are refused.
+    # An unknown family may lay out its stacked experts differently, so they are not split. An
+    # adapter on them then matches nothing, and is refused.
     parts = by_expert(base.weights.tensors) if base.family.has_experts else {}
     as_stored = terms
     if parts:
@@ -46,6 +48,7 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
 def _apply(
     base: Model, before: dict[str, Term], adapter: Adapter, has_experts: bool
 ) -> dict[str, Term]:
+    """Return the terms with one more adapter applied."""
     settings = read_settings(adapter.config, adapter.config_label)
     check_headers(adapter, settings)
     modules, others = sort_keys(adapter)
@@ -58,7 +61,7 @@ def _apply(
         raise InputError(
             f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
             found=key,
-            cause=f"{trained_on(adapter)}; or it is of a kind that llmconv does not merge",
+            cause=f"{trained_on(adapter)}; or llmconv does not merge this kind of tensor",
             fix="pass the model that it was trained on as --model-dir",
         )
 
@@ -95,8 +98,8 @@ def _apply(
             if saved := edit.saved(role):
                 put(find(f"{module}.{role}", saved.name), saved)
 
-    held = {name for name in before if terms[name] is not before[name]}
-    held |= {
+    covered = {name for name in before if terms[name] is not before[name]}
+    covered |= {
         f"{module}.weight" for module, edit in edits.items() if edit.entry.keys.keys() != {"bias"}
     }
     adapted = {
@@ -104,26 +107,26 @@ def _apply(
         for ours, e in edits.items()
         if e.entry.keys.keys() - {"weight", "bias"}
     }
-    refuse_gaps(base, adapter, settings, {n: t.info for n, t in before.items()}, held, adapted)
+    refuse_gaps(base, adapter, settings, {n: t.info for n, t in before.items()}, covered, adapted)
 
     tied = _still_tied(base, before)
-    ends = [
+    pair = [
         (name, edits.get(name.removesuffix(".weight")))
         for name in (base.embedding, base.head)
         if name
     ]
     if base.head and base.head.replace(".weight", ".bias") in terms:
-        _refuse_lost_head_bias(adapter, ends if tied else ends[-1:])
+        _refuse_lost_head_bias(adapter, pair if tied else pair[-1:])
     if tied:
-        _share_saved_matrix(ends, terms, settings)
-        _share_token_rows(ends, terms, settings)
+        _share_saved_matrix(pair, terms, settings)
+        _share_token_rows(pair, terms, settings)
     for module, edit in edits.items():
         if (weight := f"{module}.weight") in terms:
             terms[weight] = edit.weight(terms[weight])
         if bias := edit.bias(terms.get(f"{module}.bias")):
             terms[f"{module}.bias"] = bias
     if tied and settings.ensure_weight_tying:
-        (embedding, _), (head, head_edit) = ends
+        (embedding, _), (head, head_edit) = pair
         if head_edit is None:
             terms[head] = terms[embedding]
     return terms
@@ -132,18 +135,18 @@ def _apply(
 EmbeddingAndHead = list[tuple[str, ModuleEdit | None]]
 
 
-def _share_saved_matrix(ends: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
-    """With tied ends, a matrix saved for one replaces both, unless modules_to_save untied it."""
-    for (_, edit), (other, other_edit) in (ends, ends[::-1]):
+def _share_saved_matrix(pair: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
+    """Use a saved embedding for its tied head, or the reverse, unless modules_to_save untied it."""
+    for (_, edit), (other, other_edit) in (pair, pair[::-1]):
         saved = edit.saved("weight") if edit else None
         has_own = other_edit and other_edit.saved("weight")
         if edit and saved and not has_own and not settings.saves_own_copy(edit.entry.module):
             terms[other] = saved
 
 
-def _share_token_rows(ends: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
-    """PEFT gives a tied head the embedding's trained rows, without saving them a second time."""
-    (_, edit), (head, head_edit) = ends
+def _share_token_rows(pair: EmbeddingAndHead, terms: dict[str, Term], settings: Settings) -> None:
+    """Give a tied head the embedding's trained token rows, as PEFT does without saving them."""
+    (_, edit), (head, head_edit) = pair
     if (
         edit is None
         or not edit.saved("token_rows")
@@ -159,9 +162,12 @@ def _share_token_rows(ends: EmbeddingAndHead, terms: dict[str, Term], settings: 
     terms[head] = edit.with_token_rows(terms[head])
 
 
-def _refuse_lost_head_bias(adapter: Adapter, ends: EmbeddingAndHead) -> None:
-    """PEFT 0.18 runs a head with trainable tokens without its bias. 0.22 is known to keep it."""
-    has_token_rows = any(edit and edit.saved("token_rows") for _, edit in ends)
+def _refuse_lost_head_bias(adapter: Adapter, pair: EmbeddingAndHead) -> None:
+    """Refuse trainable tokens in a head with a bias, unless PEFT 0.22 or later trained them.
+
+    PEFT 0.18 runs such a head without its bias. 0.22 is known to keep the bias.
+    """
+    has_token_rows = any(edit and edit.saved("token_rows") for _, edit in pair)
     if has_token_rows and adapter.peft_release < (0, 22):
         raise InputError(
             f"{adapter.folder.label} has trainable tokens in an output head with a bias",
@@ -180,6 +186,7 @@ def _vocabulary_tensors(base: Model) -> tuple[str | None, ...]:
 
 
 def _with_vocabulary(base: Model, embedding: Term, head: Term) -> dict[str, object]:
+    """Return the config, with a new vocab_size if an adapter resized the embedding and head."""
     before = [base.weights.tensors[name].rows for name in (base.embedding, base.head) if name]
     if [embedding.info.rows, head.info.rows][: len(before)] == before:
         return base.config

@@ -1,4 +1,4 @@
-"""PEFT's rank_pattern and alpha_pattern: the first regex that matches a name's last parts wins."""
+"""Match PEFT's rank_pattern and alpha_pattern. The first regex that fits a name's end wins."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ _PLAIN = re.compile(r"\^?(\w|\\?\.)+\$?")
 
 
 class Patterns:
-    """Tools such as EVA write one for each module, so thousands must be quick to search."""
+    """Regexes with their values. The search is fast, since tools such as EVA write thousands."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._entries = [
@@ -18,7 +18,7 @@ class Patterns:
         ]
 
     def matches(self, names: Sequence[str]) -> Iterator[Any]:
-        """The matching patterns' values. `names` are one module's spellings, and all end alike."""
+        """Yield each matching pattern's value. `names` all spell one module, and end alike."""
         for ending, pattern, value in self._entries:
             if names[0].endswith(ending) and any(map(pattern.fullmatch, names)):
                 yield value

@@ -1,4 +1,4 @@
-"""Measures how much of an adapter's change is left in an output, after its rounding."""
+"""Measure how much of an adapter's change survives rounding or quantization."""
 
 import math
 from collections.abc import Collection
@@ -16,7 +16,7 @@ _SAMPLED_BLOCKS = 2
 
 @dataclass
 class Retention:
-    """Sums over the true change, which is unrounded, and the change that is stored."""
+    """Running sums that compare the true change (before rounding) with the stored change."""
 
     tensors_changed: int = 0
     true_squared: float = 0
@@ -24,7 +24,7 @@ class Retention:
     error_squared: float = 0
 
     def add(self, true: Array, stored: Array, weight: float) -> None:
-        """`weight` is the number of values that each of these stands for."""
+        """Add a sample of both changes. Each sampled value represents `weight` values."""
         true, error = true.ravel(), (stored - true).ravel()
         self.true_squared += weight * float(true @ true)
         self.product += weight * float(true @ stored.ravel())
@@ -32,17 +32,17 @@ class Retention:
 
     @property
     def kept(self) -> float | None:
-        """<stored, true> / <true, true>. None if the adapters change nothing."""
+        """The share that survives, <stored, true> / <true, true>. None if nothing changes."""
         return self.product / self.true_squared if self.true_squared else None
 
     @property
     def error(self) -> float | None:
-        """|stored - true| / |true|."""
+        """The relative error, |stored - true| / |true|."""
         return math.sqrt(self.error_squared / self.true_squared) if self.true_squared else None
 
 
 def adapted_tensors(base: Model, merged: Model) -> list[str]:
-    """The float tensors that an adapter edits or replaces. A tied head counts as the embedding."""
+    """Return the float tensors that an adapter edits or replaces. A tied head is not listed."""
     if not isinstance(merged.weights, Overlay):
         return []
     return [
@@ -57,9 +57,9 @@ def adapted_tensors(base: Model, merged: Model) -> list[str]:
 def measure_retention(
     base: Model, merged: Model, written: TensorSource, quantized: Collection[str] = ()
 ) -> Retention:
-    """Estimate the sums from a few blocks of each tensor that the adapters apply to.
+    """Estimate the retention from a few blocks of each adapted tensor.
 
-    The `quantized` tensors are only counted. Their sums are added as they are quantized.
+    The `quantized` tensors only count towards `tensors_changed`. The quantizer adds their sums.
     """
     retention, names = Retention(), adapted_tensors(base, merged)
     with tuned_for_blocks():
@@ -74,7 +74,10 @@ def measure_retention(
 def _add(
     retention: Retention, base: TensorSource, merged: TensorSource, written: TensorSource, name: str
 ) -> bool:
-    """Returns whether the tensor changed. More blocks are read while the sample shows no change."""
+    """Add a sample of one tensor to the sums, and return whether the tensor changed.
+
+    If the sample shows no change, read on until a block does.
+    """
     old, new, dtype = base.tensors[name], merged.tensors[name], written.tensors[name].dtype
     blocks = list(new.blocks())
     stride = -(-len(blocks) // _SAMPLED_BLOCKS)
@@ -86,7 +89,7 @@ def _add(
         if rows := range(block.start, min(block.stop, old.rows)):
             before = base.read_float32(name, rows)
             true = merged.read_float32(name, rows) - before
-            if dtype in FLOAT_NAMES and dtype != old.dtype:  # the base's own rounding is no change
+            if dtype in FLOAT_NAMES and dtype != old.dtype:  # casting the base is not a change
                 before = widen(narrow(before, dtype, name), dtype)
             weight = len(blocks) / len(sampled) if index < len(sampled) else 1
             retention.add(true, written.read_float32(name, rows) - before, weight)

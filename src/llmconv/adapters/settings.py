@@ -1,4 +1,4 @@
-"""An adapter's config: the settings that decide its arithmetic, and those that are refused."""
+"""Read an adapter's config: the settings that decide its arithmetic, and those to refuse."""
 
 import math
 import re
@@ -26,7 +26,8 @@ _NEVER_MERGEABLE = {
     ),
     "its change depends on the input or the task": ("XLORA", "POLY", "LILY", "SHADOW"),
 }  # fmt: skip
-# The types that merge, each with the keys that set its scale. The tensors show the rank.
+# The adapter types that llmconv merges, each with the config keys that set its scale. The rank is
+# not among them, since the tensors show it.
 _SCALE_KEYS = {"LORA": ("lora_alpha",), "ADALORA": ("lora_alpha", "init_r"), "IA3": ()}
 _PLAIN_INITS = ("true", "false", "gaussian", "orthogonal", "mica", "nora", "eva")
 _INIT_NAMES = {"pissa": "PiSSA", "olora": "OLoRA", "loftq": "LoftQ", "corda": "CorDA"}
@@ -40,7 +41,7 @@ _REFUSED_OPTIONS = {
         "save a base with the layers already copied, and train the adapter on that",
     ),
     "llmconv_rearranged": (
-        "export-lora has moved or scaled its rows for one checkpoint",
+        "export-lora has reordered or scaled its rows to fit one checkpoint",
         "use the adapter that it was exported from",
     ),
     "megatron_config": (
@@ -48,7 +49,7 @@ _REFUSED_OPTIONS = {
         "export the adapter in the Hugging Face layout",
     ),
 }
-# These only steer training.
+# Keys that affect only training.
 _NO_EFFECT = frozenset(
     """task_type auto_mapping base_model_name_or_path revision inference_mode lora_dropout
     fan_in_fan_out megatron_core loftq_config eva_config corda_config astra_config lora_ga_config
@@ -69,7 +70,7 @@ class Settings(Document):
     use_rslora: bool = False
     use_dora: bool = False
     lora_bias: bool = False
-    rank_pattern: dict[str, Any] | None = None  # in AdaLoRA, masks
+    rank_pattern: dict[str, Any] | None = None  # AdaLoRA stores masks here instead of ranks
     alpha_pattern: dict[str, float] | None = None
     init_lora_weights: bool | str = True
     init_r: PositiveInt = 12
@@ -77,7 +78,7 @@ class Settings(Document):
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool = False
     target_parameters: list[str] | None = None
-    # A string is a regular expression, and a list has the endings of modules' names.
+    # A string is a regular expression. A list holds suffixes of module names.
     target_modules: str | list[str] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
@@ -97,22 +98,23 @@ class Settings(Document):
         return next(self.ranks.matches(self._targets(spellings)), self.r)
 
     def scale(self, spellings: Sequence[str]) -> float:
-        if self.peft_type == "ADALORA":  # it inherits alpha_pattern from LoRA, but never reads it
+        if self.peft_type == "ADALORA":  # AdaLoRA inherits alpha_pattern, but never reads it
             return (self.lora_alpha if self.lora_alpha > 0 else self.init_r) / (self.init_r + 1e-5)
         alpha = next(self.alphas.matches(self._targets(spellings)), self.lora_alpha)
         rank = self.rank(spellings)
         return float(alpha / (math.sqrt(rank) if self.use_rslora else rank))
 
     def has_rival_alphas(self, spellings: Sequence[str]) -> bool:
+        """Return whether patterns with different alphas match this module."""
         return len(set(self.alphas.matches(self._targets(spellings)))) > 1
 
     def targets_weight_of(self, module: str) -> bool:
-        """Whether target_parameters chose the module's weight. Its keys look like any other's."""
+        """Return whether target_parameters names the module's weight. Keys do not show that."""
         targets = self.target_parameters or ()
         return any(f".{module}.weight".endswith(f".{unwrapped(name)}") for name in targets)
 
     def _targets(self, spellings: Sequence[str]) -> Sequence[str]:
-        """The names that PEFT holds against the patterns: the parameter's, if that was targeted."""
+        """Return the names that PEFT matches patterns against: the module's, or its weight's."""
         by_parameter = self.targets_weight_of(spellings[0])
         return [f"{name}.weight" for name in spellings] if by_parameter else spellings
 
@@ -130,6 +132,7 @@ class Settings(Document):
 
 
 def read_settings(config: Json, where: str) -> Settings:
+    """Parse adapter_config.json, and refuse any option that is unknown or cannot be merged."""
     # Some tools write null where PEFT would write the default.
     stated = {key: value for key, value in config.items() if value is not None}
     _check_type(str(stated.get("peft_type", "LORA")), where)
@@ -144,8 +147,8 @@ def read_settings(config: Json, where: str) -> Settings:
                 f"{where} sets {key}, an option that llmconv does not know",
                 found=f"{key} = {value!r:.80}",
                 cause="it may change the arithmetic, and a guess could give a wrong model",
-                fix="if it only affects training, remove it from the file; "
-                f"else {_MERGE_WITH_PEFT}",
+                fix="if the option only affects training, remove it from the file; if it affects "
+                f"the adapter's output, {_MERGE_WITH_PEFT}",
             )
     try:
         _ = settings.ranks, settings.alphas
@@ -155,12 +158,12 @@ def read_settings(config: Json, where: str) -> Settings:
         raise InputError(
             f"{where} has a pattern that is not a regular expression",
             found=f"{getattr(error, 'pattern', '')}: {error}",
-            fix="correct it",
+            fix="correct the pattern",
         ) from error
     if settings.peft_type == "LORA" and settings.lora_alpha == 0:
         raise InputError(
             f"{where} sets lora_alpha to 0, which switches the adapter off",
-            cause="some exporters, such as verl's model merger, write 0 as they do not know it",
+            cause="some exporters, such as verl's model merger, do not know the value and write 0",
             fix="set lora_alpha to the value that training used",
         )
     for key in _SCALE_KEYS[settings.peft_type]:
@@ -186,7 +189,7 @@ def _check_type(peft_type: str, where: str) -> None:
             )
     raise InputError(
         f"{where} describes a {peft_type} adapter, which llmconv does not merge",
-        cause="it merges LORA, IA3 and ADALORA",
+        cause="llmconv merges only LORA, IA3 and ADALORA",
         fix=_MERGE_WITH_PEFT,
     )
 
@@ -207,7 +210,8 @@ def _check_initialisation(init: str, where: str) -> None:
         f"{where} describes an adapter initialised with "
         f"{_INIT_NAMES.get(init.split('_')[0], init)}",
         found=f"init_lora_weights = {init}",
-        cause="that alters the base before training, so the adapter does not fit the original",
+        cause="that method alters the base before training, so the adapter does not fit the "
+        "original base",
         fix=fix,
     )
 

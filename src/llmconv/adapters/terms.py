@@ -23,7 +23,7 @@ class Term(ABC):
 
     @abstractmethod
     def block(self, rows: range) -> Array:
-        """A new array of these rows, which the caller may overwrite."""
+        """Return these rows in a new float32 array, which the caller may overwrite."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ _loading = threading.Lock()  # or every thread would load a copy of its own
 
 
 def whole_factor(tensor: Stored, role: str, transposed: bool = False) -> Array:
-    """An adapter's factor or vector, loaded whole. At a high rank one takes tens of megabytes.
+    """Return a whole LoRA factor or vector, from a small cache.
 
-    Tensors are written one after another, so each adapter keeps only its last two of each role.
+    At a high rank, one factor takes tens of megabytes. Tensors are written one after another, so
+    the cache keeps only each adapter's last two of each role.
     """
     with _loading:
         kept = _loaded.setdefault(tensor.source, {}).setdefault(role, {})
@@ -85,8 +86,8 @@ class LowRank(Edit):
             left, right = self.up.block(rows), whole_factor(self.down, "right")
         if self.singular_values:
             left = left * whole_factor(self.singular_values, "singular values").T
-        # Scaling the small factor instead of the product saves a pass over the block. It rounds
-        # exactly as PEFT does only if the scale is a power of two.
+        # Scaling the small factor instead of the product saves a pass over the block. But the
+        # result equals PEFT's bit for bit only if the scale is a power of two.
         early = math.frexp(self.scale)[0] == 0.5
         delta: Array = (left * self.scale if early else left) @ right
         if not early:
@@ -122,7 +123,7 @@ class Scaled(Edit):
 
 @dataclass(frozen=True)
 class Normalised(Edit):
-    """Each row, or each column, at length one. DoRA then scales it to its magnitude."""
+    """Each row, or each column, divided by its L2 norm. DoRA then applies its magnitude."""
 
     by_row: bool
 
@@ -130,7 +131,7 @@ class Normalised(Edit):
         import numpy as np
 
         block = self.inner.block(rows)
-        # A zero length gives NaN, as it does in PEFT, and rounding then refuses the tensor.
+        # A zero norm gives NaN, as in PEFT. The cast to the output dtype then refuses the tensor.
         with np.errstate(invalid="ignore"):
             block /= np.linalg.norm(block, axis=1, keepdims=True) if self.by_row else self._lengths
         return block

@@ -12,7 +12,7 @@ from llmconv.hf.model import Model
 from llmconv.weights.dtypes import Array
 from llmconv.weights.source import TensorInfo, TensorSource
 
-# A file does not say which class a matrix belongs to, so these go by the module's name.
+# A weights file does not record module classes, so these are recognised by name.
 _NOT_QUANTIZED = re.compile(
     r"(.*\.)?(wte|wpe|embed_(in|out|tokens|positions)|\w*embeddings?|lm_head|score|classifier)"
     r"\.weight|.*\.mm_input_projection_weight|.*\.[qk]_norm\.weight"
@@ -20,7 +20,10 @@ _NOT_QUANTIZED = re.compile(
 
 
 def as_trained(base: Model, trained_on: str) -> Model:
-    """`trained_on` is nf4 or nf4-double. Like transformers, this spares the embeddings and head."""
+    """Return the base with its linear weights rounded as `trained_on` says: nf4 or nf4-double.
+
+    As in transformers, the embeddings and the head are not quantized.
+    """
     transposed = {}  # for each linear's weight, whether it is stored as [in, out]
     for name, info in base.weights.tensors.items():
         if "expert" in name or "_moe." in name:  # transformers 4 quantizes experts, and 5 does not
@@ -44,7 +47,7 @@ def _unknown(base: Model, name: str) -> InputError:
 
 
 class _Rounded(TensorSource):
-    """The rounded matrices come out in float32, so that a merge still rounds only once more."""
+    """NF4-rounded weights. They are float32, so that the merge rounds only once more."""
 
     def __init__(self, source: TensorSource, transposed: dict[str, bool], double: bool) -> None:
         self._source, self._transposed, self._double = source, transposed, double
@@ -52,7 +55,7 @@ class _Rounded(TensorSource):
             name: TensorInfo("F32", info.shape) if name in transposed else info
             for name, info in source.tensors.items()
         }
-        self._lock = threading.RLock()  # threads wait for a pass rather than each making its own
+        self._lock = threading.RLock()  # one thread fills a cache entry, and the others wait
         self._scales = lru_cache(maxsize=2)(self._read_scales)
         self._whole = lru_cache(maxsize=2)(self._round_transposed)
 
@@ -69,7 +72,7 @@ class _Rounded(TensorSource):
                 whole: Array = self._whole(name)
             return whole[rows.start : rows.stop].copy()
         info = self.tensors[name]
-        # Groups run on over the ends of rows, so read from one row that starts a group to another.
+        # Groups cross row boundaries, so widen the range to rows at which a group starts.
         step = nf4.GROUP // math.gcd(nf4.GROUP, info.columns)
         wide = range(rows.start // step * step, min(-(-rows.stop // step) * step, info.rows))
         values, scales = self._source.read_float32(name, wide).reshape(-1), None
@@ -81,7 +84,7 @@ class _Rounded(TensorSource):
         return rounded[rows.start - wide.start : rows.stop - wide.start]
 
     def _read_scales(self, name: str) -> Array:
-        """Double quantization needs the mean of a matrix's scales, and so a pass of its own."""
+        """Return a matrix's double-quantized scales. Their mean takes a separate pass."""
         import numpy as np
 
         from llmconv.adapters import nf4
@@ -92,9 +95,9 @@ class _Rounded(TensorSource):
         return nf4.double_quantized(np.concatenate(scales))
 
     def _round_transposed(self, name: str) -> Array:
-        """A Conv1D is quantized as [out, in], so its groups run down the stored columns.
+        """Round a Conv1D weight. It is quantized as [out, in], so groups run down its columns.
 
-        Only GPT-2 has these, and its largest is 41 MB in float32, so one is held whole.
+        The matrix is held whole: only GPT-2 has these, and its largest is 41 MB in float32.
         """
         from llmconv.adapters import nf4
 

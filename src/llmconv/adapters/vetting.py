@@ -1,4 +1,4 @@
-"""Signs that an adapter was saved wrongly, or that its training failed."""
+"""Refuse an adapter that was saved wrongly, or whose training diverged."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from llmconv.weights.dtypes import FLOAT_NAMES
 
 
 def check_headers(adapter: Adapter, settings: Settings) -> None:
+    """Refuse empty, quantized or sharded tensors, and ambiguous alphas. No values are read."""
     for name, info in adapter.weights.tensors.items():
         pruned = settings.peft_type == "ADALORA" and len(info.shape) == 2 and any(info.shape)
         if info.elements == 0 and not pruned:
@@ -32,22 +33,26 @@ def check_headers(adapter: Adapter, settings: Settings) -> None:
 
 
 def check_alpha_order(adapter: Adapter, settings: Settings, spellings: Sequence[str]) -> None:
-    """The first pattern that matches a module wins, but older PEFT sorts them as it saves."""
+    """Refuse a module whose alpha depends on an order of patterns that may have been lost.
+
+    The first matching pattern wins, but PEFT before 0.22 may sort the patterns as it saves them.
+    """
     patterns = list(settings.alpha_pattern or ())
     if settings.peft_type != "LORA" or adapter.peft_release >= (0, 22) or len(patterns) < 2:
         return
     if settings.has_rival_alphas(spellings) and patterns == sorted(patterns):
         raise InputError(
             f"{adapter.config_label} does not say which alpha {spellings[0]} was trained with",
-            found="several of the patterns in alpha_pattern match it",
-            cause="the first one counts, but PEFT before 0.22 may have sorted them as it saved",
-            fix="put them in the order that training had; if this is that order, "
-            "set peft_version to 0.22.0, or remove the pattern that never applied",
+            found="several patterns in alpha_pattern match that module",
+            cause="the first match wins, but PEFT before 0.22 may have sorted the patterns when "
+            "it saved them",
+            fix="put the patterns in the order that training used; if they already are, set "
+            "peft_version to 0.22.0, or remove the pattern that never applied",
         )
 
 
 def _check_gathered(adapter: Adapter) -> None:
-    """FSDP gives each rank some rows of every tensor, or a flat run of its values."""
+    """Refuse one FSDP rank's shard, which has only some rows or a flat slice of each tensor."""
     for entry in sort_keys(adapter)[0]:
         if not entry.keys.keys() >= {"up", "down"}:
             continue

@@ -1,4 +1,4 @@
-"""Finds the linear layers to quantize by looking at the model that transformers builds."""
+"""Find the linear layers to quantize by inspecting the model that transformers builds."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,13 @@ from llmconv.hf.live.structure import decoder_layers, live_namer, name_of, trans
 from llmconv.hf.model import Model
 from llmconv.quantize.types import LinearGroup
 
-# Runtimes fuse each of these modules with its sibling, and go by these names to do so.
+# Runtimes fuse each of these modules with a sibling, and recognise both by name.
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1"}
 
 
 @dataclass(frozen=True)
 class ModelLinears:
-    """Modules are named as the model's files name them."""
+    """A model's linear modules, under the names that its weight files use."""
 
     layers: list[list[LinearGroup]]
     others: list[str]  # the linear modules outside the layers, such as the head

@@ -1,4 +1,4 @@
-"""Runs every sample through one layer before the next, so that memory does not grow with depth."""
+"""Collect calibration statistics layer by layer, so that memory does not grow with depth."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -30,8 +30,8 @@ _BATCH_TOKENS = 2048
 @dataclass
 class _Batch:
     is_real: Tensor  # [samples, tokens]; False for padding
-    states: Tensor = field(default_factory=lambda: torch.empty(0))  # before the next layer
-    # By layer, all else that transformers passes to it: masks, rotary tables and so on.
+    states: Tensor = field(default_factory=lambda: torch.empty(0))  # the next layer's input
+    # For each layer, the other arguments that transformers passes: masks, rotary tables and so on.
     arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     cache_peak: float = 0.0
 
@@ -43,7 +43,7 @@ def measure_layers(
     scheme: Scheme,
     device: str,
 ) -> Iterator[LayerStatistics]:
-    """Yield the statistics that the scheme needs of each layer's groups, computed in float32."""
+    """Yield each layer's input statistics, as the scheme needs them, computed in float32."""
     require_device(device)
     with quietly():
         module = skeleton(readable_config(model.config, model.config_label), model.config_label)
@@ -57,7 +57,7 @@ def measure_layers(
                 _run(layer, number, batch, groups[number], scheme, statistics)
         if not all(isfinite(inputs.peak) for inputs in statistics.inputs.values()):
             raise InputError(
-                f"{model.folder.label} computes NaN or infinite values by layer {number}",
+                f"{model.folder.label} computes NaN or infinite values in or before layer {number}",
                 cause="the training run diverged, or a file is damaged",
                 fix="use an earlier checkpoint, or fetch the model again",
             )
@@ -76,7 +76,7 @@ class _ModelWeights(Weights):
 
 
 def _batched(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
-    """Samples of like length go together, to waste little on padding."""
+    """Yield batches of samples of similar length, to waste little on padding."""
     group: list[Sequence[int]] = []
     for sample in sorted(samples, key=len):
         if group and (len(group) + 1) * len(sample) > _BATCH_TOKENS:
@@ -91,7 +91,7 @@ class _Stop(Exception):
 
 
 def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: bool) -> _Batch:
-    """Run the model with its layers switched off, and keep what each of them was given."""
+    """Run the model with its layers stubbed out, and record the arguments of each layer."""
     length = max(map(len, samples))
     # Padding on the right needs no mask: no earlier position can see it.
     ids = torch.tensor([[*s, *[0] * (length - len(s))] for s in samples], device=live.device)
@@ -112,7 +112,7 @@ def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: boo
         return keys, values
 
     cache = transformers.DynamicCache()
-    cache.update = see_cache  # so it stays empty
+    cache.update = see_cache  # record the peak, and store nothing
     caching = {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
     with ExitStack() as patches, suppress(_Stop):
         for layer in live.layers:
@@ -129,6 +129,7 @@ def _run(
     scheme: Scheme,
     found: LayerStatistics,
 ) -> None:
+    """Run a batch through one layer, add to the statistics in `found`, and keep the output."""
     seen: list[tuple[Tensor, InputStatistics]] = []
 
     def measure(name: str, _: Any, arguments: tuple[Tensor, ...]) -> None:

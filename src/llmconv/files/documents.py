@@ -14,7 +14,7 @@ from llmconv.errors import InputError, LlmconvError, too_many_files
 Json = dict[str, Any]
 
 MAX_JSON_DEPTH = 32
-MAX_LAYERS = 4096  # in a config; a larger count is a typing error, and would take hours to plan
+MAX_LAYERS = 4096  # a larger count in a config is a typo, and would take hours to plan
 MAX_TEXT_BYTES = 256_000_000
 _LFS_POINTER = b"version https://git-lfs"
 

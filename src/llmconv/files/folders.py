@@ -35,13 +35,14 @@ class Folder:
         return self.has(name) and not (self.root and os.path.isdir(self.root / name))
 
     def subfolders_with(self, name: str) -> list[str]:
-        """The folders inside this one, one or two levels down, that hold a file of this name."""
+        """Return the subfolders, one or two levels down, that hold a file of this name."""
         found = [other for other in self.names if other.endswith(f"/{name}")]
         if self.root is not None:
             found = [p for depth in (1, 2) for p in glob("*/" * depth + name, root_dir=self.root)]
         return sorted((path.rpartition("/")[0] for path in found), key=natural_order)
 
     def path(self, name: str) -> Path:
+        """Return a file's local path, downloading it first if necessary."""
         if path := self.cached(name):
             return path
         from huggingface_hub import hf_hub_download
@@ -52,7 +53,7 @@ class Folder:
         )
 
     def cached(self, name: str) -> Path | None:
-        """The file's path, if reading it needs no download."""
+        """Return a file's local path, or None if it would have to be downloaded."""
         if self.root is not None:
             return self.root / name
         from huggingface_hub import try_to_load_from_cache
@@ -91,7 +92,7 @@ def is_hub_id(text: str) -> bool:
 
 
 def open_folder(location: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """A folder on disk if there is one, else a Hub repository."""
+    """Open a local folder if it exists, and otherwise the Hub repository with that id."""
     text = str(location)
     if isinstance(location, str) and is_hub_id(text):
         return _hub_folder(text, revision)
@@ -118,19 +119,20 @@ def _hub_folder(repo: str, revision: str | None) -> Folder:
         raise
     names = frozenset(file.rfilename for file in info.siblings or ())
     if config_name := next((name for name in _CONFIGS if name in names), None):
-        # By name and not by commit, so that the cache learns what the name means when offline.
+        # Ask by revision and not by commit, so that the cache can resolve the revision offline.
         config_path = ask_hub(
             lambda: hf_hub_download(repo, config_name, revision=revision), repo, revision
         )
-        with suppress(OSError):  # a read-only cache cannot be left incomplete by us either
+        with suppress(OSError):  # if the cache is read-only, llmconv adds no partial snapshot
             _listing_of(Path(config_path).parent).write_text(json.dumps({"files": sorted(names)}))
     return Folder(repo, names, commit=info.sha)
 
 
 def _cached_folder(repo: str, snapshot: Path) -> Folder:
-    """The Hub cache holds only the files that some program has asked for.
+    """Open a repository's cached snapshot, which may lack files that nothing has asked for.
 
-    If llmconv has seen the repository's list of files, it needs the same ones as it would online.
+    If an earlier run saved the repository's file list, use that list. A file that is missing from
+    the cache is then an error, instead of being silently left out.
     """
     warn(f"the Hub cannot be reached, so the cached copy of {repo} is used")
     if _listing_of(snapshot).is_file():

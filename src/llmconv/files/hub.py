@@ -1,4 +1,4 @@
-"""Calls to the Hugging Face Hub: tried again while it is busy, and ending in our own errors."""
+"""Call the Hugging Face Hub, with retries, a deadline and llmconv's own errors."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 60
 def ask_hub(call: Callable[[], T], repo: str, revision: str | None = None) -> T:
     """Return the result of `call`, retrying while the Hub is busy. Raise llmconv's own errors.
 
-    The Hub client retries only downloads. It sends `model_info` and header reads just once, and its
+    The Hub client retries downloads, but sends `model_info` and header reads only once. Its
     `http_backoff` takes a URL, so it cannot wrap those calls.
     """
     pauses = iter(_PAUSES)
@@ -39,7 +39,7 @@ def ask_hub(call: Callable[[], T], repo: str, revision: str | None = None) -> T:
 
 
 def within_deadline(call: Callable[[], T]) -> T:
-    """For a small read that has no timeout of its own. A stalled one is left behind."""
+    """Run a small read that has no timeout of its own. If it stalls, abandon its thread."""
     result: Future[T] = Future()
 
     def work() -> None:
@@ -55,7 +55,7 @@ def within_deadline(call: Callable[[], T]) -> T:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """A failed download is reported as a file missing from the cache, caused by the real error."""
+    """Yield an error and its causes. The client reports a failed download as a cache miss."""
     while error:
         yield error
         error = error.__cause__
@@ -83,7 +83,7 @@ def _translated(error: Exception, status: object, repo: str, revision: str | Non
     if status in (401, 404) or isinstance(error, errors.HFValidationError):
         at = f" at revision {revision}" if revision else ""
         return InputError(
-            f"{repo} is not a folder here, and the Hub has no such repository{at}",
+            f"{repo} is not a local folder, and the Hub has no such repository{at}",
             fix="check the spelling; for a private repository, run `hf auth login`",
         )
     fix = "check the network and HF_HUB_OFFLINE, or download it elsewhere and pass the folder"

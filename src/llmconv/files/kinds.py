@@ -1,4 +1,4 @@
-"""Tells the kinds of folder apart, so that a mix-up gets a useful message."""
+"""Tell models, adapters, checkpoints and engines apart, so that a mix-up gets a useful error."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _DESCRIPTIONS = {
     "engine": "a TensorRT-LLM engine",
 }
 _MARKERS = ("adapter_config.json", "config.json")
-# In a checkpoint or engine: the tokenizer, and Hugging Face's config.json and generation config.
+# The subfolder of a checkpoint or engine that has the tokenizer and the Hugging Face configs.
 TOKENIZER_FOLDER = "tokenizer"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
@@ -28,7 +28,7 @@ MODEL_WEIGHTS = (
 
 def kind_of(folder: Folder) -> str:
     has_weights = not folder.names.isdisjoint(MODEL_WEIGHTS)
-    is_model = has_weights and "config.json" in folder.names  # else they may be a value head's
+    is_model = has_weights and "config.json" in folder.names  # lone weights may be a value head
     if "adapter_config.json" in folder.names and not is_model:
         return "adapter"
     if "config.json" not in folder.names:
@@ -66,7 +66,7 @@ def is_trainer_checkpoint(subfolder: str) -> bool:
 
 
 def _refuse_outer_folder(folder: Folder, markers: Sequence[str]) -> None:
-    """Point to the save inside a trainer's output folder: the final one, or else the latest."""
+    """Refuse a folder whose saves are in subfolders. Suggest the final save, or the latest."""
     saves = next(filter(None, map(folder.subfolders_with, markers)), [])
     if not saves or "snapshots" in folder.names:
         return

@@ -1,4 +1,4 @@
-"""Recognises what other frameworks and sharded runs save, to say how to get a usable folder."""
+"""Recognise saves from other frameworks and sharded runs, and say how to make them usable."""
 
 import re
 
@@ -6,7 +6,7 @@ from llmconv.errors import InputError
 from llmconv.files.folders import Folder
 from llmconv.text import command
 
-# For each format: the names that give it away, what the folder then is, and the way out.
+# For each format: a regex for its file names, its description, and the fix.
 _FORMATS = (
     (
         r"(\d+_)?adapters\.(safetensors|npz)",
@@ -47,7 +47,7 @@ _FORMATS = (
 
 
 def refuse_other_format(folder: Folder) -> None:
-    """For a folder that lacks what Hugging Face would have saved. Returns if nothing is known."""
+    """Refuse a folder in a known foreign format. For use when Hugging Face's files are missing."""
     inner = ("weights/adapter_metadata.json", "context/io.json")
     names = sorted(folder.names | set(filter(folder.has, inner)))
     for pattern, what, fix in _FORMATS:

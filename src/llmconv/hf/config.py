@@ -1,4 +1,4 @@
-"""A model's config.json, and the translation of spellings that some transformers cannot read."""
+"""Read a model's config.json, and translate keys that only some transformers releases know."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ LEGACY_FALCON_KEYS = {
 
 
 class RopeKeys(Document):
-    """transformers 5 keeps everything in rope_parameters. 4 has the other keys."""
+    """A config's RoPE settings. transformers 5 uses rope_parameters, and 4 the other keys."""
 
     rope_parameters: Json | None = None
     rope_scaling: Json | None = None
@@ -32,7 +32,7 @@ class RopeKeys(Document):
 
 
 def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -> Json:
-    """`model_type_of` is given the config's architectures if it lacks a model_type."""
+    """Read and check config.json. `model_type_of` infers a missing model_type from the class."""
     require_kind(folder, "model")
     stored, where = folder.json("config.json"), folder.describe("config.json")
     for key in _LAYER_KEYS:
@@ -45,8 +45,9 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
     if stored.get("configuration_files"):
         raise InputError(
             f"{where} sets configuration_files",
-            cause="transformers then reads another config, which it picks by its own version",
-            fix="copy the one that you want over config.json, without that key",
+            cause="that key makes transformers choose another config file, according to its own "
+            "version",
+            fix="copy the config that you want over config.json, without that key",
         )
     model_type = stored.get("model_type")
     if not isinstance(model_type, str):
@@ -61,7 +62,7 @@ def read_config(folder: Folder, model_type_of: Callable[[object], str | None]) -
 
 
 def _exceeds(value: object, limit: int) -> bool:
-    """A count is also taken as a float or as text, such as 1e9 or "32"."""
+    """Return whether a count is above the limit. It may be a float or text, such as 1e9 or "32"."""
     try:
         return float(str(value)) > limit
     except ValueError:
@@ -69,12 +70,13 @@ def _exceeds(value: object, limit: int) -> bool:
 
 
 def with_native_keys(config: Json, where: str) -> Json:
+    """Return the config with the keys of Falcon's early remote code renamed to transformers'."""
     is_falcon = config["model_type"] in ("falcon", *_LEGACY_FALCON_TYPES)
     return _native_falcon(config, where) if is_falcon else config
 
 
 def architecture_of(config: Json) -> str:
-    """The name of the model's class; "" if the config has none."""
+    """Return the name of the model's class, or "" if the config has none."""
     names = config.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else ""
 
@@ -93,7 +95,7 @@ def with_both_rope_spellings(config: Json, where: str) -> Json:
         return config
     if any(isinstance(value, dict) for value in stated.values()):
         return _with_rope_by_layer_type(config, stated, where)
-    # A rope_scaling that was added by hand replaces the scaling, but not the base.
+    # A rope_scaling that was added by hand replaces the scaling, but not rope_theta.
     scaling = {k: v for k, v in (keys.rope_scaling or stated).items() if v is not None}
     inner = parse_as(RopeKeys, stated | scaling, where)
     old = inner.model_dump(include=set(UNSCALED_ROPE_KEYS) & stated.keys(), exclude_none=True)
@@ -108,7 +110,7 @@ def with_both_rope_spellings(config: Json, where: str) -> Json:
     original = "original_max_position_embeddings"
     if config.get(original) and kind in ("llama3", "yarn", "longrope"):
         scaling[original] = config[original]
-    if model_type == "phi3":  # 4.57 takes just the type and the two lists
+    if model_type == "phi3":  # 4.57 accepts only the type, short_factor and long_factor
         old[original] = config.get(original) or 4096
         scaling = {k: v for k, v in scaling.items() if k not in ("rope_type", original)}
         scaling["type"] = "longrope" if kind in ("su", "yarn") else kind
@@ -131,7 +133,7 @@ def _with_rope_by_layer_type(config: Json, stated: Json, where: str) -> Json:
 
 
 def _native_falcon(config: Json, where: str) -> Json:
-    """Falcon first shipped with remote code, whose keys FalconConfig silently ignores."""
+    """Translate the keys of Falcon's early remote code, which FalconConfig silently ignores."""
     native = {LEGACY_FALCON_KEYS.get(key, key): value for key, value in config.items()}
     if config["model_type"] in _LEGACY_FALCON_TYPES:
         if config.get("apply_residual_connection_post_layernorm"):

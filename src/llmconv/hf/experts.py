@@ -1,4 +1,4 @@
-"""One name for each expert's matrix, however it is stored. Only the converting side uses this.
+"""Give each expert's matrix one name, however it is stored. `validate` must not use this.
 
 The names are Qwen's: mlp.gate for the router, and mlp.experts.3.gate_proj, up_proj and down_proj.
 """
@@ -18,7 +18,8 @@ _RENAMED = (
     (r"(?<=\d)\.w3\.", ".up_proj."),
     (r"(?<=\d)\.w2\.", ".down_proj."),
 )
-# A stack is [experts, rows, columns]. Each expert's rows hold these matrices, in this order.
+# A stack is one tensor of all experts, [experts, rows, columns]. Each expert's rows hold these
+# matrices, in this order.
 STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -30,7 +31,7 @@ def usual_name(name: str) -> str:
 
 
 def by_expert(tensors: Mapping[str, TensorInfo]) -> dict[str, Part]:
-    """Every tensor under its usual name, with the stacks taken apart."""
+    """Return every tensor under its standard name, with stacks split into experts' matrices."""
     parts: dict[str, Part] = {}
     for stored, info in tensors.items():
         for name, part in _parts_of(stored, info).items():

@@ -8,7 +8,7 @@ from llmconv.files.documents import Json
 @dataclass(frozen=True)
 class Family:
     architecture: str  # the name of its causal model's class; empty for an unknown family
-    prefix: str = "model"  # of the base model; many Hub checkpoints leave it out
+    prefix: str = "model"  # the base model's attribute; many Hub checkpoints leave this prefix out
     embedding: str = "embed_tokens"
     head: str = "lm_head"
     tied: bool = False  # whether the head is the embedding, when the config does not say

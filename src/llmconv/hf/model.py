@@ -1,4 +1,4 @@
-"""A model as the converting side sees it: each tensor under its family's usual name."""
+"""A Hugging Face model as `merge` and `convert` read it, with standard tensor names."""
 
 import re
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ HEAD_NAMES = ("lm_head", "embed_out")
 _EMBEDDINGS = re.compile(
     r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings?|shared)\.weight"
 )
-# By model_type, the classes that were published as code, and that transformers then took in.
+# By model_type, the classes that began as remote code and later became part of transformers.
 _ADOPTED = {
     "cohere": ("CohereForCausalLM",),
     "falcon": ("FalconForCausalLM", "RWForCausalLM"),
@@ -34,12 +34,12 @@ _TASK = re.compile(
 
 @dataclass(frozen=True)
 class Model:
-    """The embedding and the head are both among `weights`, even where they are tied."""
+    """A model's config and weights. `weights` has both embedding and head, even if tied."""
 
     folder: Folder
     config: Json
     weights: TensorSource
-    embedding: str | None  # None where the names of an unknown family give no clue
+    embedding: str | None  # None if the family is unknown and no tensor's name identifies it
     head: str | None
     head_is_embedding: bool  # one stored tensor serves as both
 
@@ -65,6 +65,7 @@ class Model:
 
 
 def named_model(stored: StoredModel) -> Model:
+    """Return the model with its family's standard tensor names and a portable config."""
     family = family_of(stored.config)
     config = portable_config(stored.config, stored.config_label)
     names = _usual_names(stored, family)
@@ -79,8 +80,8 @@ def named_model(stored: StoredModel) -> Model:
 
 
 def portable_config(config: Json, where: str) -> Json:
-    """The config in a spelling that transformers 4.57 and 5 read alike."""
-    # The weights are renamed on the way out, so a pointer to their file would lead nowhere.
+    """Return the config in a form that transformers 4.57 and 5 read the same way."""
+    # The output's weight files get standard names, so this key would point to a missing file.
     config = {key: value for key, value in config.items() if key != "transformers_weights"}
     if (family := family_of(config)).is_known:
         config["architectures"] = config.get("architectures") or [family.architecture]
@@ -88,9 +89,9 @@ def portable_config(config: Json, where: str) -> Json:
 
 
 def own_class(config: Json) -> str | None:
-    """The model's class, if it may compute something else than transformers' for its model_type.
+    """Return the model's class name if it may differ from transformers' model, or else None.
 
-    A class in the model's own code may do so even under the name of transformers' class.
+    A class in remote code may compute something different even if it has transformers' class name.
     """
     classes, name = config.get("auto_map"), architecture_of(config)
     code = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
@@ -99,7 +100,7 @@ def own_class(config: Json) -> str | None:
         return None if name in _ADOPTED.get(config["model_type"], ()) else name
     if not (family := family_of(config)).is_known:
         return name if classes else None
-    # Models with Llama's arithmetic go by either name, whatever their type.
+    # Models that compute like Llama may state Llama's or Mistral's class, whatever their type.
     stems = (_TASK.sub("", family.architecture), "Llama", "Mistral", "Gemma3Text")
     is_native = _TASK.sub("", name).removeprefix("FSDP").lower() in map(str.lower, stems)
     return None if is_native or not name else name
@@ -109,8 +110,8 @@ def own_class_refusal(model: Model, name: str) -> InputError:
     return InputError(
         f"{model.config_label} describes a model with its own class, {name}",
         found=f"its model_type is {model.model_type}",
-        cause=f"llmconv never runs a model's own code, which may compute something else than "
-        f"transformers' {model.model_type} model does",
+        cause="llmconv never runs a model's own code, and that code may compute something "
+        f"different from transformers' {model.model_type} model",
         fix="if you know that both compute the same, remove auto_map and architectures from a "
         "copy of the config; otherwise serve it with its own code, which `llmconv merge` keeps",
     )
@@ -131,6 +132,7 @@ def tie_stored_copy(model: Model, compare: bool = True) -> Model:
 
 
 def says_tied(config: Json) -> bool:
+    """Return whether the config, or the family's default, ties the head to the embedding."""
     text = config.get("text_config")
     default = family_of(config).tied
     if isinstance(text, dict):
@@ -139,7 +141,7 @@ def says_tied(config: Json) -> bool:
 
 
 def _usual_names(model: StoredModel, family: Family) -> dict[str, str]:
-    """Maps each tensor's usual name to its stored one."""
+    """Map each tensor's standard name to its stored name."""
     names: dict[str, str] = {}
     for stored in model.files.tensors:
         name = unwrapped(stored)

@@ -1,4 +1,4 @@
-"""Recognises quantized weights, also where `quantization_config` was deleted."""
+"""Recognise quantized weights, even if `quantization_config` was deleted."""
 
 import re
 from collections.abc import Mapping
@@ -34,8 +34,8 @@ class Quantization:
     def cause(self) -> str:
         if flag := _LOADED_WITH.get(self.kind):
             return (
-                f"the model was saved while loaded with {flag}; an adapter that is merged "
-                "into such a model stays quantized, and mostly rounds away"
+                f"the model was loaded with {flag} and then saved; merging an adapter into such a "
+                "model leaves it quantized, and rounds most of the adapter away"
             )
         return "llmconv needs the float weights that this model was quantized from"
 
@@ -75,7 +75,7 @@ def _odd_weight(name: str, info: TensorInfo) -> Quantization | None:
     if not name.endswith("weight"):
         return None
     evidence = f"{name} is {info}, expected a float matrix"
-    # With a float quant_storage, the packed column is the only sign.
+    # bitsandbytes packs a matrix into one column. With a float quant_storage, only that shows.
     if len(info.shape) == 2 and info.columns == 1 and info.rows > 1 and "lora_" not in name:
         return Quantization(_BNB_4, evidence)
     if info.dtype not in FLOAT_NAMES:

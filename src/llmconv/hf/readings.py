@@ -1,7 +1,7 @@
-"""Warns where llmconv reads a config otherwise than the installed transformers does.
+"""Warn if llmconv and the installed transformers read a config differently.
 
-llmconv takes a config as its author meant it, whichever generation of transformers wrote it.
-Someone who loads the same folder with the installed one may then see another model.
+llmconv reads a config as its author meant it, whether transformers 4 or 5 wrote it. A user who
+loads the same folder with the other major version may get a different model.
 """
 
 from llmconv.events import warn
@@ -10,11 +10,11 @@ from llmconv.hf.config import LEGACY_FALCON_KEYS, with_both_rope_spellings
 from llmconv.hf.stored import StoredModel
 from llmconv.trtllm.machine import package_version
 
-_Rope = tuple[object, object, object]  # the base, the fraction that rotates, and the scaling's type
+_Rope = tuple[object, object, object]  # rope_theta, the rotary fraction and the scaling type
 
 
 def warn_of_other_readings(model: StoredModel) -> None:
-    """For the families that llmconv converts, whose rope defaults are known."""
+    """Warn of early Falcon keys and of RoPE settings. The model's family must be a known one."""
     saved, where = model.folder.json("config.json"), model.config_label
     # n_embed is the one early name that FalconConfig still takes.
     early = sorted(saved.keys() & LEGACY_FALCON_KEYS.keys() - {"n_embed"})
@@ -28,13 +28,13 @@ def warn_of_other_readings(model: StoredModel) -> None:
     theirs = readings["4" if installed.startswith("4.") else "5"]
     if installed and theirs != ours:
         warn(
-            f"transformers {installed} reads the rope settings in {where} as {_told(theirs)}; "
-            f"llmconv reads {_told(ours)}"
+            f"transformers {installed} reads the rope settings in {where} as {_in_words(theirs)}; "
+            f"llmconv reads {_in_words(ours)}"
         )
 
 
 def _rope(config: Json, new_keys: bool) -> _Rope:
-    """As transformers 5 reads it, or with 4's keys alone."""
+    """Return the RoPE settings as transformers 5 reads them, or without `new_keys` as 4 does."""
     base, fraction = config.get("rope_theta"), config.get("partial_rotary_factor")
     if config["model_type"] == "gpt_neox":
         base, fraction = config.get("rotary_emb_base"), config.get("rotary_pct") or 0.25
@@ -51,5 +51,5 @@ def _rope(config: Json, new_keys: bool) -> _Rope:
     return base or 10000, fraction or 1, kind
 
 
-def _told(rope: _Rope) -> str:
+def _in_words(rope: _Rope) -> str:
     return "rope_theta {}, a rotary fraction of {} and the type {}".format(*rope)

@@ -1,4 +1,4 @@
-"""Rounds a model to the dtype of an output, without losing what a fine-tune changed."""
+"""Round a model to the dtype of an output, without losing what a fine-tune changed."""
 
 import re
 import threading
@@ -25,7 +25,7 @@ class Rounded(Cast):
 
     @property
     def method(self) -> str:
-        """nearest or stochastic. Choosing reads a block of each tensor that loses bits."""
+        """Either "nearest" or "stochastic". Deciding reads a block of each narrowed tensor."""
         return "stochastic" if self._stochastic_from else "nearest"
 
     def read(self, name: str, rows: range) -> Array:
@@ -66,10 +66,10 @@ class Rounded(Cast):
 
     @cached_property
     def _seeds(self) -> dict[str, list[tuple[str, range]]]:
-        """For each tensor, its runs of rows with the seed of their noise.
+        """For each tensor, its row ranges, each with the seed for its rounding noise.
 
         An expert has the same seed whether or not it is stored in a stack. The embedding and the
-        head share one, so that equal ones stay equal, and can be tied.
+        head share a seed, so that they stay equal if they were, and can still be tied.
         """
         seeds = defaultdict(list)
         for name, part in by_expert(self._source.tensors).items():

@@ -1,7 +1,7 @@
-"""Weight files that lie beside a model or an adapter, and that its loader would not read.
+"""Check weight files that lie beside a model or an adapter, but that its loader would not read.
 
 Some trainers save what they trained besides the LoRA matrices, such as embeddings and norms, in a
-file of their own. A merge without it would be another model.
+file of their own. A merge without that file would not give the trained model.
 """
 
 import re
@@ -28,13 +28,16 @@ _TRAINING_STATE = re.compile(
 _MODEL_FILES = "model|pytorch_model"
 _ROUNDING_ERROR = {"BF16": 2**-8, "F16": 2**-11, "F32": 2**-24}
 _PART_OF_A_MODEL = re.compile(r"-\d+-of-\d+\.|^(hf_model_|meta_model_|consolidated)")
-# Enough to refuse a file whose contents cannot be seen: LongLoRA's, LLaVA's and the like.
+# File names that suggest trained weights (LongLoRA, LLaVA), for when the contents are unknown.
 _NAMED_AS_TRAINED = re.compile(r"trainable|projector|embed|lm_head")
 _PARAMETER = re.compile(r"[\w.]+\.(weight|bias)|[\w.]+\.lora_[\w.]+")
 
 
 def check_beside_adapter(adapter: Adapter, base: WeightFiles | None) -> None:
-    """Without the `base`, a whole model beside the adapter is known only by its config."""
+    """Refuse a file with trained weights that the adapter lacks. Warn of other unused weights.
+
+    A whole model beside the adapter is allowed. Without `base`, a config.json is the sign of one.
+    """
     folder, unused = adapter.folder, []
     own = {_bare_name(name) for name in adapter.weights.tensors}
     for file in _unread(folder, adapter.weights):
@@ -51,26 +54,29 @@ def check_beside_adapter(adapter: Adapter, base: WeightFiles | None) -> None:
                 f"{folder.describe(file)} holds weights that are not in the adapter",
                 found=listing(sorted(extra), 3),
                 cause="some trainers save embeddings, norms or a projector apart from the LoRA "
-                "matrices, and a merge without them would be another model",
-                fix=f"to apply them, add its tensors to {adapter.weights.entry} under the same "
-                "names; then, or if they were not trained, move the file away",
+                "matrices; a merge without them would not give the trained model",
+                fix="if they were trained, first add the file's tensors to "
+                f"{adapter.weights.entry} under the same names; in either case, move the file away",
             )
-        if names is None or names:  # it holds weights, or may
+        if names is None or names:  # the file holds weights, or might
             unused.append(file)
     if unused:
         warn(
-            f"{folder.label} also holds {listing(unused, 3)}, which is not used: "
-            f"the model is the base with {adapter.weights.entry}"
+            f"{folder.label} also holds {listing(unused, 3)}, which is not used: only "
+            f"{adapter.weights.entry} is applied to the base"
         )
 
 
 def check_beside_model(folder: Folder, weights: WeightFiles) -> None:
-    """Models are often published in several formats, so another whole copy is harmless."""
+    """Refuse an unread file that has LoRA tensors, or overrides some of the model's tensors.
+
+    Another whole copy is allowed, since models are often published in several formats.
+    """
     own = {unwrapped(name) for name in weights.tensors}
     for file in _unread(folder, weights):
         if _PART_OF_A_MODEL.search(file) or file.startswith("adapter_model."):
             continue
-        names = _tensor_names(folder, file) if folder.root else None  # it may be gigabytes
+        names = _tensor_names(folder, file) if folder.root else None  # avoid a large download
         if names and _is_whole(names, weights):
             continue
         if changes := sorted(name for name in names or () if name in own or "lora_" in name):
@@ -80,7 +86,7 @@ def check_beside_model(folder: Folder, weights: WeightFiles) -> None:
 
 
 def refuse_differing_copies(folder: Folder, weights: WeightFiles) -> None:
-    """Compare every value of a second set of weights with those that are read.
+    """Refuse a second set of weights in the folder if any value differs from the set in use.
 
     Saving a fine-tune into a copy of its base can leave the base's files beside it, in another
     format or sharding. Nothing then says which of the two is meant.
@@ -88,7 +94,7 @@ def refuse_differing_copies(folder: Folder, weights: WeightFiles) -> None:
     own = {unwrapped(name): name for name in weights.tensors}
     for file in _unread(folder, weights):
         is_copy = re.match(rf"({weights.entry.partition('.')[0]}|{_MODEL_FILES})\b", file)
-        # A repository's files in another format come from its publisher, and are not downloaded.
+        # On the Hub, other formats are the publisher's own copies, so they are not downloaded.
         is_at_hand = folder.root or re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", file)
         if not (is_copy and is_at_hand and _may_hold(folder, file, own)):
             continue
@@ -105,7 +111,7 @@ def _may_hold(folder: Folder, file: str, names: Collection[str]) -> bool:
 
 
 def _hold_the_same(first: TensorSource, name: str, second: TensorSource, other: str) -> bool:
-    """Whether the values are equal, or one copy is the other in a coarser dtype."""
+    """Return whether two tensors are equal, apart from rounding to different dtypes."""
     import numpy as np
 
     info, theirs = first.tensors[name], second.tensors[other]
@@ -125,7 +131,7 @@ def _other_values(folder: Folder, file: str, found: str) -> InputError:
     return InputError(
         f"{folder.describe(file)} holds other values for some of the weights in {folder.label}",
         found=found,
-        cause="transformers would not read them, but they may be what was trained",
+        cause="transformers would not read this file, but it may hold the trained weights",
         fix="move the files of the older save away; if this file holds only what training "
         "changed, load it into the model and save that again",
     )
@@ -138,7 +144,7 @@ def _unread(folder: Folder, read: WeightFiles) -> Iterator[str]:
 
 
 def _tensor_names(folder: Folder, file: str) -> set[str] | None:
-    """Empty if the file holds no weights. None if it may, and their names are not known."""
+    """Return the names of a file's tensors, or None if it may have some that cannot be listed."""
     if folder.root is None and re.match(rf"({_MODEL_FILES}|adapter_model)\b", file):
         return None  # a whole second copy is not downloaded just to be looked at
     if not (path := folder.path(file)).is_file():
@@ -159,5 +165,5 @@ def _bare_name(name: str) -> str:
 
 
 def _is_whole(names: set[str], model: WeightFiles) -> bool:
-    """Copies differ a little in their tied heads and buffers."""
+    """Return whether the names amount to a whole model. Copies differ in tied heads and buffers."""
     return len(names) >= 0.8 * len(model.tensors)

@@ -1,6 +1,6 @@
 """A Hugging Face model folder as it was saved: its config and its weight files.
 
-The converting side and the reference both start from this, and then read it each in its own way.
+Both the converter and the reference for validation start from this. Each interprets it separately.
 """
 
 import math
@@ -67,7 +67,7 @@ def open_stored_model(
 
 
 def repair_command(config: Json, adapters: Sequence[str] = (), hub_id: str = "") -> str:
-    """The command that merges the adapters into the float model behind a quantized folder."""
+    """Return the command that merges the adapters into a quantized folder's float original."""
     words = ["--model-dir", float_original(hub_id, str(config.get("_name_or_path") or ""))]
     for adapter in adapters or ["ADAPTER"]:
         words += ["--adapter-dir", adapter]
@@ -75,17 +75,17 @@ def repair_command(config: Json, adapters: Sequence[str] = (), hub_id: str = "")
 
 
 def float_original(hub_id: str, origin: str = "") -> str:
-    """The Hub id of the 16-bit model behind a quantized one with this id and _name_or_path."""
+    """Guess the Hub id of a quantized model's 16-bit original. `origin` is its _name_or_path."""
     ids = [name for name in (hub_id, origin) if re.fullmatch(r"[\w-]+/[\w.-]+", name)]
     twins = [match[1] for name in ids if (match := BNB_REPOSITORY.fullmatch(name))]
-    # Unsloth publishes each such pair. For other owners, the twin is only the last guess.
+    # Unsloth always publishes the id without -bnb-4bit too. For other owners, it is a last resort.
     sure = [name for name in twins if name.startswith("unsloth/")]
     plain = [name for name in ids if name != hub_id and not _QUANTIZED_SUFFIX.search(name)]
     return next(iter(sure + plain + twins), "FLOAT_BASE")
 
 
 def weights_entry(folder: Folder, config: Json) -> str:
-    """transformers reads the file that the config's transformers_weights names, if it has one."""
+    """Return the weights file or index to read. As in transformers, transformers_weights wins."""
     name = config.get("transformers_weights")
     if name is None:
         return find_entry(folder, MODEL_WEIGHTS)
@@ -101,10 +101,10 @@ def weights_entry(folder: Folder, config: Json) -> str:
 
 
 def shard_hint(found: tuple[int, ...], expected: tuple[int, ...]) -> str:
-    """A further cause of a wrong shape, where the tensor is a whole fraction of the right one."""
+    """Return an extra cause for a shape error if the tensor could be one rank's shard, or ""."""
     part, whole = math.prod(found), math.prod(expected)
     if 0 < part < whole and whole % part == 0:
-        return f"; or it is one rank's shard of a save from {whole // part}, and must be gathered"
+        return f"; or this is one rank's shard out of {whole // part}, which must be gathered"
     return ""
 
 
@@ -117,8 +117,9 @@ def _refuse_stowaway_adapter(folder: Folder, adapters: Sequence[str]) -> None:
         raise InputError(
             f"{folder.label} holds a model, and an adapter's weights without their config",
             found=found[0],
-            fix="to apply them, put them in a folder with their adapter_config.json, and pass it "
-            f"as --adapter-dir; if the model already includes them, move {found[0]} away",
+            fix="to apply the adapter, put its weights in a folder with its adapter_config.json, "
+            "and pass that as --adapter-dir; if the model already includes the adapter, move "
+            f"{found[0]} away",
         )
     if not folder.names.isdisjoint(_TORCHTUNE_FILES):
         raise InputError(
@@ -133,12 +134,13 @@ def _refuse_stowaway_adapter(folder: Folder, adapters: Sequence[str]) -> None:
         raise InputError(
             f"{folder.label} holds both a model and an adapter",
             cause="transformers would apply the adapter, but the weights may already include it",
-            fix=f"if they are the bare base, add {command('--adapter-dir', folder.label)}; "
-            "if they include it, move the adapter_* files away, and do not pass it",
+            fix=f"if the weights are the bare base, add {command('--adapter-dir', folder.label)}; "
+            "if they include the adapter, move the adapter_* files away, and do not pass it",
         )
 
 
 def _check_inner_adapters(folder: Folder, adapters: Sequence[str]) -> None:
+    """Refuse an adapter in a subfolder if none was given. Otherwise warn of those left out."""
     inner = folder.subfolders_with("adapter_config.json")
     left_out = [name for name in inner if not _is_among(folder.describe(name), adapters)]
     finals = [name for name in left_out if not is_trainer_checkpoint(name)]
@@ -182,4 +184,4 @@ def _trained_on_hint(config: Json) -> str:
     if not isinstance(settings, dict) or settings.get("bnb_4bit_quant_type") != "nf4":
         return ""
     kind = "nf4-double" if settings.get("bnb_4bit_use_double_quant") else "nf4"
-    return f"\nadd --trained-on {kind} to round that model as this one is"
+    return f"\nadd --trained-on {kind} to round the 16-bit model to NF4 first, like this one"

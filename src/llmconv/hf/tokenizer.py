@@ -26,7 +26,8 @@ _CONFIG = "tokenizer_config.json"
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _BATCH_SETTINGS = ("truncation", "padding")
 _MORE_TEMPLATES = "additional_chat_templates"
-# Classes that in transformers 4 rebuild the post-processor from these two flags.
+# In transformers 4, some tokenizer classes rebuild the post-processor from these two flags. Each
+# value is the place in the post-processor's template that the flag describes.
 _ADDED_ENDS = {"add_bos_token": 0, "add_eos_token": -1}
 
 
@@ -52,7 +53,7 @@ class TokenizerFiles:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """Every token that the JSON files list; a SentencePiece model's own are not among them."""
+        """The id of each token in the JSON files. A SentencePiece model file is not read."""
         try:
             fast = self.json("tokenizer.json")
             vocabulary = fast.get("model", {}).get("vocab") or self.json("vocab.json")
@@ -73,7 +74,7 @@ class TokenizerFiles:
 
     @cached_property
     def added_tokens(self) -> dict[str, bool]:
-        """Each token that is matched whole, and whether it is special."""
+        """Each added token, and whether it is special."""
         listed = [*self.json(_CONFIG).get("added_tokens_decoder", {}).values()]
         listed += self.json("tokenizer.json").get("added_tokens", ())
         unmarked = dict.fromkeys(self.json("added_tokens.json"), True)
@@ -85,7 +86,7 @@ class TokenizerFiles:
 
     @property
     def chat_template(self) -> str | None:
-        """As text to compare. A config may hold a list of named templates."""
+        """The chat template, or a config's list of named ones, as text for comparisons."""
         text = self._stated_template
         return str(text).replace("\r\n", "\n").removesuffix("\n") if text else None
 
@@ -110,11 +111,11 @@ class TokenizerFiles:
         return token if isinstance(token, str) else None
 
     def contents(self) -> dict[str, bytes]:
-        """The files, as both transformers 4.57 and 5 can load them."""
+        """Return each file's bytes, in a form that both transformers 4.57 and 5 can load."""
         files = {name: _clean_bytes(folder, name) for name, folder in sorted(self.owners.items())}
         if _CONFIG in files:
             files[_CONFIG] = json_bytes(self._portable_config())
-        # Training leaves its last batch's settings here, and a server would cut prompts to them.
+        # Training saves its last batch's truncation and padding, and a server would apply them.
         if any((fast := self.json("tokenizer.json")).get(key) for key in _BATCH_SETTINGS):
             files["tokenizer.json"] = json_bytes(fast | dict.fromkeys(_BATCH_SETTINGS))
         return files

@@ -1,4 +1,4 @@
-"""Finds the token with which a chat template ends the assistant's turn."""
+"""Find the token with which a chat template ends the assistant's turn."""
 
 import json
 import re
@@ -17,7 +17,10 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
 
 def turn_end_id(tokenizer: TokenizerFiles) -> int | None:
-    """The first special token after a last answer, or else the first marker that has an id."""
+    """Return the id of the first special token that the template puts after the last answer.
+
+    If there is none, use the first added token or marker, such as <end>, that has an id.
+    """
     if not (template := tokenizer.default_chat_template):
         return None
     after = _after_the_answer(template, tokenizer)
@@ -31,7 +34,10 @@ def turn_end_id(tokenizer: TokenizerFiles) -> int | None:
 
 
 def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
-    """Templates differ in whether they take a system message, and a content in parts."""
+    """Render a short chat, and return the text that follows the assistant's answer.
+
+    Try several forms, since some templates need a system message, or content as a list of parts.
+    """
     roles = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
     tokens = {role: token for role in roles if (token := tokenizer.special_token(role))}
     for speakers, in_parts in product(_SPEAKERS, (False, True)):
@@ -48,7 +54,7 @@ def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
 
 
 def _render(template: str, values: Mapping[str, object]) -> str:
-    """In Jinja's sandbox, with the settings and helpers that transformers gives a template."""
+    """Render a template in Jinja's sandbox, with transformers' settings and helper functions."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> None:

@@ -33,11 +33,11 @@ from llmconv.weights.dtypes import FLOAT_CODES
 
 
 class FineTune:
-    """Opening one reads only configs and headers, so that nothing large is downloaded in vain.
+    """A base model and its adapters. Only configs and headers are read until `fetch` is called.
 
-    The reference reads `stored`, `adapters` and `trained_on`. The converting side reads `named`,
-    which has the family's tensor names; `base`, which is that model as training saw it; and
-    `merged`, which is the base with the adapters overlaid.
+    The reference for validation reads `stored`, `adapters` and `trained_on`. Conversion reads three
+    views: `named` has the family's standard tensor names, `base` is that model as training saw it,
+    and `merged` is `base` with the adapters applied.
     """
 
     def __init__(self, options: FineTuneOptions) -> None:
@@ -79,29 +79,30 @@ class FineTune:
                 adapter.weights.fetch()
                 check_values(adapter)
                 refuse_differing_copies(adapter.folder, adapter.weights)
-            refuse_repeats(self.base_folder, self.adapters)  # now also those from the Hub
+            refuse_repeats(self.base_folder, self.adapters)  # Hub adapters now have digests
             self._refuse_included_adapters()
             if self.base.head_is_embedding and not tie_stored_copy(self.named).head_is_embedding:
                 self._overlay(self.named)  # the config says "tied", but the stored head differs
         self._fetched = True
 
     def rounded(self, dtype: str) -> Rounded:
-        """The merged tensors, as an output in this dtype holds them."""
+        """Return the merged tensors, rounded as in an output of this dtype."""
         if dtype not in self._rounded:
             self._rounded[dtype] = Rounded(self.merged, self.base, FLOAT_CODES[dtype])
         return self._rounded[dtype]
 
     def to_quantize(self, dtype: str) -> Model:
-        """The model to calibrate and quantize, for an output whose floats have this dtype.
+        """Return the model to calibrate and quantize, for an output whose floats have this dtype.
 
-        A fine-tune's change is not rounded first. A plain model is cast, as NVIDIA's tools do.
+        A fine-tune is not rounded first, which could erase its change. A plain model is cast to the
+        dtype, as in NVIDIA's tools.
         """
         if self.adapters or self.rounded(dtype).method == "stochastic":
             return self.merged
         return replace(self.merged, weights=self.rounded(dtype))
 
     def as_options(self) -> dict[str, Any]:
-        """The options that name the same model in another command."""
+        """Return the options that name the same model in another command."""
         options = self._options
         found_commit = self.base_folder.commit if options.model_dir is None else None
         return {
@@ -113,7 +114,7 @@ class FineTune:
         }
 
     def as_reference(self) -> dict[str, Any]:
-        """The options with which to validate an output that was made from this model."""
+        """Return the options with which to validate an output that was made from this model."""
         return traced_back(self.as_options())
 
     def _overlay(self, base: Model) -> None:
@@ -129,14 +130,14 @@ class FineTune:
             if beside or _lies_inside(adapter.folder, self.base_folder):
                 base = with_classifier_head(self.named, [adapter])
                 refuse_if_included(base, adapter, unless_sure=beside)
-            elif index == 0:  # a later one need not even fit the bare base
+            elif index == 0:  # a later adapter may not even fit the bare base
                 refuse_if_plainly_included(with_classifier_head(self.named, [adapter]), adapter)
 
 
 def traced_back(fine_tune: dict[str, Any]) -> dict[str, Any]:
-    """If these options name a merged folder, those of the base and adapters behind it.
+    """If the options name a folder that llmconv merged, return those of its base and adapters.
 
-    Validating against them proves the merge too. Inputs that have since gone cannot serve.
+    Validating against those inputs checks the merge too. If they are gone, keep the given options.
     """
     location = fine_tune["model_dir"]
     if fine_tune.get("adapter_dir") or not os.path.isdir(location):
@@ -159,6 +160,7 @@ def _lies_inside(inner: Folder, outer: Folder) -> bool:
 
 
 def adapter_folders(locations: Sequence[str | Path], given: tuple[str, ...]) -> list[Folder]:
+    """Open each adapter. `given` has one revision for all of them, or one for each."""
     revisions = given or ("",)
     if len(revisions) == 1 or len(locations) <= 1:
         revisions = revisions[-1:] * len(locations)

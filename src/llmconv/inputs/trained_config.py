@@ -1,7 +1,7 @@
-"""Holds a config.json that lies beside an adapter against its base's.
+"""Compare a config.json that lies beside an adapter with the base model's.
 
-Axolotl and others save the config that they trained with there. If it has another rope, window or
-architecture, the adapter learned in another model than the base describes.
+Axolotl and other trainers save the config that they trained with there. If its RoPE, attention
+window or architecture differs, the adapter was trained in a different model from the base.
 """
 
 import re
@@ -16,7 +16,7 @@ from llmconv.hf.config import with_both_rope_spellings, with_native_keys
 from llmconv.hf.model import own_class
 from llmconv.hf.stored import StoredModel
 
-# How the model was loaded, trained or sampled from; and what the adapter's own tensors settle.
+# Keys to ignore: settings for loading, training or sampling, and what the adapter's tensors decide.
 _NO_EFFECT = re.compile(
     r"_.*|.*(version|dropout|pdrop|layerdrop|dtype|_token_ids?|label|labels|label2id|loss.*)|"
     r"(unsloth|output_|summary_|quantization|return_dict|tokenizer_|task_specific).*|"
@@ -41,37 +41,37 @@ def check_trained_config(base: StoredModel, adapter: Folder) -> None:
         saved = with_native_keys({"model_type": base.config["model_type"]} | saved, where)
         ours, theirs = _comparable(base.config, base.config_label), _comparable(saved, where)
     differing = [key for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
-    # A longer limit alone changes no output.
+    # A different maximum length changes no output, unless the RoPE scaling depends on it.
     if not any(str(v) in _ROPES_THAT_READ_THE_LENGTH for k, v in ours.items() if "rope_type" in k):
         for key in [key for key in differing if key.endswith(_LENGTHS)]:
             if key in ours and key in theirs and "original" not in key:
-                warn(f"{where} has {key} {theirs[key]}; the base's {ours[key]} is kept")
+                warn(f"{where} sets {key} to {theirs[key]}; the base's {ours[key]} is kept")
                 differing.remove(key)
                 saved = saved | {key: ours[key]}
     specs = [_spec(config) for config in (base.config, saved)]
     if None not in specs and not own_class(base.config):
-        # A known family, whose defaults settle the keys that one of the two leaves out.
+        # In a known family, the defaults fill in the keys that one config leaves out.
         if specs[0] == specs[1]:
             return
-        sure = [key for key in differing if (key in ours and key in theirs) or "rope" in key]
-        sure = sure or differing
+        conflicts = [key for key in differing if (key in ours and key in theirs) or "rope" in key]
+        conflicts = conflicts or differing
     else:
-        sure = [k for k in differing if (k in ours and k in theirs) or k.endswith("rope_type")]
-        if differing and not sure:
-            sure = _differing_from_defaults(base, saved, differing)
-    if sure:
-        raise _conflict(base, where, saved, [_difference(key, ours, theirs) for key in sure])
+        conflicts = [k for k in differing if (k in ours and k in theirs) or k.endswith("rope_type")]
+        if differing and not conflicts:
+            conflicts = _differing_from_defaults(base, saved, differing)
+    if conflicts:
+        raise _conflict(base, where, saved, [_difference(key, ours, theirs) for key in conflicts])
 
 
 def _differing_from_defaults(base: StoredModel, saved: Json, keys: list[str]) -> list[str]:
-    """Of the keys that only one config sets, those whose value is not the other's default."""
+    """Of the keys that only one config sets, return those that differ from the default."""
     from llmconv.hf.live.loading import load_config, quietly
 
     try:
         with quietly():
             loaded = [load_config(config, base.config_label) for config in (base.config, saved)]
             plain = load_config({"model_type": base.config["model_type"]}, base.config_label)
-    except InputError:  # the defaults are in the model's own code, so only a null is known
+    except InputError:  # the defaults are in remote code, so judge by nulls and key names
         nulls = [key for key, value in (*base.config.items(), *saved.items()) if value is None]
         return [key for key in keys if key in nulls or _SHAPES_THE_MODEL.search(key)]
     ours, theirs = (_comparable(config.to_dict(), base.config_label) for config in loaded)
@@ -84,7 +84,7 @@ def _differing_from_defaults(base: StoredModel, saved: Json, keys: list[str]) ->
 
 
 def _is_a_setting(config: object, key: str) -> bool:
-    """Whether transformers' class knows this key, which may lie in a part such as text_config."""
+    """Return whether the config class knows this key, which may be nested, as in text_config."""
     part, _, rest = key.partition(".")
     inner = getattr(config, part, None)
     if rest and hasattr(inner, "to_dict"):
@@ -93,14 +93,14 @@ def _is_a_setting(config: object, key: str) -> bool:
 
 
 def _comparable(config: Json, where: str, prefix: str = "") -> Json:
-    """The settings that could change the output, flat, and in one spelling of rope."""
+    """Return the settings that could change the output, flattened, with RoPE keys normalised."""
     config = with_both_rope_spellings({"model_type": None} | config, where)
     if "rope_scaling" in config:  # rope_parameters, if there are any, were translated
         config = config | {"rope_parameters": None}
     if isinstance(scaling := config.get("rope_scaling"), dict):
         kind = scaling.get("rope_type") or scaling.get("type")
         scaling = {key: value for key, value in scaling.items() if key != "type"}
-        plain = kind in ("default", "mrope")  # transformers saves the second as the first
+        plain = kind in ("default", "mrope")  # transformers saves mrope as default
         config = config | {"rope_scaling": scaling | {"rope_type": None if plain else kind}}
     flat: Json = {}
     for key, value in config.items():
@@ -116,7 +116,7 @@ def _comparable(config: Json, where: str, prefix: str = "") -> Json:
 
 
 def _spec(config: Json) -> object:
-    """All that a known family computes from this config; None if llmconv cannot tell."""
+    """Return a comparable description of the model, or None if llmconv cannot convert it."""
     try:
         spec: ModelSpec = describe(config | {"architectures": None, "vocab_size": 1}, "")
     except InputError:
@@ -127,7 +127,8 @@ def _spec(config: Json) -> object:
 
 def _difference(key: str, ours: Json, theirs: Json) -> str:
     return (
-        f"{key} is {theirs.get(key, 'unset')!s:.60}, and the base's {ours.get(key, 'unset')!s:.60}"
+        f"{key} is {theirs.get(key, 'unset')!s:.60}, but the base's is "
+        f"{ours.get(key, 'unset')!s:.60}"
     )
 
 

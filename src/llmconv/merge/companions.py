@@ -1,4 +1,4 @@
-"""Processor settings, and the code that a model, tokenizer or processor brings with it.
+"""Collect the processor settings and remote code that a merged folder needs.
 
 Code is copied, and never run.
 """
@@ -18,7 +18,7 @@ _PROCESSOR_FILES = (
 )
 _IMPORTED = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 _QUOTED_FILE = re.compile(rb"""["']([\w-]+(?:\.\w+)+)["']""")
-# Code may mention these too, but merge writes its own, or they are no part of a tokenizer.
+# Files not to copy even if code names them: merge writes its own, or no tokenizer needs them.
 _NOT_DATA = re.compile(
     r".*\.(safetensors|bin|pth?|md)|.*\.index\.json|(|adapter_|generation_)config\.json|llmconv\.json"
 )
@@ -27,7 +27,7 @@ _NOT_DATA = re.compile(
 def carried_files(
     folders: Sequence[Folder], config: Json, tokenizer: TokenizerFiles
 ) -> dict[str, bytes]:
-    """`folders` are the base and its adapters. Of each file, the last one's copy is taken."""
+    """Return the files to copy. `folders` are the base and its adapters; the last copy wins."""
     owners = {name: f for f in folders for name in _PROCESSOR_FILES if name in f.names}
     settings = [tokenizer.json("tokenizer_config.json"), *(f.json(n) for n, f in owners.items())]
     wanted = [module for values in settings for module in _modules(values)]
@@ -52,7 +52,7 @@ def carried_files(
 
 
 def _modules(settings: Json) -> Iterator[str]:
-    """The files that an auto_map names. `org/repo--module.Class` lives in another repository."""
+    """Yield the local files that an auto_map names. `org/repo--module.Class` is not local."""
     classes = settings.get("auto_map")
     for entry in classes.values() if isinstance(classes, dict) else [classes]:
         for name in entry if isinstance(entry, list) else [entry]:
@@ -61,7 +61,7 @@ def _modules(settings: Json) -> Iterator[str]:
 
 
 def _needed_by(code: bytes, folder: Folder) -> list[str]:
-    """The modules that this code imports from beside it, and the files there that it names."""
+    """Return the sibling modules that this code imports, and the folder's files that it names."""
     modules = [f"{(module or name).decode()}.py" for module, name in _IMPORTED.findall(code)]
     quoted = (name.decode() for name in _QUOTED_FILE.findall(code))
     return modules + [

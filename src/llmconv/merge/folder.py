@@ -1,4 +1,4 @@
-"""Plans and writes the merged Hugging Face folder."""
+"""Plan and write the merged Hugging Face folder."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ SHARD_BYTES = 5_000_000_000
 
 @dataclass(frozen=True)
 class MergedFolder:
-    """The plan of the folder. Shards and sizes follow from whether the head is left out as tied."""
+    """The plan of a merged folder. If `tied`, the shards leave out the head."""
 
     tensors: dict[str, TensorInfo]
     head: str | None  # None if the model's embedding and head are not both known
@@ -64,10 +64,10 @@ class MergedFolder:
         return sum(map(len, self.small_files.values())) + sum(s.nbytes for s in self.shards)
 
     def with_tying_settled(self, base: Model, merged: Model) -> "MergedFolder":
-        """Tie the head and the embedding exactly if their values, as written, are equal."""
+        """Return the plan with the head tied only if, as written, it equals the embedding."""
         if not (merged.embedding and merged.head and merged.says_tied):
             return self
-        with tuned_for_blocks():  # so that this sees the very bytes that will be written
+        with tuned_for_blocks():  # the writer's BLAS settings, so that the bits are the same
             tied = merged.head_is_embedding or merged.weights.equal(merged.embedding, merged.head)
         if not tied:
             _announce_untying(base)
@@ -91,7 +91,7 @@ class MergedFolder:
 
 
 def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> MergedFolder:
-    """`merged` has the tensors as they will be written, most of them in `dtype`."""
+    """Plan the folder. `merged` has the tensors as they will be written, mostly in `dtype`."""
     folders = [merged.folder, *adapters]
     tokenizer = tokenizer_files(folders)
     check_vocabulary(merged, tokenizer)
@@ -110,7 +110,7 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
 
 
 def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> dict[str, bytes]:
-    """A merged folder without its weights: what a server reads beside an engine."""
+    """Return the configs and tokenizer files that a server reads beside an engine."""
     # An engine never runs the model's own code, and a server would refuse a config that names it.
     config = {key: value for key, value in merged.config.items() if key != "auto_map"}
     planned = plan_folder(replace(merged, config=config), adapters, dtype)
@@ -121,7 +121,7 @@ def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> 
     generation = parse_json(planned.companions.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
     return planned.companions | {
         "config.json": json_bytes(config),
-        # trtllm-serve takes the ids that end an answer from this file alone.
+        # trtllm-serve reads the end-of-sequence ids only from this file.
         GENERATION_CONFIG: json_bytes(
             stops | {k: v for k, v in generation.items() if v is not None}
         ),
@@ -129,13 +129,16 @@ def files_for_serving(merged: Model, adapters: Sequence[Folder], dtype: str) -> 
 
 
 def _announce_untying(base: Model) -> None:
+    """Report that the head and the embedding differ, or refuse if they cannot be untied."""
     names = base.config.get("architectures") or ["ForCausalLM"]
     causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
     if not base.head_is_embedding:
-        if (
-            base.family.is_known or "tie_word_embeddings" in base.config
-        ):  # else "tied" was only a guess
-            warn("the base says that its head is tied, but stores another one; that one is kept")
+        # For an unknown family whose config lacks the key, "tied" was only a guess.
+        if base.family.is_known or "tie_word_embeddings" in base.config:
+            warn(
+                "the base's config ties its head to the embedding, but the base stores another "
+                "head; the stored head is kept"
+            )
     elif causal and not base.config.get("is_encoder_decoder"):
         note("the embedding and the output head now differ, so they are no longer tied")
     else:

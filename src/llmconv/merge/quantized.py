@@ -1,4 +1,4 @@
-"""Plans the tensors of a quantized folder, and packs each layer's results into them."""
+"""Plan the tensors of a quantized folder, and pack each layer's results into them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class QuantizedModules:
         scheme, name = self.scheme, model.architecture
         if dtype == "float32":
             raise InputError(
-                f"{scheme} cannot go with float32",
+                f"{scheme} cannot be combined with float32",
                 cause="TensorRT-LLM's quantized kernels compute in 16 bits",
                 fix="pass --dtype bfloat16 or --dtype float16",
             )
@@ -57,7 +57,8 @@ class QuantizedModules:
             )
         if scheme.kv_cache and not self._cache_scales(self.layers[0]):
             raise InputError(
-                "this container has no known place for a cache's scales beside a fused QKV matrix",
+                "Model Optimizer's format has no known place for KV cache scales in a model with "
+                "a fused QKV matrix",
                 fix="leave out --kv-cache-dtype",
             )
 
@@ -100,7 +101,7 @@ def folder_reader(weights: TensorSource) -> Callable[[int, str], Array]:
     def read(layer: int, module: str) -> Array:
         info = weights.tensors[name := f"{module}.weight"]
         matrix = np.empty(info.shape, np.float32)
-        for rows in info.blocks():  # a merge's last bits depend on the blocks that it is read in
+        for rows in info.blocks():  # the block size can affect a merge's last bits
             matrix[rows.start : rows.stop] = weights.read_float32(name, rows)
         return matrix
 

@@ -1,4 +1,4 @@
-"""Keeps the tokenizer, the vocabulary size and the end-of-sequence ids in step."""
+"""Keep the tokenizer, the vocabulary size and the end-of-sequence ids consistent."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
+    """Refuse a tokenizer with more ids than embedding rows, unless the base's has as many."""
     if merged.embedding is None or not tokenizer.owners:
         return
     rows = merged.weights.tensors[merged.embedding].rows
@@ -21,9 +22,12 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
     if needed <= rows:
         return
     owner = tokenizer.vocabulary_owner or merged.folder
-    # Some are published with spare tokens, such as an image's placeholder, that have no row.
+    # Some base models have spare tokens with no embedding row, such as an image placeholder.
     if needed <= tokenizer_files([merged.folder]).size:
-        warn(f"the base's tokenizer has {needed} ids for {rows} rows, as it was published")
+        warn(
+            f"the base's tokenizer, as it was published, has {needed} ids but the embedding has "
+            f"only {rows} rows"
+        )
         return
     raise InputError(
         f"the tokenizer in {owner.label} has more ids than the model has rows",
@@ -36,9 +40,9 @@ def check_vocabulary(merged: Model, tokenizer: TokenizerFiles) -> None:
 def configs_with_tokens(
     config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles
 ) -> tuple[Json, Json]:
-    """The model config and the generation config, with every id that ends an answer.
+    """Return the model config and the generation config, updated with every id that ends an answer.
 
-    The base's ids stay beside a new one, since the model may still end a text with them.
+    A new id does not replace the base's ids, since the model may still end a text with those.
     """
     generation, before = folders[0].optional_json(GENERATION_CONFIG), tokenizer_files(folders[:1])
     in_config = _ids_in(config)
@@ -53,11 +57,12 @@ def configs_with_tokens(
         stated = folder.optional_json(GENERATION_CONFIG)
         generation |= stated
         if (ids := _ids(stated.get("eos_token_id"))) and ids != old:
-            if set(ids) < set(stops):  # a shorter list of the same ids drops the others on purpose
+            if set(ids) < set(stops):  # a strict subset drops the other ids on purpose
                 dropped, stops = dropped | set(stops), []
             new = new or ids
             stops = _joined(ids + [i for i in new if i not in ids], stops, before, tokenizer)
-    # A config's id may be its class's default, which is an ordinary word in this vocabulary.
+    # Take only special tokens from config.json. Its eos_token_id may be the config class's default,
+    # which could be an ordinary word in this vocabulary.
     special = {
         tokenizer.ids[token] for token, is_special in tokenizer.added_tokens.items() if is_special
     }
@@ -71,7 +76,7 @@ def configs_with_tokens(
     every = stops if len(stops) > 1 or was_a_list else stops[0]
     if stops != old:
         note(f"eos_token_id is now {every}, so that an answer ends where it did in training")
-    # generate() reads the generation config. Where there is one, a single id may stay single.
+    # generate() reads the generation config. If there is one, config.json can keep a single id.
     if not generation or isinstance(config.get("eos_token_id"), list) or len(new) > 1:
         config = config | {"eos_token_id": every}
     elif new:
@@ -80,7 +85,10 @@ def configs_with_tokens(
 
 
 def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: TokenizerFiles) -> Json:
-    """A classifier reads the last token that is not padding, so it needs training's pad id."""
+    """Return the config with the pad_token_id that training used.
+
+    A classifier needs that id, since it scores the last token that is not padding.
+    """
     last_first = reversed(folders[1:])
     stated = [adapter.optional_json("config.json").get("pad_token_id") for adapter in last_first]
     ids, token = tokenizer.ids, tokenizer.special_token("pad_token")
@@ -96,7 +104,7 @@ def with_pad_token(config: Json, folders: Sequence[Folder], tokenizer: Tokenizer
 
 
 def _ids_in(config: Json) -> list[int]:
-    """A multimodal model may name its ids only in the config of its text model."""
+    """Return a config's end-of-sequence ids. A multimodal model may have them in text_config."""
     text = config.get("text_config")
     inner = _ids_in(text) if isinstance(text, dict) else []
     return list(dict.fromkeys(_ids(config.get("eos_token_id")) + inner))
@@ -109,7 +117,7 @@ def _ids(stated: object) -> list[int]:
 def _joined(
     new: list[int], earlier: list[int], before: TokenizerFiles, after: TokenizerFiles
 ) -> list[int]:
-    """An earlier id is dropped only if its token has moved, in a vocabulary that was replaced."""
+    """Combine new and earlier ids. Drop an earlier id only if its token now has another id."""
     if set(new) <= set(earlier):
         return earlier
     moved = {index for token, index in before.ids.items() if after.ids.get(token, index) != index}

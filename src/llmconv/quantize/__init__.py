@@ -1,1 +1,1 @@
-"""From float matrices to quantized values and scales. It knows nothing of ranks or files."""
+"""Turn float matrices into quantized values and scales, regardless of ranks and files."""

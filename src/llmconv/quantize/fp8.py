@@ -36,7 +36,7 @@ def _scale_for(peak: float, dtype: str) -> Array:
     """Return the scale, as [1], that maps `peak` to the largest FP8 value."""
     scale = np.array([peak or _LARGEST], np.float32) / np.float32(_LARGEST)
     if dtype == "float16" and scale[0] < _SMALLEST_NORMAL_FLOAT16:
-        # An engine rounds its scales to the model's dtype, which holds one this small coarsely.
+        # An engine casts scales to the model's dtype. Round up now to a value that float16 holds.
         scale = np.ceil(scale / _SMALLEST_FLOAT16) * _SMALLEST_FLOAT16
     return scale
 

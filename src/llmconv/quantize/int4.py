@@ -1,12 +1,12 @@
-"""INT4 in groups, rounded so that a layer's outputs change least.
+"""Group-wise INT4 quantization that minimises the error in a layer's outputs.
 
 This is GPTQ (Frantar et al., 2022) in the form that QuIP calls LDLQ, which needs no inverse:
 
-1. Give each group of inputs a scale, searching for how much of its largest weight to clip.
-2. Round the inputs' columns one after another, the most active first. The groups stay where they
-   are, so the order leaves no trace in the checkpoint.
-3. Before rounding a column, add to it what best cancels the errors made so far, given how the
-   inputs were correlated during calibration.
+1. Choose a scale for each group of weights, by trying several clipping ratios.
+2. Round the columns one after another, the largest Hessian diagonal first (act-order). The groups
+   are fixed beforehand, so the checkpoint need not record the order.
+3. Before rounding a column, add the correction that best cancels the rounding errors so far,
+   according to the Hessian of the calibration inputs.
 """
 
 from collections.abc import Sequence
@@ -22,17 +22,19 @@ from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
 _LOWEST, _HIGHEST = -8, 7
-_DAMPING = 0.1  # of the mean input's energy; few samples would otherwise be fitted too closely
-_CLIPS = (1, 0.94, 0.88, 0.83, 0.78, 0.73, 0.68)  # the scales to try, as shares of the widest
-_MOST_CORRECTION = 1.0  # in steps, so that every value stays near the weight that it stands for
+_DAMPING = 0.1  # times the Hessian's mean diagonal; prevents overfitting to few samples
+_CLIPS = (1, 0.94, 0.88, 0.83, 0.78, 0.73, 0.68)  # fractions of the unclipped scale to try
+_MOST_CORRECTION = 1.0  # in quantization steps, so that each value stays near its weight
 _COLUMNS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
 class Feedback:
-    order: Tensor  # of the columns
-    shares: Tensor  # [i, j], in that order: how much of column j's error a later column i takes on
-    importance: Tensor  # by column: what its error costs, once later columns have made up for it
+    """How GPTQ passes each column's rounding error on to later columns."""
+
+    order: Tensor  # the column indices, in the order of rounding
+    shares: Tensor  # [i, j], in that order: the share of column j's error that goes to column i
+    importance: Tensor  # by column: the cost of its error after later columns have compensated
 
 
 def quantize(
@@ -56,7 +58,7 @@ def quantize(
 def _feedback_from(hessian: Tensor) -> Feedback:
     """Factorize the Hessian. It can take gigabytes, so all steps work within one copy."""
     energy = hessian.diagonal()
-    # Cholesky's first column depends on no other, and so is the one to round last.
+    # Factorize in reverse order: the Cholesky factor's first column is the one to round last.
     backwards = energy.argsort(stable=True)
     factor = torch.empty_like(hessian).T  # LAPACK works in place only on a column-major matrix
     for rows in row_blocks(hessian.shape):
@@ -75,6 +77,7 @@ def _feedback_from(hessian: Tensor) -> Feedback:
 
 
 def _scales(weights: Tensor, importance: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
+    """Return each group's scale: the candidate with the least importance-weighted error."""
     groups = weights.unflatten(1, (-1, group_size))
     importance = importance.view(-1, group_size)
     widest = torch.maximum(groups.amax(-1) / _HIGHEST, groups.amin(-1) / _LOWEST)
@@ -92,7 +95,8 @@ def _scales(weights: Tensor, importance: Tensor, group_size: int, dtype: torch.d
 
 
 def _round_in_turn(weights: Tensor, scales: Tensor, feedback: Feedback, group_size: int) -> Tensor:
-    # A row for each column, in their order. It holds the weights, and then their rounding errors.
+    """Return the INT4 values, rounding one column at a time and feeding its error forward."""
+    # Transposed, and in rounding order. Each row holds weights until it is rounded, then errors.
     errors = weights.T[feedback.order].contiguous()
     codes = torch.empty_like(errors, dtype=torch.int8)
     scales_by_group = scales.T.contiguous()

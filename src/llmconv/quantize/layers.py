@@ -1,4 +1,4 @@
-"""Quantizes a model one layer at a time, for any container."""
+"""Quantize a model one layer at a time, for any output format."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from llmconv.quantize.types import LinearGroup, QuantizedLayer, QuantizedMatrix
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
 
-# From a layer's number and a name in one of its groups to [outputs, inputs] in float32.
+# (layer number, a matrix's name in its group) -> float32 [outputs, inputs]
 MatrixReader = Callable[[int, str], Array]
-# From a group's matrices, its inputs, the scheme and the model's dtype. It changes no argument.
+# (a group's matrices, input statistics, scheme, model dtype) -> results. It changes no argument.
 Quantizer = Callable[[Sequence[Array], InputStatistics, Scheme, str], list[QuantizedMatrix]]
 
 _QUANTIZERS: dict[str | None, Quantizer] = {"fp8": fp8.quantize, "int4": int4.quantize}
-_MEASURED_EVERY = 4  # rows: what is left of the adapter is measured on a sample
+_MEASURED_EVERY = 4  # the adapter's retention is measured on every fourth row
 
 
 @dataclass(frozen=True)
 class AdapterChange:
-    """A fine-tune's base, and the sums that say how much of the adapter's change is left."""
+    """What is needed to measure how much of an adapter's change survives quantization."""
 
     read_base: MatrixReader
     retention: Retention

@@ -1,4 +1,4 @@
-"""The types that pass between calibration, the quantizers and the containers."""
+"""The types that pass between calibration, the quantizers and the output formats."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ class LinearGroup:
     """
 
     input_module: str  # the transformers module, within its layer, whose input they all read
-    shapes: Mapping[str, tuple[int, int]]  # by the container's name for each: outputs, inputs
+    shapes: Mapping[str, tuple[int, int]]  # (outputs, inputs), by each matrix's name in the output
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    codes: Array  # [outputs, inputs], with a byte for each weight
+    codes: Array  # the quantized values: [outputs, inputs], one byte each
     scales: Array  # [outputs or 1, groups or 1], in float32
     input_scale: Array | None = None  # [1]
     code_values: Array | None = None  # the number that each code stands for, if not the code itself
@@ -54,11 +54,11 @@ class QuantizedLayer:
 
 
 class Packing(ABC):
-    """How one container stores one scheme. A tensor's name is what follows its module's name."""
+    """How one output format stores one scheme. Tensor names are relative to their module."""
 
     @abstractmethod
     def config(self, scheme: Scheme) -> Json:
-        """Return the config entries that tell a loader of the scheme."""
+        """Return the config entries that describe the scheme to a loader."""
 
     @abstractmethod
     def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:

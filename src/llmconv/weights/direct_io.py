@@ -1,7 +1,7 @@
-"""An output file that threads write at any offset, past the page cache where that is possible.
+"""An output file that threads write at any offset, bypassing the page cache where possible.
 
-Filling the page cache with gigabytes that nobody reads back costs more than the disk does, and
-pushes the source out of it. Direct writes must be aligned, so the ends of a range go the usual way.
+Caching gigabytes that nobody reads back takes longer than writing them, and evicts the source
+model. O_DIRECT writes must be page-aligned, so the unaligned ends of a range use ordinary writes.
 """
 
 import errno
@@ -29,7 +29,7 @@ class OutputWriter:
         self._direct_works = True
 
     def allocate(self, size: int) -> None:
-        """Give the file its size, as zeros. Reserved blocks let threads write side by side."""
+        """Extend the file with zeros, and reserve its blocks so threads can write in parallel."""
         os.ftruncate(self._descriptor, size)
         if hasattr(os, "posix_fallocate"):
             try:
@@ -74,7 +74,7 @@ class OutputWriter:
 
 
 def scratch(purpose: str, size: int, offset: int) -> NDArray[np.uint8]:
-    """A buffer that this thread reuses, aligned like the file `offset` so O_DIRECT can take it."""
+    """Return this thread's reusable buffer, aligned like the file `offset` for O_DIRECT."""
     buffer: NDArray[np.uint8] | None = getattr(_own, purpose, None)
     if buffer is None or len(buffer) < size + _PAGE:
         buffer = np.frombuffer(mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE), np.uint8)

@@ -20,7 +20,7 @@ class _Index(Document):
 
 
 class WeightFiles(TensorSource):
-    """A Hub repository's headers are read remotely; `fetch` must come before any data is read."""
+    """A folder's tensors. Hub headers are read remotely, so call `fetch` before reading data."""
 
     def __init__(self, folder: Folder, entry: str) -> None:
         self._folder, self.entry = folder, entry
@@ -86,7 +86,7 @@ class WeightFiles(TensorSource):
 
 
 def find_entry(folder: Folder, candidates: Sequence[str]) -> str:
-    """The first of these weight files or indexes that the folder has."""
+    """Return the first of these weight files or indexes that the folder has."""
     for name in candidates:
         if name in folder.names:
             return name

@@ -1,8 +1,8 @@
-"""Casts to and from float16, with the bits that numpy's own casts give.
+"""Fast casts to and from float16, bit for bit equal to numpy's own.
 
-numpy converts float16 one value at a time, at several times the cost of all else that a conversion
-does. Between normal numbers a cast only moves bits, which numpy vectorises. The few values that are
-too small or too large for that are put right afterwards, by the slow cast.
+numpy casts float16 one value at a time, which takes several times as long as the rest of a
+conversion. For normal numbers a cast is just bit operations, which numpy vectorises. The few values
+that are too small or too large for that are corrected afterwards, with numpy's slow cast.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ _SIGN = 0x8000
 
 
 def from_bfloat16(bits: Array) -> Array | None:
-    """bfloat16, held as uint16. None if a value overflows or is not finite."""
+    """Cast bfloat16, held as uint16. Return None if a value overflows or is not finite."""
     half = bits & 0x7FFF
     if half.max(initial=0) >= (_BIAS_GAP + 31) << 7:
         return None
@@ -23,11 +23,11 @@ def from_bfloat16(bits: Array) -> Array | None:
     half *= 8  # a shift by three bits, which numpy 1 does more slowly
     half |= bits & _SIGN
     exact = (bits.take(small).astype(np.uint32) << 16).view(np.float32)
-    return _put_right(half.view(np.float16), small, exact)
+    return _corrected(half.view(np.float16), small, exact)
 
 
 def from_float32(values: Array) -> Array:
-    """Round to nearest, ties to even. Every value must be finite, and fit."""
+    """Round to nearest, ties to even. Every value must be finite, and fit in float16."""
     bits = values.view(np.uint32)
     rounded = bits >> 13
     rounded &= 1
@@ -39,7 +39,7 @@ def from_float32(values: Array) -> Array:
     half |= top & _SIGN
     top &= 0x7FFF
     small = np.flatnonzero(top < (_BIAS_GAP + 1) << 7)
-    return _put_right(half.view(np.float16), small, values.take(small))
+    return _corrected(half.view(np.float16), small, values.take(small))
 
 
 def to_float32(half: Array) -> Array:
@@ -50,9 +50,9 @@ def to_float32(half: Array) -> Array:
     bits <<= 13
     bits &= 0x8FFFE000
     bits += _BIAS_GAP << 23
-    return _put_right(bits.view(np.float32), special, half.take(special))
+    return _corrected(bits.view(np.float32), special, half.take(special))
 
 
-def _put_right(result: Array, places: Array, values: Array) -> Array:
+def _corrected(result: Array, places: Array, values: Array) -> Array:
     result.put(places, values.astype(result.dtype))
     return result

@@ -19,10 +19,10 @@ _OVERFLOW = {"F16": 65520.0, "BF16": (2 - 2**-8) * 2**127, "F32": float("inf")}
 
 def tuned_for_blocks() -> AbstractContextManager[object]:
     """Tune glibc's allocator and BLAS for arithmetic on many small blocks."""
-    # glibc returns freed memory to the kernel, to fault it in again for the next block, until it
-    # has seen a large allocation freed. This one is never touched, so it costs nothing.
+    # glibc returns each freed block to the kernel and faults it in again, until a large allocation
+    # has been freed once. This one is never touched, so it costs nothing.
     np.empty(1 << 24, np.uint8)
-    # Blocks are too small for BLAS to share, and our own threads already fill the cores.
+    # Blocks are too small for multithreaded BLAS, and llmconv's threads already fill the cores.
     limit: AbstractContextManager[object] = threadpool_limits(1, user_api="blas")
     return limit
 
@@ -33,6 +33,7 @@ def storage_type(dtype: str) -> str:
 
 
 def widen(stored: Array, dtype: str) -> Array:
+    """Return stored values of this dtype as float32."""
     if dtype == "F16":
         return float16.to_float32(stored)
     if dtype != "BF16":
@@ -43,19 +44,19 @@ def widen(stored: Array, dtype: str) -> Array:
 
 
 def recast(stored: Array, source: str, dtype: str, name: str) -> Array:
-    """Stored values of the dtype `source`, rounded to another."""
+    """Round stored values from the dtype `source` to `dtype`. Errors name the tensor `name`."""
     if (source, dtype) == ("BF16", "F16") and (half := float16.from_bfloat16(stored)) is not None:
         return half
     return narrow(widen(stored, source), dtype, name)
 
 
 def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> Array:
-    """Round float32 values. A value that does not fit is an error.
+    """Round float32 values to `dtype`, and refuse any that overflows or is not finite.
 
-    With 16 bits of `noise` for each value, the rounding is stochastic. Without, it is to the
-    nearest value, and ties go to the even one.
+    With 16 bits of `noise` for each value, the rounding is stochastic. Otherwise it is to the
+    nearest value, with ties to even.
     """
-    # A NaN makes both ends NaN, and fails the comparison too.
+    # A NaN makes both min and max NaN, so it fails the comparison too.
     largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if not largest < _OVERFLOW[dtype]:
         if np.isfinite(largest):

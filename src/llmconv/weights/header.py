@@ -52,7 +52,7 @@ def read_header(descriptor: int, label: object) -> Header:
 
 
 def encode_header(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, Header]:
-    """The bytes that open a file of these tensors, and where each tensor's data belongs."""
+    """Return the encoded header for these tensors, and the offset of each tensor's data."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts, position = {}, 0
     # Wider items first, so that every tensor is aligned.

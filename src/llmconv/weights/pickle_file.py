@@ -57,7 +57,7 @@ class PickleFile(TensorSource):
             raise InputError(
                 f"{self._path} cannot be loaded as plain tensors",
                 found=type(error).__name__,
-                cause="it is truncated or damaged, or it holds code, which llmconv never runs",
+                cause="the file is truncated, damaged, or holds code, which llmconv never runs",
                 fix="fetch it again, or save it as safetensors",
             ) from error
         if not isinstance(state, dict) or not all(

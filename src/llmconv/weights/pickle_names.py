@@ -1,4 +1,4 @@
-"""Looks into a torch pickle without torch, and without loading or running any of it."""
+"""List the strings in a torch pickle without importing torch or unpickling anything."""
 
 import pickletools
 import zipfile
@@ -8,7 +8,7 @@ _OLD_FORMAT_PICKLES = 4  # a magic number, a version and the system's sizes come
 
 
 def pickled_strings(path: Path) -> set[str]:
-    """Every string in the file, such as tensor and class names. Empty if it is no pickle."""
+    """Return the file's strings, such as tensor and class names. Empty if it is not a pickle."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

@@ -19,7 +19,7 @@ class Span:
 
 @dataclass(frozen=True)
 class OutputTensor:
-    """Its spans, one below the other. Other rows are zero, unless they are filled in later."""
+    """A tensor made of its spans, stacked by rows. Other rows are zero until filled in."""
 
     info: TensorInfo
     spans: tuple[Span, ...]
@@ -43,13 +43,13 @@ class OutputFile:
 class ComputedTensor:
     """The values of an output tensor that has no spans, such as a quantized matrix."""
 
-    file: int  # its place among the output's files
+    file: int  # an index into the output's files
     name: str
     values: Array
 
 
 def read_spans(tensor: OutputTensor, source: TensorSource, rows: range | None = None) -> Array:
-    """The values that the writer would give these rows of an output tensor; by default, all."""
+    """Return these rows of an output tensor (by default all), as the writer would write them."""
     import numpy as np
 
     from llmconv.weights.floats import storage_type
@@ -60,7 +60,7 @@ def read_spans(tensor: OutputTensor, source: TensorSource, rows: range | None = 
     for span in tensor.spans:
         wanted = span.rows[max(0, rows.start - first) : max(0, rows.stop - first)]
         columns = slice(span.columns.start, span.columns.stop) if span.columns else slice(None)
-        # Whole blocks, as the writer reads them: a merge's last bits may depend on their size.
+        # Read whole blocks, as the writer does: the block size can affect a merge's last bits.
         for block in source.tensors[span.tensor].blocks(wanted) if wanted else ():
             start, stop = max(block.start, wanted.start), min(block.stop, wanted.stop)
             kept = source.read(span.tensor, block)[start - block.start : stop - block.start]

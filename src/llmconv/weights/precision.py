@@ -10,9 +10,9 @@ from llmconv.weights.source import TensorSource, main_dtype
 
 
 def effective_precision(sources: Sequence[TensorSource], ignored: str = "") -> str:
-    """The coarsest dtype that every value fits exactly, apart from the tensors `ignored` matches.
+    """Return the coarsest dtype that holds every value exactly. `ignored` matches tensors to skip.
 
-    A float16 checkpoint that was made from a bfloat16 merge has bfloat16's rounding errors.
+    For example, a float16 checkpoint made from a bfloat16 merge has bfloat16's rounding errors.
     """
     stored = main_dtype(sources[0].tensors)
     if stored == "BF16":
@@ -34,6 +34,6 @@ def effective_precision(sources: Sequence[TensorSource], ignored: str = "") -> s
 
 
 def _fits_bfloat16(block: Array) -> bool:
-    if block.dtype == np.float16:  # only those with one of their last three bits set can misfit
+    if block.dtype == np.float16:  # only values that use the last three bits can fail
         block = block[(block.view(np.uint16) & 7).astype(bool)]
     return not (block.astype(np.float32).view(np.uint32) & 0xFFFF).any()

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from llmconv.weights.dtypes import FLOAT_NAMES, ITEM_SIZES, Array
 
-# Small enough to stay in the processor's caches, and large enough that threads seldom meet.
+# Small enough to stay in the CPU's caches, and large enough that threads seldom contend.
 BLOCK_ELEMENTS = 1 << 18
 _FEWEST_BLOCK_ROWS = 16
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A tensor without its data. It is read as a matrix, whose rows are all axes but the last.
+    """A tensor's dtype and shape. A tensor is read as a matrix, with its leading axes flattened.
 
     A vector of n values is n rows of one column.
     """
@@ -47,7 +47,10 @@ class TensorInfo:
         return max(_FEWEST_BLOCK_ROWS, BLOCK_ELEMENTS // max(1, self.columns))
 
     def blocks(self, rows: range | None = None, joined: int = 1) -> Iterator[range]:
-        """The blocks that cover these rows, on a grid that depends on the shape alone."""
+        """Yield the row blocks that cover `rows`, each `joined` blocks long.
+
+        Block boundaries depend only on the shape, and not on which rows are asked for.
+        """
         rows = range(self.rows) if rows is None else rows
         step = self.block_rows * joined
         for start in range(rows.start - rows.start % step, rows.stop, step):
@@ -64,10 +67,10 @@ class TensorSource(ABC):
 
     @abstractmethod
     def read(self, name: str, rows: range) -> Array:
-        """A [rows, columns] array in the tensor's own dtype, with bfloat16 held as uint16."""
+        """Return [rows, columns] in the tensor's own dtype, with bfloat16 held as uint16."""
 
     def is_stored(self, name: str) -> bool:
-        """True if reading it only copies bytes; the writer then reads it in larger runs."""
+        """Return whether a read only copies bytes. The writer then reads larger ranges."""
         return True
 
     def read_float32(self, name: str, rows: range | None = None) -> Array:
@@ -109,7 +112,7 @@ class Part:
 
 
 class Parts(TensorSource):
-    """Parts of another source's tensors, such as each expert of a stack, as tensors."""
+    """Presents parts of another source's tensors, such as single experts, as whole tensors."""
 
     def __init__(self, source: TensorSource, parts: Mapping[str, Part]) -> None:
         self._source, self.parts = source, parts
@@ -154,7 +157,7 @@ class Cast(TensorSource):
 
 
 def main_dtype(tensors: Mapping[str, TensorInfo]) -> str:
-    """The dtype that most elements have; norms are often kept in float32 beside it."""
+    """Return the dtype that most elements have. Norms are often float32 in a 16-bit model."""
     counts: dict[str, int] = {}
     for info in tensors.values():
         counts[info.dtype] = counts.get(info.dtype, 0) + info.elements

@@ -1,8 +1,8 @@
 """Stochastic rounding, and the test of whether a model needs it.
 
-A base's weights lie exactly on the grid of its 16-bit dtype. A faint adapter moves each weight by
-less than half a step, so rounding to the nearest value moves it straight back. Stochastic rounding
-goes to the farther neighbour with a probability that makes the result right on average.
+A base's weights lie exactly on the grid of values that its 16-bit dtype can hold. A weak adapter
+moves each weight by less than half a grid step, so rounding to nearest moves it straight back.
+Stochastic rounding picks the farther neighbour just often enough to be right on average.
 """
 
 import math
@@ -16,18 +16,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from llmconv.weights.dtypes import Array
 from llmconv.weights.source import TensorSource
 
-# The bits of a float32 that each dtype lacks.
+# The number of float32's mantissa bits that each dtype lacks.
 _DROPPED_BITS = {"BF16": 16, "F16": 13, "F32": 0}
 _TABLE_SIZE = 1 << 16
 _ROW_STRIDE = 40503  # the table's size over the golden ratio, which spreads the rows' offsets
-_FLOAT32_NOISE = 4  # in last bits: so small a change is DoRA's arithmetic, not training
+_FLOAT32_NOISE = 4  # in ULPs; so small a change comes from DoRA's arithmetic, not from training
 _SAMPLED_VALUES = 1 << 16
-# Rounding to the nearest loses at most about twice this share of a change.
+# At this crowding (see `_crowding`), rounding to nearest loses at most about 2% of a change.
 _HARMLESS_CROWDING = 0.01
 
 
 def noise_for(seed: str, rows: range, columns: int) -> Array:
-    """Uniform 16-bit noise for these rows. It depends only on the seed and on each row's number."""
+    """Return uniform 16-bit noise for these rows. It depends only on the seed and row number."""
     numbers = np.arange(rows.start, rows.stop, dtype=np.int64)
     offsets = (zlib.crc32(seed.encode()) + numbers * _ROW_STRIDE) % _TABLE_SIZE
     noise: Array = _windows(columns)[offsets]
@@ -36,21 +36,21 @@ def noise_for(seed: str, rows: range, columns: int) -> Array:
 
 @cache
 def _windows(columns: int) -> Array:
-    """Every run of this length in the table, which wraps around."""
+    """Return every window of this length in the noise table, wrapping around its end."""
     return sliding_window_view(np.resize(_table(), _TABLE_SIZE + columns), columns)
 
 
 @cache
 def _table() -> Array:
-    """Each 16-bit number once. RandomState gives the same order in every release of numpy."""
+    """Return all 16-bit numbers, shuffled. RandomState's order is the same in every numpy."""
     return np.random.RandomState(0).permutation(_TABLE_SIZE).astype(np.uint16)
 
 
 def nearest_would_lose(source: TensorSource, names: Iterable[str], stored: str, dtype: str) -> bool:
-    """Whether these tensors of the dtype `stored` hold a change that rounding to `dtype` erases.
+    """Return whether rounding these tensors from `stored` to `dtype` would erase a fine-tune.
 
-    Such values crowd around the points of a 16-bit grid, and ordinary ones spread evenly between
-    them. So the test needs no base, and works on another tool's float32 merge too.
+    Slightly changed weights crowd around the points of a 16-bit grid, while ordinary values spread
+    evenly between them. So the test needs no base, and works on another tool's float32 merge too.
     """
     finest, coarsest = _DROPPED_BITS.get(stored, 0), _DROPPED_BITS[dtype]
     by_grid: dict[int, list[tuple[float, int]]] = {
@@ -66,7 +66,10 @@ def nearest_would_lose(source: TensorSource, names: Iterable[str], stored: str, 
 
 
 def _first_values_off_the_grid(source: TensorSource, name: str, bits: int) -> Array:
-    """As the bits of float32 values. An adapter may change only a few rows, such as new tokens."""
+    """Return a sample of off-grid values as float32 bits, from the first block that has any.
+
+    Later blocks matter because an adapter may change only a few rows, such as those of new tokens.
+    """
     for rows in source.tensors[name].blocks():
         values = source.read_float32(name, rows).view(np.uint32).ravel()
         if len(found := values[values & (1 << bits) - 1 != 0]):
@@ -75,9 +78,10 @@ def _first_values_off_the_grid(source: TensorSource, name: str, bits: int) -> Ar
 
 
 def _crowding(values: Array, bits: int, finest: int) -> tuple[float, int]:
-    """About 1 if the values lie beside the grid's points, and 0 if they spread evenly.
+    """Return how closely the values crowd the grid's points, and how many were counted.
 
-    Also returns how many values were counted. Those on the grid lose nothing, and are left out.
+    Crowding is about 1 for values next to the points, and 0 for evenly spread ones. Values on the
+    grid lose nothing to rounding, and are not counted.
     """
     step, positions = 1 << bits, 1 << (bits - finest)
     remainders = values & (step - 1)

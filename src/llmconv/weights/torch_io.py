@@ -1,4 +1,4 @@
-"""From tensor sources to torch."""
+"""Read tensor sources into torch."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,7 +14,7 @@ _FEWEST_ROWS = 96  # below this, matrix products slow down
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
-    """The runs of rows in which torch should read a tensor of this shape."""
+    """Return the row ranges in which torch should read a tensor of this shape."""
     info = TensorInfo("F32", shape)
     _keep_freed_memory()
     step = max(_FEWEST_ROWS, _BLOCK_ELEMENTS // max(1, info.columns))
@@ -23,12 +23,12 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
 
 @cache
 def _keep_freed_memory() -> None:
-    """glibc hands each freed block back to the kernel, until it has seen a larger one freed."""
+    """Free one large buffer, after which glibc stops returning smaller ones to the kernel."""
     np.empty(30 << 20, np.uint8)
 
 
 def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> torch.Tensor:
-    """[rows, columns] in the stored dtype; without rows, the whole tensor in its own shape."""
+    """Return [rows, columns] in the stored dtype. Without `rows`, keep the tensor's shape."""
     info = source.tensors[name]
     stored = source.read(name, range(info.rows) if rows is None else rows)
     if info.dtype == "BF16":

@@ -1,4 +1,4 @@
-"""Streams output files. Every byte has its offset in advance, so threads write in any order."""
+"""Stream output files. All offsets are known in advance, so threads write in any order."""
 
 import os
 from collections import defaultdict, deque
@@ -59,7 +59,7 @@ def write_files(
     advance: Callable[[float], None],
     threads: int | None = None,
 ) -> None:
-    """Write and sync the files. `advance` gets byte counts, in the calling thread."""
+    """Write and sync the files. `advance` is called with byte counts, in the calling thread."""
     threads = threads or default_threads()
     with ExitStack() as stack:
         stack.enter_context(tuned_for_blocks())

@@ -1,7 +1,8 @@
-"""Finds each expert's matrix, in a file or in a live model of either transformers generation.
+"""Find each expert's matrix in a weights file, or in a loaded model of transformers 4 or 5.
 
-Version 4 has a module for each matrix, and 5 has two stacks for each layer. A file may have either.
-This is the checking side's own reading; the tests hold it against from_pretrained.
+Version 4 has a module for each matrix. Version 5 has two stacks (3D tensors of all experts) in each
+layer. A file may have either form. This module is independent of hf/experts.py, so that validation
+cannot share a mistake with conversion. The tests compare it with from_pretrained.
 """
 
 import re
@@ -23,7 +24,10 @@ _STACKS = {
 
 
 def matrices_in(name: str, shape: tuple[int, ...], tensor: str = "") -> dict[str, Part]:
-    """The parts of a tensor, under names that no version or storage changes. Most have one."""
+    """Return the matrices in a tensor, named the same way in every version and storage form.
+
+    A stack of experts has many. Any other tensor is returned whole.
+    """
     info, tensor = TensorInfo("F32", shape), tensor or name
     whole = Part(tensor, range(info.rows), shape)
     if not (match := _IN_A_MIXTURE.fullmatch(name)):
@@ -43,7 +47,7 @@ def matrices_in(name: str, shape: tuple[int, ...], tensor: str = "") -> dict[str
 
 
 def takes_one_expert_at_a_time(module: Any) -> bool:
-    """Whether its forward only ever indexes its stacks, as in `self.down_proj[expert]`."""
+    """Return whether the module only indexes its stacks, as in `self.down_proj[expert]`."""
     is_eager = getattr(getattr(module, "config", None), "_experts_implementation", "") == "eager"
     return is_eager or type(module).__name__.endswith("ParallelExperts")
 

@@ -23,7 +23,7 @@ IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers and PEFT talk a lot about things that we check ourselves."""
+    """Turn off gradients, and silence transformers and PEFT: llmconv makes its own checks."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     # PEFT imports bitsandbytes even where nothing needs it.
@@ -37,7 +37,7 @@ def quietly() -> Iterator[None]:
 
 
 def readable_config(config: Json, where: str) -> Json:
-    """The config as it was saved, unless this transformers would lose rope settings from it."""
+    """Return the config, with RoPE keys added if the installed transformers would miss them."""
     needs_both = IS_TRANSFORMERS_4 or config.get("rope_scaling")
     return with_both_rope_spellings(config, where) if needs_both else config
 
@@ -65,7 +65,7 @@ def load_tokenizer(config: Json | None, folders: Sequence[Folder]) -> Any:
     if files.vocabulary_owner is None:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        model = {"config.json": json_bytes(config)} if config else {}  # it may pick the class
+        model = {"config.json": json_bytes(config)} if config else {}  # may set the class
         for name, data in (files.contents() | model).items():
             (Path(scratch) / name).parent.mkdir(exist_ok=True)
             (Path(scratch) / name).write_bytes(data)

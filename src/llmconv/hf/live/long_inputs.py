@@ -1,7 +1,7 @@
-"""Keeps a long sequence's memory small, by having transformers work on part of it at a time.
+"""Limit the memory for a long sequence by having transformers process it in chunks.
 
 Eager attention holds heads x tokens x tokens scores: 8 GB for 32 heads and 8,000 tokens. Each
-query's output depends only on the keys before it, so runs of queries can go one after another.
+query's output depends only on the keys before it, so the queries can be processed in chunks.
 """
 
 import sys
@@ -40,7 +40,7 @@ def in_parts(layers: Any, length: int) -> Iterator[None]:
 
 
 def _query_runs(q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Runs of the queries in [batch, heads, tokens, size], each with the keys that it can see."""
+    """Yield slices of the queries, [batch, heads, tokens, size], each with the keys it sees."""
     queries, cached = q.shape[2], k.shape[2] - q.shape[2]
     step = max(1, SCORES_AT_ONCE // (q.shape[0] * q.shape[1] * k.shape[2]))
     for start in range(0, queries, step):
@@ -89,7 +89,7 @@ def _fused_attention(
 
 
 def _mlp(forward: Any, x: Tensor, *more: Any, **named: Any) -> Any:
-    if more or named:  # we cannot tell whether those have a value for each token
+    if more or named:  # other arguments might have to be split by token too
         return forward(x, *more, **named)
     parts = [forward(part.contiguous()) for part in x.split(TOKENS_AT_ONCE, dim=-2)]
     if isinstance(parts[0], tuple):  # a mixture of experts adds its router's logits

@@ -1,7 +1,7 @@
 """A transformers model whose modules load their weights as they run, and drop them afterwards.
 
 Large matrices are never loaded whole. A linear layer runs on one block of its rows after another,
-and the embedding gets only the rows that its tokens need. Each module's own `forward` computes.
+and the embedding gets only the rows that its tokens need. The modules' own `forward` still runs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,10 @@ _ONE_EXPERT_AT_A_TIME = {"experts_implementation": "eager"}
 
 
 class StreamedModel:
-    """Make it from a `skeleton`, let PEFT wrap `module` if there is an adapter, then `stream`."""
+    """A model that loads each weight only while it is needed.
+
+    Pass in a `skeleton`, let PEFT wrap `module` if there is an adapter, and then call `stream`.
+    """
 
     def __init__(self, module: Any, weights: Weights) -> None:
         self.module, self.weights, self.device = module, weights, torch.device("cpu")
@@ -39,7 +42,7 @@ class StreamedModel:
         self._streamed = {parameter: name for name, parameter in module.named_parameters()}
 
     def keep(self, parameters: Iterable[nn.Parameter]) -> None:
-        """These have values of their own now, and stay in memory."""
+        """Stop streaming these parameters. They already hold their values, and stay in memory."""
         for parameter in parameters:
             self._streamed.pop(parameter, None)
 
@@ -50,6 +53,7 @@ class StreamedModel:
         return parameter in self._streamed and not parameter.numel()
 
     def stream(self, device: str) -> "StreamedModel":
+        """Empty the streamed parameters, and make each module load its own when it runs."""
         for parameter in self._streamed:
             parameter.data = parameter.new_empty(0)
         self.device = torch.device(device)
@@ -85,7 +89,10 @@ class StreamedModel:
 
     @contextmanager
     def _lazy_stacks(self, unit: Any) -> Iterator[list[nn.Parameter]]:
-        """Gives the module's other parameters. A stack of experts may be gigabytes."""
+        """Make stacks of experts load lazily, and yield the module's other parameters.
+
+        A whole stack may take gigabytes.
+        """
         own = unit.named_parameters(recurse=False) if takes_one_expert_at_a_time(unit) else ()
         stacks = {
             attribute: parameter
@@ -119,7 +126,7 @@ class StreamedModel:
     def _look_up(self, embedding: Any, forward: Any, name: str, ids: Tensor) -> Any:
         tokens, places = ids.unique(return_inverse=True)
         rows = torch.cat([self.weights.read(name, range(n, n + 1)) for n in tokens.tolist()])
-        embedding.padding_idx = None  # it only affects training, and is not among these rows
+        embedding.padding_idx = None  # it affects only training, and indexes the full table
         with holding({embedding.weight: self._placed(rows, embedding.weight)}):
             return forward(places)
 
@@ -129,7 +136,7 @@ class StreamedModel:
 
 @contextmanager
 def holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
-    """Give parameters other values for a while."""
+    """Replace the parameters' values for the duration of the `with` block."""
     before = {parameter: parameter.data for parameter in values}
     try:
         for parameter, value in values.items():
@@ -141,14 +148,14 @@ def holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
 
 
 def is_plain_lora(module: Any) -> bool:
-    """Whether this is PEFT's base(x) + scale * B(A(x)) around a linear layer, and no variant."""
+    """Return whether this is PEFT's plain base(x) + scale * B(A(x)) around a linear layer."""
     kind = type(module)
     is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
     return is_lora and not module.lora_variant and isinstance(module.base_layer, nn.Linear)
 
 
 def _modules_with_weights(module: nn.Module) -> Iterator[Any]:
-    """The outermost modules that use weights directly. Each loads all that lie within it."""
+    """Yield the outermost modules that use weights directly. Each loads its children's too."""
     # PEFT's other wrappers read their base layer's weight without calling it.
     reads_within = type(module).__module__.startswith("peft.") and not is_plain_lora(module)
     if reads_within or next(module.parameters(recurse=False), None) is not None:
@@ -161,7 +168,10 @@ def _modules_with_weights(module: nn.Module) -> Iterator[Any]:
 def skeleton(
     config: Json, where: str, tied: bool = False, dtype: str = "float32", fused: bool = False
 ) -> Any:
-    """The model's modules, with weights that are zero and take no memory."""
+    """Build the transformers model with all-zero weights that take no memory.
+
+    `fused` asks for SDPA attention, in the families where SDPA computes the right result.
+    """
     loaded = load_config(config | {"tie_word_embeddings": tied}, where)
     # In transformers 4.57, eager Falcon adds ALiBi twice, and SDPA GPT-2 ignores its scaling flags.
     attention: str | None = "sdpa" if config["model_type"] == "falcon" else "eager"
@@ -185,7 +195,7 @@ def skeleton(
         raise unusable(where, error) from error
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
-            # Zeros that take no memory until written. Unlike meta tensors, they are real to PEFT.
+            # np.zeros takes no memory until written. Unlike a meta tensor, PEFT treats it as real.
             zeros = torch.from_numpy(np.zeros(meta.numel() * meta.element_size(), np.uint8))
             zeros = zeros.view(meta.dtype).view(meta.shape)
             setattr(module, name, nn.Parameter(zeros, requires_grad=False))

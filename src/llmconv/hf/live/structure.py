@@ -1,4 +1,4 @@
-"""Finds the parts of a transformers model by looking at it, whatever its family."""
+"""Find the parts of a transformers model of any family by inspecting its modules."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
 
 
 def mlp_of(layer: nn.Module) -> nn.Module | None:
-    """The module whose output the MLP adds to the hidden state. In OPT that is a bare linear."""
+    """Return the layer's MLP. OPT has no MLP module, so there it is the last linear layer."""
     others = (m for m in layer.children() if not _is_a("Attention", m) and not _is_a("Norm", m))
     return next((m for m in reversed(list(others)) if list(m.parameters())), None)
 
@@ -39,7 +39,7 @@ def name_of(module: nn.Module, model: nn.Module) -> str:
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors in a model's file that are not parameters, such as a router's bias."""
+    """Return the saved tensors that are not parameters, such as a router's bias."""
     saved = model.state_dict().keys()
     return {
         name: buffer
@@ -49,18 +49,18 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """Of every parameter, under each of its names, and of every stored buffer."""
+    """Return the shape of every saved buffer and parameter. A tied one has both its names."""
     tensors = dict(model.named_parameters(remove_duplicate=False)) | stored_buffers(model)
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def transposed_weights(model: nn.Module) -> set[str]:
-    """The matrices that are stored as [in, out]."""
+    """Return the names of the matrices that are stored as [in, out]."""
     return {f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Conv1D)}
 
 
 def live_namer(model: Any) -> Callable[[str], str]:
-    """A function from a name in a file to the name that this model gives the same thing."""
+    """Return a function that maps a tensor's name in a file to its name in this model."""
     modules = {name for name, _ in model.named_modules()}
     head, rename = name_of(model.get_output_embeddings(), model), _renaming_on_load(model)
 
@@ -69,7 +69,7 @@ def live_namer(model: Any) -> Callable[[str], str]:
         return sum(".".join(parts[:end]) not in modules for end in range(1, len(parts) + 1))
 
     def live_name(stored: str) -> str:
-        # NeoX's head has another name in each release.
+        # GPT-NeoX's head is embed_out in transformers 4, and lm_head in 5.
         name = re.sub(r"^(lm_head|embed_out)\b", head, unwrapped(stored))
         return min((rename(name), name, f"{model.base_model_prefix}.{name}"), key=unknown_parts)
 
@@ -77,7 +77,7 @@ def live_namer(model: Any) -> Callable[[str], str]:
 
 
 def _renaming_on_load(model: Any) -> Callable[[str], str]:
-    """What from_pretrained does to the names in a file."""
+    """Return a function that renames a file's tensor as from_pretrained does."""
     if IS_TRANSFORMERS_4:
         patterns = getattr(model, "_checkpoint_conversion_mapping", {})
 

@@ -14,7 +14,7 @@ class Weights(ABC):
 
     @abstractmethod
     def read(self, name: str, rows: range) -> torch.Tensor:
-        """[rows, columns] in float32, which the caller may overwrite. A vector has one column."""
+        """Return float32 [rows, columns], which the caller may overwrite. A vector is a column."""
 
     def load(self, name: str, shape: tuple[int, ...], first_row: int = 0) -> torch.Tensor:
         whole = torch.empty(shape)

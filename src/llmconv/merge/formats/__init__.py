@@ -1,1 +1,1 @@
-"""The containers in which a Hugging Face folder holds quantized weights."""
+"""The formats in which a Hugging Face folder stores quantized weights."""

@@ -11,7 +11,7 @@ from llmconv.weights.source import TensorInfo
 
 ONE_SCALE = TensorInfo("F32", ())
 KV_CACHE_SCALES = {"k_proj": "k_scale", "v_proj": "v_scale"}  # by the module that each belongs to
-# Loaders recognise the container by this name.
+# Loaders recognise the format by this producer's name.
 _PRODUCER = {"name": "modelopt", "version": "0.37.0", "written_by": f"llmconv {__version__}"}
 _STATIC_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 
@@ -35,7 +35,7 @@ PACKINGS: dict[str | None, Packing] = {"fp8": _Fp8()}
 
 
 def headers(scheme: Scheme, ignored: Sequence[str]) -> tuple[Json, dict[str, bytes]]:
-    """Return the folder's quantization_config, and the file that states the same once more."""
+    """Return the folder's quantization_config, and hf_quant_config.json, which repeats it."""
     config = {"quant_method": "modelopt", **PACKINGS[scheme.name].config(scheme), "ignore": ignored}
     if scheme.kv_cache:
         config["kv_cache_scheme"] = _STATIC_FP8
