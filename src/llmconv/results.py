@@ -9,7 +9,7 @@ from llmconv.text import figure, listing
 
 
 def as_json(result: Any) -> dict[str, Any]:
-    """A result's fields, with paths as text."""
+    """Return a result's fields as a dict, with paths as text."""
 
     def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: str(value) if isinstance(value, Path) else value for name, value in fields}
@@ -28,7 +28,8 @@ class MergeResult:
     dry_run: bool = False
     dtype: str
     tensors: int
-    tensors_changed: int  # in a dry run, those that the adapters apply to
+    tensors_changed: int  # in a dry run, the number of tensors that the adapters target
+    # The share of the adapters' change that survives rounding, and the change's relative error.
     change_kept: float | None  # 1.0 is all of it; None if the adapters change nothing
     change_error: float | None
     vocab_size: int | None
@@ -70,7 +71,7 @@ class ConvertResult:
     quantize: str | None = None
     group_size: int | None = None
     kv_cache_dtype: str | None = None
-    # As in MergeResult. With fp8 and int4, these are of the quantized matrices.
+    # As in MergeResult. Where weights are stored quantized, these measure the quantized weights.
     change_kept: float | None = None
     change_error: float | None = None
 
@@ -78,11 +79,12 @@ class ConvertResult:
 @dataclass(frozen=True, kw_only=True)
 class ExportedAdapter:
     name: str
-    adapter: str  # what it was exported from
+    adapter: str  # the PEFT adapter that was exported
     output_dir: Path
     rank: int
     total_bytes: int
-    lora_request: dict[str, Any]  # what a request to trtllm-serve must carry to get it
+    # What a request to trtllm-serve must include to select the adapter.
+    lora_request: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +143,7 @@ class SkippedCheck:
 
 @dataclass(frozen=True, kw_only=True)
 class Topic:
-    """The outcome of all the checks on one thing, such as the weights."""
+    """The combined outcome of the checks on one topic, such as the weights."""
 
     name: str
     outcome: str  # pass, fail or not checked
@@ -150,14 +152,14 @@ class Topic:
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFault:
-    tensor: str  # the subject's name for it; the reference's if the subject lacks it
+    tensor: str  # the subject's name for the tensor, or the reference's if the subject lacks it
     ranks: tuple[int, ...]  # empty for a merged folder
     rows: str  # such as "3, 7-9"; a linear layer's rows are its outputs
     count: int
     # differs, scaled, zero, not zero, not finite, missing, rounded or adapter term
     kind: str
-    problem: str  # the same in words
-    reference: str | None  # the Hugging Face tensor that these rows stand for
+    problem: str  # `kind`, as a phrase for messages
+    reference: str | None  # the Hugging Face tensor that these rows come from
     layer: int | None
     part: str | None
 
@@ -203,14 +205,14 @@ class Disagreement:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationCost:
-    """What a scheme loses against the float32 model. Values are None where they are unknown."""
+    """The accuracy that a scheme loses against the float32 model. Unknown values are None."""
 
     scheme: str
     kl: float | None
     top1_agreement: float
     perplexity: float | None  # of the prompts
     reference_perplexity: float | None
-    adapter_effect_left: float | None  # in the logits; 1.0 is all of it
+    adapter_effect_left: float | None  # the share of the adapter's effect on the logits; 1.0 is all
     worst_layers: tuple[LayerError, ...]  # by their output's relative error
 
     def lines(self) -> list[tuple[str, str]]:
@@ -228,7 +230,7 @@ class QuantizationCost:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationResult:
-    verdict: str  # verified, mismatch or inconclusive; in a report that was replaced, error
+    verdict: str  # verified, mismatch or inconclusive; error in the report of a run that failed
     summary: str
     subject: str  # merged, checkpoint, engine or server
     subject_dir: Path  # for a server, "." and `url` is set
@@ -248,9 +250,9 @@ class ValidationResult:
     next_command: str | None = None
     fixes: tuple[str, ...] = ()
     not_run: tuple[SkippedCheck, ...] = ()
-    overridden: tuple[str, ...] = ()  # the flags that replaced measured bounds
+    overridden: tuple[str, ...] = ()  # the flags that overrode measured tolerances
     weight_faults: tuple[WeightFault, ...] = ()  # at most 50
-    values_checked: int = 0  # stored values that were held against the reference
+    values_checked: int = 0  # the number of stored values that were compared with the reference
     answers: tuple[Answer, ...] = ()
     model: str = ""
     adapters: tuple[str, ...] = ()
@@ -259,7 +261,8 @@ class ValidationResult:
     warnings: tuple[str, ...] = ()
     url: str | None = None
     topics: tuple[Topic, ...] = ()
-    # These two are set for a quantized subject. It is faithful if only its cost can be at fault.
+    # These two are set for a quantized subject. `faithful` means that every check passed, except
+    # perhaps those on the scheme's accuracy cost.
     faithful: bool | None = None
     quantization: QuantizationCost | None = None
 
@@ -271,19 +274,19 @@ class ValidationResult:
 @dataclass(frozen=True, kw_only=True)
 class SchemeSummary:
     name: str
-    flags: str  # that make `convert` write it
+    flags: str  # the `convert` flags that select this scheme
     weight_bytes: int | None = None  # in GPU memory, on one GPU
     kv_cache_bytes_per_token: int | None = None
     gpus: tuple[str, ...] = ()
     cost: QuantizationCost | None = None
-    refused: str | None = None  # why this model cannot have it
+    refused: str | None = None  # why this model cannot use the scheme
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareResult:
     schemes: tuple[SchemeSummary, ...]
     reference: str
-    positions: int  # on which the costs were measured
+    positions: int  # the number of token positions on which the costs were measured
     next_command: str
 
 
@@ -322,7 +325,7 @@ class StageResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ServedAdapter:
-    """One of a recipe's adapters for run time."""
+    """One of a recipe's `serve_adapters`, which the engine applies at run time."""
 
     name: str
     rank: int

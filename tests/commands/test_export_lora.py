@@ -114,7 +114,7 @@ def test_what_must_be_merged_is_refused_and_is_a_mismatch_raw(made, cli, refused
 def test_kv_heads_are_repeated_for_more_ranks_than_there_are_heads(made, refused):
     make_adapter(Path("lora"), made / "base", strength=0.05)
     verifies(made, made / "tp4", folder := export(made / "tp4"))
-    assert "at TP 4 it needs [128, 128]" in validate(made, made / "tp4", "lora").causes[0]
+    assert "at TP 4 the loader needs [128, 128]" in validate(made, made / "tp4", "lora").causes[0]
     assert validate(made, made / "tp1", folder).verdict == "mismatch"
     assert "exported from" in refused("merge", "--adapter-dir", folder)
 
@@ -205,7 +205,7 @@ def test_codes_tell_their_base_from_a_fine_tune_of_it(made, refused, scheme):
     quantizing = {"quantize": scheme, "calibration": made / "prompts", "force": True}
     words = ["export-lora", "--adapter-dir", "lora"]
     llmconv.convert(adapter_dir="lora", **quantizing)
-    assert "is merged into it" in refused(*words)
+    assert "is merged into the checkpoint" in refused(*words)
     llmconv.merge(adapter_dir="lora", output_dir="sibling")
     llmconv.convert(model_dir="sibling", **quantizing)
     assert "is for another base" in refused(*words)
@@ -219,7 +219,7 @@ def test_codes_tell_their_base_from_a_fine_tune_of_it(made, refused, scheme):
     [
         ("falcon", {}, "FalconForCausalLM is not known"),
         ("phi3", {}, "Phi3ForCausalLM is not known"),
-        ("llama", {"head_dim": 64}, "o_proj to be square"),
+        ("llama", {"head_dim": 64}, "assumes that o_proj is square"),
         ("qwen2", {}, "adds a bias"),
     ],
 )

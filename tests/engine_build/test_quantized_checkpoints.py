@@ -52,7 +52,7 @@ def test_a_gpu_without_the_schemes_kernels(cli, doubles):
     edit_config(**scheme("W8A16"))
     doubles.set(capability="10.0")
     said = cli("build", code=3).err
-    assert "cannot run W8A16" in said
+    assert "cannot run INT8 weights" in said
     assert "--quantize fp8" in said
     assert not doubles.calls("build")
     doubles.set(capability="8.0")
@@ -90,7 +90,7 @@ def test_a_quantized_cache_has_one_byte_a_value(cache):
         (scheme("W8A16") | {"intermediate_size": 96}, "another scheme"),
         (
             scheme("FP8") | {"intermediate_size": 48, "tp_size": 2},
-            "48, which is not a multiple of 32",
+            "mlp.proj is [4096, 24] on each rank; both sides must be multiples of 16",
         ),
         (scheme("W8A16") | {"dtype": "float32"}, "only 16-bit"),
         (scheme(ROWWISE) | {"architecture": "Qwen2ForCausalLM"}, "arguments of this class"),
@@ -177,11 +177,11 @@ def test_stored_codes_build_only_on_their_own_gpus(cli, doubles, order, right, w
 
 def test_stored_codes_of_no_known_order_are_refused(refused):
     store_int8(torch.t)
-    assert "do not show which" in refused("build", "--dry-run")
+    assert "do not show their order" in refused("build", "--dry-run")
     edit_config(**scheme("W4A16_GPTQ"))
     with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
         tensors["transformer.layers.0.attention.qkv.zero"] = torch.zeros(1, 256)
-    assert "do not show which" in refused("build", "--dry-run")
+    assert "do not show their order" in refused("build", "--dry-run")
 
 
 @needs_shared

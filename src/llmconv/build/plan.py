@@ -1,4 +1,4 @@
-"""Plans a build without TensorRT-LLM: checks the checkpoint, and chooses flags and limits."""
+"""Plan a build without TensorRT-LLM: check the checkpoint, and choose flags and limits."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +15,14 @@ from llmconv.build.flags import (
 from llmconv.build.limits import Limits, choose_limits, shrunk_for_unfused
 from llmconv.build.lora import LoraDemand, with_lora
 from llmconv.build.quantized import (
-    ATTENTION_IN_16_BITS,
-    attends_in_fp8,
+    attention_defaults,
     check_scheme,
+    require_attention_kernel,
     warn_of_prompt_attention,
 )
 from llmconv.errors import InputError, LlmconvError, MachineError
-from llmconv.events import note, warn
-from llmconv.kernels import HOPPER_SM, layout_for, require_kernels
+from llmconv.events import warn
+from llmconv.kernels import layout_for, require_kernels
 from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
@@ -38,11 +38,11 @@ from llmconv.trtllm.stages import check_stages
 class BuildPlan:
     config: CheckpointConfig
     limits: Limits
-    settings: Flags  # all but the limits and the paths
+    settings: Flags  # every flag except the limits and the paths
     weight_bytes: int  # of the largest rank, on its GPU
     is_unfused: bool = False
     lora: LoraDemand | None = None
-    stored_layout: str | None = None  # the GPUs that its codes suit, if they do not suit all
+    stored_layout: str | None = None  # set if the quantized weights are laid out for only some GPUs
 
     @property
     def flags(self) -> Flags:
@@ -57,23 +57,24 @@ class BuildPlan:
 
     @property
     def outgrown_window(self) -> int | None:
-        """The smallest window, if a prompt can be longer."""
+        """The smallest attention window, if a prompt can be longer than it. Otherwise None."""
         limits = self.limits
         longest = limits.max_input_len
-        if self.settings.get("--context_fmha") != ["disable"]:  # the server then ignores that one
+        # With fused attention, the server ignores max_input_len.
+        if self.settings.get("--context_fmha") != ["disable"]:
             longest = min(limits.max_seq_len - 1, limits.max_num_tokens)
         smallest = min(self.windows or [longest])
         return smallest if smallest < longest else None
 
     @property
     def attention_bytes(self) -> int:
-        """What attention reserves if it is not fused."""
+        """The memory that unfused attention would reserve."""
         limits = self.limits
         return unfused_attention_bytes(self.config, limits.max_batch_size, limits.max_input_len)
 
     @property
     def fixed_bytes(self) -> int:
-        """All that is counted beside the KV cache: weights, adapters, logits, unfused attention."""
+        """GPU memory other than the KV cache: weights, adapters, logits and unfused attention."""
         context = self.limits.max_input_len if gathers_context_logits(self.settings) else 0
         logits = logit_bytes(self.config.vocab_size, self.limits.max_batch_size, context)
         adapters = self.lora.gpu_bytes if self.lora else 0
@@ -82,7 +83,7 @@ class BuildPlan:
 
     @property
     def gpu_bytes(self) -> int:
-        """With the KV cache of one full sequence."""
+        """GPU memory for one rank, including the KV cache of one full-length sequence."""
         return self.fixed_bytes + kv_bytes_of(self.config) * self.limits.max_seq_len
 
     def command(self, program: str, checkpoint: Path, output: Path, caches: Flags) -> list[str]:
@@ -110,7 +111,7 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
     if missing := [key for key in needed if key not in stated]:
         raise InputError(
             f"{checkpoint.folder.describe('config.json')} lacks {listing(missing)}",
-            cause="an older converter wrote it, and TensorRT-LLM 1.x requires that",
+            cause="an older converter wrote this config, and TensorRT-LLM 1.x requires those keys",
             fix=CONVERT_AGAIN,
         )
     if ignored := checkpoint.ignored_tensors():
@@ -140,9 +141,7 @@ def plan_build(
     _check_class_limits(config, flags)
     check_head_size(config)
     check_scheme(config, flags)
-    if graph_of(config).caps_attention and attends_in_fp8(config, flags):
-        note("prompts' attention stays in 16 bits: only Hopper has an FP8 kernel with a soft cap")
-        plan = replace(plan, settings=ATTENTION_IN_16_BITS | flags)
+    plan = replace(plan, settings=attention_defaults(config, flags) | flags)
     if reason := why_unfused(config, flags):
         plan = _unfused(plan, reason, InputError)
     warn_of_prompt_attention(config, plan.settings)
@@ -150,18 +149,13 @@ def plan_build(
 
 
 def for_gpu(plan: BuildPlan, name: str, sm: int) -> BuildPlan:
-    """The plan as it must be on this GPU. Refuses a GPU on which the engine would be wrong."""
-    config, caps_attention = plan.config, graph_of(plan.config).caps_attention
-    require_kernels(kernels_for(config), name, sm)
-    if caps_attention and sm != HOPPER_SM and attends_in_fp8(config, plan.settings):
-        raise MachineError(
-            f"the {name} has no FP8 attention kernel with a soft cap",
-            fix=f"leave out {' and '.join(ATTENTION_IN_16_BITS)}, or build on an H100 or H200",
-        )
+    """Adjust the plan to this GPU. Refuse a GPU on which the engine would be wrong."""
+    require_kernels(kernels_for(plan.config), name, sm)
+    require_attention_kernel(plan.config, plan.settings, name, sm)
     if plan.stored_layout not in (None, layout_for(sm)):
         raise MachineError(
             f"this checkpoint's weights would compute garbage on the {name}",
-            found=f"their codes are ordered for GPUs of {plan.stored_layout}",
+            found=f"the quantized weights are ordered for GPUs of {plan.stored_layout}",
             cause="NVIDIA's --use_weight_only orders them for the GPU that converts them",
             fix="build on such a GPU, or convert the float model with `llmconv convert --quantize`",
         )
@@ -170,7 +164,10 @@ def for_gpu(plan: BuildPlan, name: str, sm: int) -> BuildPlan:
 
 
 def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> BuildPlan:
-    """Fusion is turned off outright, for only then does the runtime keep to --max_input_len."""
+    """Return the plan with unfused attention. Refuse if prompts could exceed an attention window.
+
+    Fusion is disabled explicitly, because only then does the runtime enforce --max_input_len.
+    """
     limits = shrunk_for_unfused(plan.limits, plan.config, reason)
     settings = {"--context_fmha": ["disable"]} | plan.settings
     plan = replace(plan, limits=limits, settings=settings, is_unfused=True)
@@ -180,7 +177,7 @@ def _unfused(plan: BuildPlan, reason: str, refusal: type[LlmconvError]) -> Build
             other_way = "convert with --dtype float16 or bfloat16, or "
         raise refusal(
             "this model's attention windows need fused attention, which this build would lack",
-            cause=f"{reason}, so prompts would attend to everything",
+            cause=f"{reason}, so prompts would ignore the windows",
             fix=f"{other_way}use --max-input-len {window} and leave out any --context_fmha",
         )
     return plan
@@ -215,7 +212,7 @@ def _check_class_limits(config: CheckpointConfig, flags: Flags) -> None:
             raise InputError(
                 "a shared expert needs the MoE plugin", fix="leave out --moe_plugin disable"
             )
-    # trtllm-build turns that flag off by itself, but only if the architecture's name is Granite's.
+    # trtllm-build disables --reduce_fusion itself, but only for architectures named Granite.
     is_granite = config.architecture.startswith("Granite")
     if graph.residual_scale != 1 and flags.get("--reduce_fusion") == ["enable"] and not is_granite:
         raise InputError(

@@ -1,9 +1,9 @@
-"""What can be built from a quantized checkpoint, whichever converter wrote it."""
+"""Check that a quantized checkpoint can be built, whichever converter wrote it."""
 
 from llmconv.build.flags import Flags
-from llmconv.errors import InputError
-from llmconv.events import warn
-from llmconv.kernels import GROUP_SIZES
+from llmconv.errors import InputError, MachineError
+from llmconv.events import note, warn
+from llmconv.kernels import GROUP_SIZES, HOPPER_SM
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
@@ -11,7 +11,7 @@ from llmconv.trtllm.quantization import IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
 from llmconv.trtllm.shapes import config_misfit, has_no_plugin
 from llmconv.trtllm.stages import pads_alike
 
-ATTENTION_IN_16_BITS: Flags = {
+_ATTENTION_IN_16_BITS: Flags = {
     "--use_fp8_context_fmha": ["disable"],
     "--use_paged_context_fmha": ["disable"],
 }
@@ -42,7 +42,7 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
 
 
 def stored_layout(checkpoint: Checkpoint) -> str | None:
-    """The GPUs for whose kernels NVIDIA's converter ordered the codes. None if any GPU will do."""
+    """Return the GPUs that NVIDIA's converter ordered the weights for. None if any GPU will do."""
     config, rank = checkpoint.config, checkpoint.ranks[0]
     algorithm = config.quantization.quant_algo
     bits = WEIGHT_ONLY_BITS.get(algorithm or "")
@@ -50,21 +50,45 @@ def stored_layout(checkpoint: Checkpoint) -> str | None:
     is_gptq = algorithm == "W4A16_GPTQ" and any(name.endswith(".zero") for name in rank.tensors)
     if not (is_gptq or (bits and codes and not has_no_plugin(config))):
         return None
-    from llmconv.trtllm import kernel_layouts  # it needs torch, which no other build does
+    from llmconv.trtllm import kernel_layouts  # imports torch, which other builds do not need
 
     if bits and (layout := kernel_layouts.proven(rank, bits)):
         return layout
     raise InputError(
         f"{checkpoint.folder.label} stores its {algorithm} weights for a GPU that it does not name",
-        cause="Hopper's kernels need another order than the others', and the wrong one computes "
-        "garbage without an error; these codes do not show which they are in",
+        cause="Hopper's kernels read quantized weights in a different order from other GPUs', and "
+        "the wrong order silently computes garbage; these weights do not show their order",
         fix="convert the float model with `llmconv convert --quantize`, "
-        "whose output is ordered during the build",
+        "so that the build orders the weights for its own GPU",
     )
 
 
-def attends_in_fp8(config: CheckpointConfig, flags: Flags) -> bool:
-    """trtllm-build overrides two of its own flags, by the weights' and the cache's schemes."""
+def attention_defaults(config: CheckpointConfig, flags: Flags) -> Flags:
+    """Return the flags that keep soft-capped attention in 16 bits. Empty if none are needed."""
+    if not _caps_fp8_attention(config, flags):
+        return {}
+    note("prompts' attention stays in 16 bits: only Hopper has an FP8 kernel with a soft cap")
+    return _ATTENTION_IN_16_BITS
+
+
+def require_attention_kernel(config: CheckpointConfig, flags: Flags, gpu: str, sm: int) -> None:
+    """Refuse soft-capped attention in FP8 on any GPU but Hopper."""
+    if sm != HOPPER_SM and _caps_fp8_attention(config, flags):
+        raise MachineError(
+            f"the {gpu} has no FP8 attention kernel with a soft cap",
+            fix=f"leave out {' and '.join(_ATTENTION_IN_16_BITS)}, or build on an H100 or H200",
+        )
+
+
+def _caps_fp8_attention(config: CheckpointConfig, flags: Flags) -> bool:
+    return graph_of(config).caps_attention and _attends_in_fp8(config, flags)
+
+
+def _attends_in_fp8(config: CheckpointConfig, flags: Flags) -> bool:
+    """Return whether prompts' attention will run in FP8.
+
+    trtllm-build overrides two of its own flags, depending on how weights and cache are quantized.
+    """
     weights, cache = config.quantization.quant_algo, config.quantization.kv_cache_quant_algo
     fused, paged, in_fp8 = (
         flags.get(flag) != ["disable"]
@@ -78,7 +102,7 @@ def attends_in_fp8(config: CheckpointConfig, flags: Flags) -> bool:
 def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
     weights, cache = config.quantization.quant_algo, config.quantization.kv_cache_quant_algo
     is_paged = ["disable"] not in map(flags.get, ("--context_fmha", "--use_paged_context_fmha"))
-    if attends_in_fp8(config, flags):
+    if _attends_in_fp8(config, flags):
         warn(
             "this engine will compute its prompts' attention in FP8 too, which costs some more "
             "accuracy; to keep it in 16 bits, without KV block reuse, pass "
@@ -106,13 +130,13 @@ def _what_fits(config: CheckpointConfig) -> str:
 def _check_rowwise(config: CheckpointConfig, flags: Flags) -> None:
     graph = graph_of(config)
     obstacles = {
-        "the attention that it swaps in does not take the arguments of this class": (
+        "the rowwise attention module does not take the arguments of this class": (
             config.architecture.startswith("Qwen")
         ),
-        "the attention that it swaps in would drop this model's scale of the scores": (
+        "the rowwise attention module would drop this model's scale of the scores": (
             graph.q_scaling != 1
         ),
-        "it takes no adapters at run time, which --lora_plugin asks for": (
+        "FP8 rowwise takes no adapters at run time, which --lora_plugin asks for": (
             flags.get("--lora_plugin", ["disable"]) != ["disable"]
         ),
     }

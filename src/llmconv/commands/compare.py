@@ -1,4 +1,4 @@
-"""llmconv compare. Each scheme is encoded as `convert` would, and simulated as `validate` would."""
+"""llmconv compare. Quantize with each scheme as `convert` does, and simulate as `validate` does."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from llmconv.inputs.reference import LiveReference
 from llmconv.options import CompareOptions, ConvertOptions
 from llmconv.quantize.types import LinearGroup
 from llmconv.results import CompareResult, QuantizationCost, SchemeSummary
-from llmconv.schemes import DEFAULT_SCHEME, FP8, SCHEMES, Scheme, usual_schemes
+from llmconv.schemes import DEFAULT_SCHEME, KV_CACHES, SCHEMES, Scheme, usual_schemes
 from llmconv.text import command
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import graph_of
@@ -51,7 +51,7 @@ class CompareJob(Job[CompareResult]):
         golden = self._reference.golden(
             lambda facts: (LengthLimits(facts.positions, facts.positions), _FLOAT32_ONLY)
         )
-        # A calibration with Hessians also gives the others their peaks, which saves a second pass.
+        # Run schemes that need Hessians first. Their pass also records the peaks for the others.
         in_order = sorted(plans, key=lambda scheme: not scheme.needs_hessians)
         rows = {scheme: self._measured(plans[scheme], golden) for scheme in in_order}
         for scheme, refusal in refusals.items():
@@ -104,12 +104,14 @@ class CompareJob(Job[CompareResult]):
     def _statistics(
         self, model: Model, groups: list[list[LinearGroup]], scheme: Scheme
     ) -> Iterator["LayerStatistics"]:
-        """Yield each layer's statistics. Peaks are measured once, and serve every scheme."""
+        """Yield each layer's statistics. Activation peaks are measured once, for all schemes."""
         if self._peaks and not scheme.needs_hessians:
             yield from (layer.peaks_only() for layer in self._peaks)
             return
         self._peaks = []
-        for layer in self._calibration.measure(model, groups, replace(scheme, kv_cache=FP8)):
+        # Any quantized KV cache makes the pass record the peaks of keys and values too.
+        with_cache = replace(scheme, kv_cache=next(iter(KV_CACHES.values())))
+        for layer in self._calibration.measure(model, groups, with_cache):
             self._peaks.append(layer.peaks_only())
             yield layer
 

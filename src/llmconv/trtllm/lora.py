@@ -1,7 +1,7 @@
-"""An adapter folder as TensorRT-LLM's loader reads it, which is not as PEFT does.
+"""Read an adapter folder as TensorRT-LLM's loader does, which differs from PEFT.
 
-Follows tensorrt_llm/lora_manager.py. The loader takes each pair of factors by its layer's number
-and its module's last name, and of the config only lora_alpha and use_rslora.
+Follows tensorrt_llm/lora_manager.py. The loader identifies each pair of factors by its layer number
+and the last part of its module's name. From the config it applies only lora_alpha and use_rslora.
 """
 
 import json
@@ -22,7 +22,7 @@ from llmconv.trtllm.stages import require_even_stages
 from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles, find_entry
 
-# Hugging Face's module, TensorRT-LLM's name for it, and the matrix whose output it adds to.
+# For each Hugging Face module: TensorRT-LLM's name, and the matrix whose output the update joins.
 MODULES = {
     "q_proj": ("attn_q", "attention.qkv"),
     "k_proj": ("attn_k", "attention.qkv"),
@@ -32,7 +32,7 @@ MODULES = {
     "up_proj": ("mlp_gate", "mlp.gate"),
     "down_proj": ("mlp_4h_to_h", "mlp.proj"),
 }
-CUT_BY_INPUT = ("o_proj", "down_proj")  # the others are cut by output
+CUT_BY_INPUT = ("o_proj", "down_proj")  # ranks split these by input, and the others by output
 _KEY = re.compile(r".*\.(\d+)\.\w+\.(\w+)\.lora_([AB])\.weight")
 
 
@@ -48,16 +48,16 @@ class Factors:
 class LoadedAdapter:
     folder: Folder
     weights: WeightFiles
-    factors: dict[tuple[int, str], Factors]  # by layer and module: those that would be applied
+    factors: dict[tuple[int, str], Factors]  # what would be applied, by layer and module
     failures: list[str]  # why the loader or the runtime would stop
-    hazards: list[str]  # what it would drop or change without a word
+    hazards: list[str]  # what the loader would silently drop or change
 
     @property
     def rank(self) -> int:
         return max((pair.rank for pair in self.factors.values()), default=0)
 
     def gpu_bytes(self, config: CheckpointConfig) -> int:
-        """On one rank, in 16 bits: one factor of each pair is cut, and the other is whole."""
+        """Return the size on one rank, in 16 bits. Only one factor of each pair is split."""
         total = 0.0
         for (_, module), pair in self.factors.items():
             down, up = (self.weights.tensors[key].elements for key in (pair.down, pair.up))
@@ -67,13 +67,13 @@ class LoadedAdapter:
 
 
 def why_no_lora(config: CheckpointConfig) -> str | None:
-    """Why engines of this config take no adapters at run time, if they do not."""
+    """Return why this config's engines cannot apply adapters at run time, or None if they can."""
     model_class = class_of(config)
     if model_class is None or not model_class.takes_lora:
-        return f"{config.architecture} is not known to apply them rightly"
+        return f"{config.architecture} is not known to apply adapters correctly"
     if graph_of(config).experts:
-        return "a mixture of experts is not known to apply them rightly"
-    return "FP8 rowwise has no LoRA" if config.quantization.quant_algo == ROWWISE else None
+        return "a mixture of experts is not known to apply adapters correctly"
+    return "rowwise quantization has no LoRA" if config.quantization.quant_algo == ROWWISE else None
 
 
 def require_lora(config: CheckpointConfig, label: object, fix: str = "") -> None:
@@ -87,15 +87,17 @@ def require_lora(config: CheckpointConfig, label: object, fix: str = "") -> None
 
 
 def lora_request(folder: Folder) -> dict[str, Any]:
-    """What a request to trtllm-serve must carry. A server keeps an adapter under its id, so the id
-    follows from the contents: a retrained adapter gets a new one."""
+    """Return the `lora_request` that selects this adapter in trtllm-serve.
+
+    The server caches adapters by id. The id is a hash of the files, so retraining changes it.
+    """
     path = folder.path("adapter_config.json").parent.resolve()
     number = int(InputSnapshot.of("adapter", folder).record().digest, 16) % (2**31 - 1) + 1
     return {"lora_name": path.name, "lora_int_id": number, "lora_path": str(path)}
 
 
 def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
-    """From its headers, for an engine that targets all seven modules, as llmconv's do."""
+    """Read an adapter's headers as an engine that targets all seven modules would, as ours do."""
     require_kind(folder, "adapter")
     weights = WeightFiles(folder, find_entry(folder, ADAPTER_WEIGHTS))
     settings, failures, hazards = folder.json("adapter_config.json"), [], []
@@ -106,13 +108,15 @@ def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
         if (match := _KEY.fullmatch(key)) and match[2] in MODULES:
             keys[int(match[1]), match[2]][match[3]] = key
         elif "lm_head" not in key and "embed_tokens" not in key:
-            failures.append(f"it has no use for {key}")
+            failures.append(f"the loader has no use for {key}")
         elif "lora_" in key or "trainable_tokens" in key:
-            hazards.append(f"it drops {key}")
+            hazards.append(f"the loader drops {key}")
     if saved := {"lm_head", "embed_tokens"} & set(settings.get("modules_to_save") or ()):
-        hazards.append(f"it builds a saved {min(saved)} in for every request, or not at all")
+        hazards.append(
+            f"a saved {min(saved)} is built into the engine for every request, or not at all"
+        )
     if settings.get("alpha_pattern"):
-        hazards.append("it ignores alpha_pattern")
+        hazards.append("the loader ignores alpha_pattern")
     factors = {}
     for (layer, module), pair in sorted(keys.items()):
         if problem := _misfit(weights, pair, layer, module, config):
@@ -129,7 +133,7 @@ def _unreadable_settings(folder: Folder) -> str | None:
         settings = json.loads(folder.path("adapter_config.json").read_text("utf-8"))
         _ = int(settings["r"]), float(settings["lora_alpha"])
     except (ValueError, TypeError, KeyError):
-        return "it needs r and lora_alpha, in an adapter_config.json that is plain JSON"
+        return "the loader needs r and lora_alpha, in an adapter_config.json that is plain JSON"
     return None
 
 
@@ -148,7 +152,7 @@ def _misfit(
     down, up = weights.tensors[pair["A"]], weights.tensors[pair["B"]]
     fits = (down.shape, up.shape) == ((down.rows, inputs), (outputs, down.rows))
     if not fits or not down.rows or not {down.dtype, up.dtype} <= FLOAT_NAMES.keys():
-        return f"is {up} times {down}, and at TP {ranks} it needs {[outputs, inputs]}"
+        return f"is {up} times {down}, and at TP {ranks} the loader needs {[outputs, inputs]}"
     if module == "o_proj" and inputs != hidden:
-        return "is not square, as its runtime assumes"
+        return "is not square, but the runtime assumes that it is"
     return None

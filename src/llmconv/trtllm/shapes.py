@@ -26,13 +26,13 @@ def check_head_size(config: CheckpointConfig) -> None:
 
 
 def check_length(config: CheckpointConfig, max_seq_len: int) -> None:
-    """Only ALiBi without windows has nothing that ends at the model's positions."""
+    """Refuse a length beyond the model's positions. Only ALiBi without windows has no limit."""
     positions = config.max_position_embeddings
     is_unbounded = config.position_embedding_type.startswith("alibi") and not config.windows
     if max_seq_len > positions and not is_unbounded:
         raise InputError(
             f"--max-seq-len {max_seq_len} is more than the model's {positions} positions",
-            cause="the checkpoint's position tables and attention windows hold only that far",
+            cause="the checkpoint's position tables and attention windows end at that length",
             fix=f"build with --max-seq-len {positions} or less; or, if the model was trained for "
             "more, raise max_position_embeddings in its config.json and convert again",
         )
@@ -60,5 +60,5 @@ def kernels_for(config: CheckpointConfig) -> Kernels:
 
 
 def has_no_plugin(config: CheckpointConfig) -> bool:
-    """Plain int8, which TensorRT multiplies itself."""
+    """Return whether TensorRT multiplies weight-only matrices itself, without the plugin."""
     return bool(config.other("disable_weight_only_quant_plugin"))

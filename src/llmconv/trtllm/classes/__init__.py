@@ -1,7 +1,7 @@
-"""One file for each of TensorRT-LLM's model classes, written from the upstream file that it names.
+"""One module for each of TensorRT-LLM's model classes, following the upstream file that it names.
 
-None of this is shared with convert/families/: a checkpoint is checked by how TensorRT-LLM reads
-it, not by how llmconv meant it.
+Nothing here is shared with convert/families/. A checkpoint is checked against how TensorRT-LLM
+reads it, and not against what the converter intended.
 """
 
 import pkgutil
@@ -38,21 +38,21 @@ def graph_of(config: CheckpointConfig, where: str = "the checkpoint's config") -
     if (model_class := class_of(config)) is None:
         return plain_graph(config)
     graph = model_class.graph(config, parse_as(model_class.keys, config.model_extra, where))
-    if config.quantization.quant_algo == GROUPWISE:  # its kernel adds biases before the all-reduce
+    if config.quantization.quant_algo == GROUPWISE:  # this kernel adds biases before the all-reduce
         return replace(graph, bias_on_every_rank=False, first_rank_bias=True)
     return graph
 
 
 def unmodelled(config: CheckpointConfig) -> str | None:
-    """The part of a config for which we do not know TensorRT-LLM's graph, if there is one."""
+    """Describe the first feature of a config whose computation llmconv does not know, or None."""
     if (model_class := class_of(config)) is None:
         return f"the architecture {config.architecture}"
     if part := unmodelled_quantization(config):
         return part
-    if config.quantization.quant_algo == ROWWISE:  # it swaps attention for a plainer module
+    if config.quantization.quant_algo == ROWWISE:  # rowwise swaps in a simpler attention module
         graph = graph_of(config)
         if graph.q_scaling != 1 or graph.qk_norm or graph.caps or not graph.rms:
-            return f"rowwise FP8 in {config.architecture}"
+            return f"rowwise quantization in {config.architecture}"
     if config.moe.num_experts > 1 or config.other("moe_num_experts"):
         graph, routing = graph_of(config), config.moe.normalization_mode
         plain = routing in (0, 1) and config.hidden_act in ("swiglu", "geglu")
