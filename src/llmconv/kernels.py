@@ -1,4 +1,4 @@
-"""What TensorRT-LLM's kernels take: the matrix shapes and the GPUs of each scheme."""
+"""The matrix shapes and GPUs that TensorRT-LLM's kernels support, for each quantization scheme."""
 
 import math
 from collections.abc import Iterable
@@ -11,16 +11,16 @@ from llmconv.text import listing
 OLDEST_SM = 80  # Ampere
 HOPPER_SM = 90
 _BLACKWELL_DESKTOP_SM = 120  # RTX 50, RTX PRO and DGX Spark
-# The two orders in which weight-only kernels read their codes, each named by its GPUs.
+# Weight-only kernels read quantized values in one of two layouts. Each is named by its GPUs.
 MOST_GPUS, HOPPER = "compute capability 7.5 to 8.9, or 12.0", "compute capability 9.0"
-NO_RIGHT_KERNEL = "TensorRT-LLM has no kernel there that computes it rightly"
+NO_RIGHT_KERNEL = "TensorRT-LLM has no kernel that computes this correctly on that GPU"
 GROUP_SIZES = (64, 128)
 
 
 @dataclass(frozen=True)
 class GPUKind:
     name: str
-    sm: int  # its compute capability, without the dot
+    sm: int  # the compute capability without its dot: 89 for 8.9
     gibibytes: float  # as nvidia-smi reports it
 
 
@@ -36,7 +36,7 @@ GPU_KINDS = (
 
 
 def is_blackwell_server(sm: int) -> bool:
-    """The B200 and its kin, whose kernels are a separate and smaller set."""
+    """Return whether this is a data-center Blackwell, such as the B200, with fewer kernels."""
     return 100 <= sm < _BLACKWELL_DESKTOP_SM
 
 
@@ -45,7 +45,7 @@ def layout_for(sm: int) -> str:
 
 
 def can_run(sm: int, scheme: Scheme) -> bool:
-    """Return whether a GPU of this compute capability computes the scheme rightly.
+    """Return whether a GPU of this compute capability computes the scheme correctly.
 
     A scheme whose formats llmconv does not know is left to trtllm-build.
     """
@@ -65,10 +65,10 @@ class Kernels:
     """What a model needs of a GPU."""
 
     scheme: Scheme
-    caps_attention: bool  # it has a soft cap on its attention scores, as Gemma 2 does
+    caps_attention: bool  # the model has a soft cap on its attention scores, as Gemma 2 does
 
     def lacking_on(self, sm: int) -> str | None:
-        """What a GPU of this compute capability cannot run, or would run wrongly."""
+        """Describe what a GPU of this compute capability cannot run correctly. None if all runs."""
         if self._loses_cap(sm):
             return "attention with a soft cap"
         return None if can_run(sm, self.scheme) else self.scheme.description
@@ -78,15 +78,15 @@ class Kernels:
         return tuple(kind.name for kind in GPU_KINDS if not self.lacking_on(kind.sm))
 
     def way_out(self, sm: int) -> str:
-        """The fix for a GPU that lacks them."""
+        """Return the fix for a GPU that lacks these kernels: another scheme, or another GPU."""
         ways = [f"build on one of {listing(self.gpus)}"] if self.gpus else []
         if not self._loses_cap(sm):
-            schemes = sorted(name for name in CHECKPOINT_SCHEMES if can_run(sm, SCHEMES[name]))
+            schemes = [name for name in CHECKPOINT_SCHEMES if can_run(sm, SCHEMES[name])]
             ways.insert(0, f"convert again with --quantize {' or '.join(schemes)}")
         return ", or ".join(ways) or "convert again without --quantize, and build on another GPU"
 
     def _loses_cap(self, sm: int) -> bool:
-        """By their source, the B200's attention kernels have no cap, and report no error."""
+        """By TensorRT-LLM's source, the B200's attention kernels silently ignore a soft cap."""
         return self.caps_attention and is_blackwell_server(sm)
 
 

@@ -114,7 +114,7 @@ def test_int4_in_groups_is_refused_on_sm120(sm):
     for algorithm in ("W4A16_AWQ", "W4A8_AWQ", "W4A16_GPTQ"):
         plan = planned(quantization={"quant_algo": algorithm})
         assert for_gpu(plan, "H100", 90) == plan
-        with pytest.raises(llmconv.MachineError, match="--quantize fp8 or int8"):
+        with pytest.raises(llmconv.MachineError, match="--quantize int8 or fp8"):
             for_gpu(plan, "RTX 5090", sm)
     for algorithm in ("W8A16", "W4A16", "FP8"):
         plan = planned(quantization={"quant_algo": algorithm})
@@ -124,7 +124,11 @@ def test_int4_in_groups_is_refused_on_sm120(sm):
 @pytest.mark.parametrize(
     ("changes", "capability", "said"),
     [
-        ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "12.0", "cannot run W4A16_AWQ"),
+        (
+            {"quantization": {"quant_algo": "W4A16_AWQ"}},
+            "12.0",
+            "cannot run INT4 weights in groups",
+        ),
         (CAPPED | {"head_size": 128}, "10.0", "cannot run attention with a soft cap"),
     ],
 )
@@ -139,7 +143,7 @@ def test_an_engine_for_a_gpu_that_runs_it_wrongly(cli, refused, doubles, changes
     Path("trt_engine/llmconv.json").unlink()
     doubles.set(capability=capability)
     with pytest.raises(llmconv.MachineError, match=said):
-        EngineSubject(local_folder("trt_engine"), timeout=1).check_machine()
+        EngineSubject(local_folder("trt_engine"), timeout=1, has_budget=True).check_machine()
 
 
 def test_an_engine_of_an_older_release_or_beyond_its_positions_gets_no_serve_command(doubles, base):
