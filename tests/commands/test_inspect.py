@@ -115,7 +115,10 @@ def test_the_capacity_of_a_checkpoint_and_an_engine(cli, refused, base, adapter,
     assert capacity_of("trt_ckpt", gpu="L4")[0]["bfloat16", 2, 1]["fits"]
     assert not capacity_of("trt_ckpt", gpu="L4", concurrency=10**6)[0]["bfloat16", 2, 1]["fits"]
     edit_json(Path("trt_ckpt/config.json"), quantization={"quant_algo": "W8A16"})
-    assert capacity_of("trt_ckpt", gpu="B200") == ({}, {"W8A16": "the B200 cannot run W8A16"})
+    assert capacity_of("trt_ckpt", gpu="B200") == (
+        {},
+        {"W8A16": "the B200 cannot run INT8 weights"},
+    )
     assert "multiples of 64" in capacity_of(base, gpu="L4")[1]["int4"]
     assert "add --gpu NAME" in refused("inspect", base, "--concurrency", 4)
     assert "160 positions" in cli("inspect", base, "--gpu", "L4", "--max-seq-len", 999).err

@@ -143,8 +143,8 @@ def test_a_family_that_forgets_its_window_does_not_verify(tmp_path, monkeypatch,
     settings |= {"window_size" if family == "gpt_neo" else "sliding_window": 9000}
     model = make_model(tmp_path / "model", family, max_position_embeddings=9100, **settings)
     module = import_module(f"llmconv.convert.families.{family}")
-    forgetful = replace(module.FAMILY, describe=lambda hf: replace(module.describe(hf), windows=()))
-    monkeypatch.setattr(module, "FAMILY", forgetful)
+    describe = module.describe
+    monkeypatch.setattr(module, "describe", lambda hf: replace(describe(hf), windows=()))
     llmconv.convert(model_dir=model)
     result = llmconv.validate(model_dir=model, checkpoint_dir="trt_ckpt")
     wrong = {check.name: check.value for check in result.checks if not check.passed}

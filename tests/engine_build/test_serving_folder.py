@@ -107,28 +107,15 @@ def test_a_checkpoint_of_the_first_release(cli):
     assert "this command will crash on the runtime_defaults" in ran.err
     assert "RuntimeDefaults" in run("sh", "-c", ran.out).stderr
     result = cli("build", "--json").json
-    assert (result["warnings"], served(result["serve_command"])) == ([], AS_TUNED)
+    # The inputs that its manifest names are still there, but they may have changed since.
+    assert "has no tokenizer" in result["warnings"][0]
+    assert "--tokenizer HF_MODEL " in result["serve_command"]
+    assert not Path("trt_engine/tokenizer").exists()
+    shutil.copy("base/config.json", "lora")
+    assert served(result["serve_command"].replace("HF_MODEL", "lora")) == AS_TUNED
     for name in ("llmconv.json", "serve.yaml"):
         Path("trt_engine", name).unlink()
     assert llmconv.inspect("trt_engine").facts["attention_windows"] == [8, 160]
-
-
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (lambda: shutil.rmtree("lora"), "they are gone"),
-        (lambda: Path("lora/chat_template.jinja").write_text("retrained"), "have changed since"),
-        (lambda: Path("lora/adapter_config.json").unlink(), "give none: "),
-    ],
-    ids=["gone", "changed", "broken"],
-)
-def test_an_old_checkpoint_never_gets_another_models_tokenizer(cli, change, said):
-    as_the_first_release_wrote_it()
-    change()
-    result = cli("build", "--json").json
-    assert said in " ".join(result["warnings"])
-    assert "--tokenizer HF_MODEL " in result["serve_command"]
-    assert not Path("trt_engine/tokenizer").exists()
 
 
 def test_a_tokenizer_beside_another_converters_weights(cli):
