@@ -34,14 +34,14 @@ if TYPE_CHECKING:
     )
     from llmconv.version import __version__
 else:
-    # Python binds a subpackage to its name here when it is first imported. These four share their
-    # names with functions, so that must have happened before the functions take the names over.
+    # The first import of a subpackage binds its name in this module. These four share their names
+    # with API functions, so import them now, or a later import would hide the function.
     for _stage in ("merge", "convert", "build", "validate"):
         _import_module(f"llmconv.{_stage}")
         del globals()[_stage]
 
     def __getattr__(name: str) -> object:
-        """Import on first use. The program can handle Ctrl-C only once this file has run."""
+        """Import a public name on first use. Ctrl-C cannot be handled until this file has run."""
         if name in __all__:
             for module in ("version", "errors", "api", "results"):
                 if name in (names := vars(_import_module(f"llmconv.{module}"))):

@@ -1,4 +1,4 @@
-"""The errors that llmconv raises. Each carries its exit code and says how to go on."""
+"""The errors that llmconv raises. Each carries its exit code and suggests a fix."""
 
 import errno
 
@@ -52,7 +52,7 @@ def too_many_files(error: OSError) -> MachineError:
 
 
 def as_llmconv_error(error: Exception) -> LlmconvError:
-    """The error itself if it is ours. Any other is the machine's fault, or a bug."""
+    """Return any exception as an LlmconvError, blaming the input, the machine or a bug."""
     if isinstance(error, LlmconvError):
         return error
     found = f"{type(error).__name__}: {error}"[:500]
@@ -64,4 +64,4 @@ def as_llmconv_error(error: Exception) -> LlmconvError:
         fix = "check this machine with `llmconv doctor`; --debug shows where it happened"
         return RunError("llmconv could not finish", found=found, fix=fix)
     fix = "run it again with --debug, and report the traceback"
-    return RunError("llmconv failed; this is a bug in it", found=found, fix=fix)
+    return RunError("llmconv failed; this is a bug in llmconv", found=found, fix=fix)

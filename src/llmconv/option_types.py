@@ -20,11 +20,11 @@ _LONGEST_NAME, _LONGEST_PATH = 255, 4095  # in bytes, on Linux
 
 
 class Scope(Enum):
-    """Where an option can be set, and whether it is recorded."""
+    """Where an option can be set, and whether the manifest records it."""
 
     MANIFEST = auto()  # a flag and a recipe key; it changes the output, so the manifest has it
     RECIPE = auto()  # a flag and a recipe key
-    COMMAND = auto()  # only a flag; a recipe sets it for the stage, or has no use for it
+    COMMAND = auto()  # only a flag; a recipe either sets the option itself or has no use for it
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from llmconv.text import listing
 
 @dataclass(frozen=True)
 class Format:
-    """How one kind of value is held: the weights, a linear layer's inputs, or the KV cache."""
+    """The quantized format of the weights, of a linear layer's inputs, or of the KV cache."""
 
     number_type: Literal["int", "fp"]
     bits: int
-    # What shares one scale. For inputs a row is a token, whose scale is found at run time.
+    # What shares one scale. For inputs, a row is a token, and its scale is computed at run time.
     scale_per: Literal["tensor", "row", "group"] = "tensor"
     group_size: int | None = None  # None until one is chosen
 
@@ -28,7 +28,7 @@ class Format:
         return self.number_type == "fp"
 
     def gpu_bytes(self, rows: int, columns: int) -> int:
-        """Return the size of a loaded matrix, whose scales have 16 bits."""
+        """Return the size of a matrix in GPU memory, counting 16 bits for each scale."""
         groups = columns // (self.group_size or columns)
         scales = 0 if self.scale_per == "tensor" else rows * groups
         return rows * columns * self.bits // 8 + 2 * scales
@@ -41,14 +41,14 @@ FP8, INT8, INT4 = Format("fp", 8), Format("int", 8), Format("int", 4)
 class Scheme:
     """What is quantized, and to which format. Scheme() is a model in 16 bits."""
 
-    name: str | None = None  # for --quantize; of a scheme that was read, as its config spells it
+    name: str | None = None  # the value of --quantize, or the name in a config that was read
     weights: Format | None = None
     inputs: Format | None = None
     kv_cache: Format | None = None
-    # How llmconv chooses the quantized weights. With "build", TensorRT-LLM's build does it.
+    # How the weights are rounded. "build" leaves them in floats, for trtllm-build to quantize.
     rounding: Literal["nearest", "gptq", "build"] = "nearest"
     group_sizes: tuple[int, ...] = ()  # those that llmconv writes, in order of preference
-    kl_budget: float = 0  # the mean KL that it may cost. docs/quantization.md has the measurements
+    kl_budget: float = 0  # the mean KL divergence allowed; see docs/quantization.md
 
     def __bool__(self) -> bool:
         return bool(self.name or self.kv_cache)
@@ -72,7 +72,7 @@ class Scheme:
         return has_input_scales or self.needs_hessians or self.kv_cache is not None
 
     def in_groups_of(self, size: int | None) -> "Scheme":
-        """Return the scheme with this group size. One without groups stays as it is."""
+        """Return the scheme with this group size. A scheme without groups is unchanged."""
         if self.weights is None or self.weights.scale_per != "group":
             return self
         return replace(self, weights=replace(self.weights, group_size=size))
@@ -123,7 +123,7 @@ _KV_CACHE_BUDGET = 0.03
 # The schemes that each kind of output can hold.
 CHECKPOINT_SCHEMES = ("int8", "fp8", "int4")
 FOLDER_SCHEMES = ("fp8",)
-DEFAULT_SCHEME = "fp8"  # the one that advice starts from, since it takes the most shapes
+DEFAULT_SCHEME = "fp8"  # suggested first, because it supports the most matrix shapes
 
 
 def named_scheme(
@@ -135,9 +135,9 @@ def named_scheme(
 
 
 def usual_schemes(group_size: int | None = None) -> list[Scheme]:
-    """Return the schemes that `compare` and `inspect` set side by side.
+    """Return the schemes that `compare` and `inspect` show side by side.
 
-    A scheme that quantizes activations comes a second time, with a KV cache in the same format.
+    A scheme that quantizes activations is listed a second time, with a KV cache in the same format.
     """
     schemes = [Scheme()]
     for name in CHECKPOINT_SCHEMES:
@@ -148,7 +148,7 @@ def usual_schemes(group_size: int | None = None) -> list[Scheme]:
 
 
 def default_budget(scheme: Scheme) -> float:
-    """Return the mean KL that a scheme may cost: that of ours with the same type of weights."""
+    """Return the mean KL divergence allowed: the budget of our scheme with the same weight type."""
     weights = scheme.weights and scheme.weights.name
     alike = [each.kl_budget for each in _WRITTEN if each.weights and each.weights.name == weights]
     return round(max(alike, default=0) + (_KV_CACHE_BUDGET if scheme.kv_cache else 0), 3)

@@ -9,12 +9,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def command(*words: object) -> str:
-    """A command line that can be pasted into a shell."""
+    """Return a command line that can be pasted into a shell."""
     return shlex.join(str(word) for word in words)
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal or break an XML file."""
+    """Escape the characters that would control a terminal or break an XML file."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
@@ -41,7 +41,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def natural_order(name: str) -> list[str | int]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     parts = re.split(r"([0-9]{1,9})", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 

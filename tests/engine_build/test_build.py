@@ -139,7 +139,7 @@ def test_limits_suit_the_model(cli, positions, flags, limits):
         (["--max-batch-sise", 2], "did you mean --max-batch-size"),
         (["--", "--gemm_plugin", "float16"], "does not suit a bfloat16"),
         (["--", "--gpt_attention_plugin", "disable"], "always builds with"),
-        (["--", "--tp_size", 2], "chosen at conversion"),
+        (["--", "--tp_size", 2], "choose this when you convert"),
         (["--", "--output_dir", "x"], "before the --"),
         (["--", "--multiple_profile", "enable"], "did you mean --multiple_profiles"),
         (["--", "--context_fmha", "on"], "one of enable, disable"),

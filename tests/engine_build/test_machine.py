@@ -40,7 +40,7 @@ def test_the_install_steps_put_torch_for_cuda_13_first(cli, no_trtllm):
         ("ImportError: libnvinfer.so.10: cannot open shared object file", "LD_LIBRARY_PATH"),
         ("ImportError: libcuda.so.1: cannot open shared object file", "--gpus all"),
         ("CUDA driver version is insufficient for CUDA runtime version", "driver 580"),
-        ("ValueError: something new", "to see all it says"),
+        ("ValueError: something new", "to see its full output"),
     ],
 )
 def test_an_install_that_does_not_import(cli, doubles, error, fix):

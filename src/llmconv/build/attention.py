@@ -1,4 +1,4 @@
-"""When prompts go through unfused attention, which is large and knows no windows."""
+"""Decide whether prompts get unfused attention, which needs much memory and ignores windows."""
 
 from llmconv.build.flags import Flags
 from llmconv.kernels import is_blackwell_server
@@ -10,11 +10,12 @@ _FUSED_ON_BLACKWELL_SERVERS = (32, 64, 80, 128, 256)
 
 
 def why_unfused(config: CheckpointConfig, flags: Flags, sm: int | None = None) -> str | None:
-    """None if the fused kernel serves. `sm` is the GPU's compute capability, once it is known."""
+    """Return why attention would be unfused, or None. `sm` is the compute capability, if known."""
     size = graph_of(config).head_size
     if config.dtype == "float32":
         return "there is no fused kernel for float32"
-    if "--context_fmha" in flags:  # a release may have more kernels than we know; its log tells
+    # Trust the flag: a release may have more kernels than we know, and its log reports a fallback.
+    if "--context_fmha" in flags:
         return "--context_fmha is disabled" if flags["--context_fmha"] == ["disable"] else None
     if size in _UNFUSED_HEAD_SIZES:
         return f"there is no fused kernel for a head size of {size}"

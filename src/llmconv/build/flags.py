@@ -1,4 +1,4 @@
-"""trtllm-build's flags as users pass them, in today's spelling or an old tutorial's."""
+"""Parse and check the flags that users pass on to trtllm-build, including obsolete spellings."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ from llmconv.text import command, listing, nearest
 Flags = dict[str, list[str]]
 
 PLUGINS = ("--gpt_attention_plugin", "--gemm_plugin")
-# For a dry run, which has no trtllm-build to ask.
+# A dry run checks flags against this list, because it cannot ask trtllm-build.
 KNOWN_IN_1_2 = frozenset(
     f"--{name}"
     for name in """checkpoint_dir model_config build_config model_cls_file model_cls_name output_dir
@@ -28,7 +28,7 @@ KNOWN_IN_1_2 = frozenset(
     gemm_allreduce_plugin dora_plugin fuse_fp4_quant norm_quant_fusion user_buffer
     pp_reduce_scatter""".split()  # noqa: SIM905
 )
-# Old flag: the flag of today, and its value where the old one had none.
+# For each old flag: its current name, and the value to use if none is given.
 _RENAMED = {
     "--use_gemm_plugin": ("--gemm_plugin", "auto"),
     "--use_gpt_attention_plugin": ("--gpt_attention_plugin", "auto"),
@@ -39,14 +39,15 @@ _RENAMED = {
     "--max_decoder_seq_len": ("--max_seq_len", ""),
 }
 _DROPPED = ("--strongly_typed", "--use_custom_all_reduce", "--enable_xqa", "--lookup_plugin")
-_AT_CONVERSION = "it is chosen at conversion: see `llmconv convert --help`"
+_AT_CONVERSION = "choose this when you convert: see `llmconv convert --help`"
 _REFUSED = {
     **dict.fromkeys(
         ("--model_dir", "--dtype", "--tp_size", "--pp_size", "--world_size"), _AT_CONVERSION
     ),
     **dict.fromkeys(("--checkpoint_dir", "--output_dir", "--dry_run"), "put it before the --"),
     **dict.fromkeys(
-        ("--build_config", "--model_config"), "it would override what llmconv has checked"
+        ("--build_config", "--model_config"),
+        "leave it out: it would override the settings that llmconv has checked",
     ),
     **dict.fromkeys(("--multi_block_mode", "--context_fmha_fp32_acc"), "it is now set at run time"),
     "--parallel_build": "use --workers N",

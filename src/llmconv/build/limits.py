@@ -61,14 +61,20 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
         wanted = f"--max-input-len {prompt}" + (
             f" plus --max_output_len {answer}" if answer else ""
         )
-        raise _inconsistent(wanted, f"--max-seq-len {total}", "a sequence holds prompt and answer")
+        raise _inconsistent(
+            wanted, f"--max-seq-len {total}", "a sequence holds both the prompt and the answer"
+        )
     if prompt > tokens:
         raise _inconsistent(
-            f"--max-input-len {prompt}", f"--max-num-tokens {tokens}", "a prompt is one step"
+            f"--max-input-len {prompt}",
+            f"--max-num-tokens {tokens}",
+            "a whole prompt is processed in one step",
         )
     if batch > tokens:
         raise _inconsistent(
-            f"--max-batch-size {batch}", f"--max-num-tokens {tokens}", "each request adds a token"
+            f"--max-batch-size {batch}",
+            f"--max-num-tokens {tokens}",
+            "each request in a batch adds one token per step",
         )
     if answer:
         note(f"--max_output_len {answer} is an old spelling; it gives --max_seq_len {total}")
@@ -77,7 +83,7 @@ def choose_limits(config: CheckpointConfig, options: BuildOptions, flags: Flags)
 
 
 def shrunk_for_unfused(limits: Limits, config: CheckpointConfig, reason: str) -> Limits:
-    """Lower the defaults, the prompt's first, until unfused attention's buffers are bearable."""
+    """Lower the default limits, prompt length first, until unfused attention fits its budget."""
     batch, prompt = limits.max_batch_size, limits.max_input_len
     wanted = unfused_attention_bytes(config, batch, prompt)
     while unfused_attention_bytes(config, batch, prompt) > _UNFUSED_BUDGET:

@@ -1,4 +1,4 @@
-"""An engine that applies adapters at run time."""
+"""Check the adapters that an engine will apply at run time, and choose its LoRA flags."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter
 
 @dataclass(frozen=True)
 class LoraDemand:
-    rank: int  # the largest
+    rank: int  # the largest LoRA rank
     gpu_bytes: int  # of all the adapters, on one GPU
 
 
 def lora_folders(locations: Sequence[Path]) -> list[Folder]:
-    """A folder that holds exported adapters stands for them all."""
+    """Return the adapter folders. A parent folder is replaced by the adapters inside it."""
     folders = []
     for folder in map(local_folder, locations):
         inner = (
@@ -35,7 +35,10 @@ def lora_folders(locations: Sequence[Path]) -> list[Folder]:
 def demand_of(
     folders: Sequence[Folder], checkpoint: Checkpoint, rearranged: set[str]
 ) -> LoraDemand:
-    """`rearranged` names the modules whose rows in the checkpoint are not Hugging Face's."""
+    """Return the rank and memory that the adapters need. Refuse any that would be misapplied.
+
+    `rearranged` names the modules whose rows the checkpoint has rescaled or reordered.
+    """
     config, digest = checkpoint.config, InputSnapshot.of("", checkpoint.folder).record().digest
     adapters = [load_adapter(folder, config) for folder in folders]
     for adapter in adapters:
@@ -50,7 +53,7 @@ def demand_of(
 
 
 def as_trained(folder: Folder) -> str:
-    """The PEFT folder that this one is, or was exported from."""
+    """Return the PEFT adapter that this folder was exported from, or else the folder itself."""
     manifest = read_manifest(folder)
     return manifest.inputs[-1].location if manifest and manifest.inputs else folder.label
 
@@ -58,19 +61,20 @@ def as_trained(folder: Folder) -> str:
 def _faults(adapter: LoadedAdapter, checkpoint_digest: str, rearranged: set[str]) -> Iterator[str]:
     yield from adapter.failures + adapter.hazards
     if not adapter.rank:
-        yield "it has no factors"
+        yield "the adapter has no LoRA factors"
     manifest = read_manifest(adapter.folder)
     if manifest and manifest.kind == "lora":
         if checkpoint_digest not in (record.digest for record in manifest.inputs):
-            yield "it was exported for another checkpoint"
+            yield "the adapter was exported for another checkpoint"
     elif moved := rearranged & {module for _, module in adapter.factors}:
-        yield f"the checkpoint folds or reorders the rows of {min(moved)}, and its factors do not"
+        yield f"the checkpoint folds or reorders the rows of {min(moved)}, unlike the adapter"
 
 
 def with_lora(flags: Flags, demand: LoraDemand) -> Flags:
-    """All seven modules are targeted, since the loader drops any other from a later adapter.
+    """Return the flags with those that enable LoRA at run time.
 
-    trtllm-build is not given --lora_dir, from whose first adapter it would take a saved head.
+    All seven modules are targeted, because the loader drops an adapter's untargeted modules.
+    --lora_dir is not passed on, because trtllm-build would build in the first adapter's saved head.
     """
     flags = dict(flags)
     rank = take_number(flags, "--max_lora_rank", None) or demand.rank
@@ -81,5 +85,7 @@ def with_lora(flags: Flags, demand: LoraDemand) -> Flags:
         )
     ours = {"--lora_plugin": ["auto"], "--lora_target_modules": [n for n, _ in MODULES.values()]}
     if clash := next((flag for flag in (*ours, "--lora_dir") if flag in flags), None):
-        raise InputError(f"{clash} cannot go with --lora-dir, which decides it", fix="leave it out")
+        raise InputError(
+            f"{clash} cannot be used with --lora-dir, which sets up LoRA itself", fix="leave it out"
+        )
     return flags | ours | {"--max_lora_rank": [str(rank)]}

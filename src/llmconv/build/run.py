@@ -1,4 +1,4 @@
-"""Runs trtllm-build, and publishes the engine only if all of it is there."""
+"""Run trtllm-build, and publish the engine only if it is complete."""
 
 import os
 import re
@@ -41,7 +41,10 @@ def build_engine(
     provenance: Provenance,
     timeout: float | None,
 ) -> list[str]:
-    """Returns the command that ran. `for_serving` are more files for the engine's folder."""
+    """Build and publish the engine, and return the command that ran.
+
+    `for_serving` holds extra files for the engine's folder, such as the tokenizer.
+    """
     ranks = plan.config.mapping.world_size
     gpu, shared_cache = tools.gpu, tools.timing_cache
     with (
@@ -64,7 +67,7 @@ def build_engine(
             with suppress(LlmconvError):  # a read-only home only makes the next build slower
                 write_whole_file(shared_cache, new_cache.read_bytes())
             new_cache.unlink()
-        for name, data in for_serving.items():  # only now, so that trtllm-build never meets them
+        for name, data in for_serving.items():  # written last, so trtllm-build never sees them
             staging.write(name, data)
         if plan.windows:
             options = yaml.safe_dump(serve_options(plan.windows), default_flow_style=None)
@@ -87,13 +90,16 @@ def build_engine(
 
 
 def crashes_trtllm_build(checkpoint: Checkpoint) -> bool:
-    """TensorRT-LLM makes a C++ object of runtime_defaults, and then cannot copy its own config."""
+    """Return whether the config has runtime_defaults.
+
+    TensorRT-LLM turns that key into a C++ object, and then fails to copy its own config.
+    """
     return bool(checkpoint.folder.json("config.json").get("runtime_defaults"))
 
 
 @contextmanager
 def _buildable(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The checkpoint, or a view of it with its windows under a key that TensorRT-LLM ignores."""
+    """Yield a folder that trtllm-build can read: the checkpoint, or links and a patched config."""
     root = checkpoint.folder.path("config.json").parent
     if not crashes_trtllm_build(checkpoint):
         yield root
@@ -145,12 +151,12 @@ def _lost_fusion(plan: BuildPlan, line: str, log: Path) -> None:
     warn(
         "trtllm-build has no fused attention for this model here, so each rank will reserve "
         f"{byte_size(plan.attention_bytes)} more; build with -- --context_fmha disable, "
-        "which lowers the default limits and makes the server keep to them"
+        "which lowers the default limits and makes the server enforce them"
     )
 
 
 def _log_path(staging: Staging) -> Path:
-    """Outside the staged folder, so that it outlives a failure."""
+    """Return a path for the log outside the staged folder, so that it survives a failure."""
     output = staging.destination.path
     folder = output.parent if os.access(output.parent, os.W_OK) else cache_dir()
     folder.mkdir(parents=True, exist_ok=True)
@@ -158,7 +164,11 @@ def _log_path(staging: Staging) -> Path:
 
 
 def _refuse_dropped_weights(log: Path, is_ours: bool) -> None:
-    """Other converters store tables that the build computes again, and scales that it casts."""
+    """Refuse an engine whose build log shows that tensors were dropped or cast.
+
+    Other converters' checkpoints may have redundant tables that are dropped and scales that are
+    cast.
+    """
     for line in log.read_text(errors="replace").splitlines():
         names = re.findall(r"'([^']+)'", line)
         is_harmless = not is_ours and names and all(map(is_redundant, names))
@@ -179,5 +189,5 @@ def _precision(checkpoint: Checkpoint) -> str | None:
     from llmconv.weights.precision import effective_precision  # a dry run needs no numpy
 
     quantized = checkpoint.config.quantization.quant_algo
-    folded = r"\.qkv\." if checkpoint.graph.qk_norm else ""  # they are scaled, and rounded again
+    folded = r"\.qkv\." if checkpoint.graph.qk_norm else ""  # rescaled, so rounded a second time
     return None if quantized else effective_precision(checkpoint.ranks, folded)

@@ -1,4 +1,4 @@
-"""Finds the tokenizer, chat template and configs that go into an engine's folder."""
+"""Find the tokenizer, chat template and configs that go into an engine's folder."""
 
 from llmconv.files.documents import read_bytes
 from llmconv.files.kinds import TOKENIZER_FOLDER
@@ -8,7 +8,7 @@ from llmconv.trtllm.engine import GENERATION_CONFIG
 
 
 def files_for_engine(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """By their path in the engine's folder. Empty if none can be had."""
+    """Return the files' contents, by path in the engine's folder. Empty if there are none."""
     files = _carried(checkpoint) or _loose(checkpoint)
     placed = {f"{TOKENIZER_FOLDER}/{name}": data for name, data in files.items()}
     if GENERATION_CONFIG in files:  # the server looks for this one beside the engine
@@ -23,7 +23,7 @@ def _carried(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 
 def _loose(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """Files that another converter, or the user, put beside the weights."""
+    """Return the tokenizer files that another converter, or the user, put beside the weights."""
     folder = checkpoint.folder
     files = tokenizer_files([folder]).contents()
     if GENERATION_CONFIG in folder.names:

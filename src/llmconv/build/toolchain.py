@@ -1,4 +1,4 @@
-"""Checks that this machine can build a plan."""
+"""Check that this machine can build a planned engine."""
 
 import re
 from dataclasses import dataclass
@@ -32,13 +32,13 @@ class Toolchain:
 
     @property
     def timing_cache(self) -> Path:
-        """TensorRT takes only a cache that its own version made on the same model of GPU."""
+        """The cache's path. TensorRT accepts only a cache from the same version and GPU model."""
         key = f"{self.version}-{self.tensorrt_version}-{self.gpu.name}-sm{self.gpu.sm}"
         return cache_dir() / ("timing-" + re.sub(r"[^\w.]+", "-", key) + ".cache")
 
 
 def check_machine(plan: BuildPlan) -> tuple[Toolchain, BuildPlan]:
-    """Returns the tools, and the plan as their GPU needs it."""
+    """Check TensorRT-LLM and the GPU. Return the tools, and the plan adjusted to that GPU."""
     version, program = require_engine_backend("building an engine")
     help_text = output_of("trtllm-build", [program, "--help"], "trtllm-build --help")
     check_against_help(plan.flags, help_text, version)
@@ -66,8 +66,8 @@ def _check_memory(plan: BuildPlan, gpu: GPU, memory: int) -> None:
             f"unfused attention does not fit in the {gpu.name}",
             found=f"{byte_size(plan.attention_bytes)} for attention, "
             f"{byte_size(plan.weight_bytes)} of weights, {available}",
-            cause="it reserves every score of a full batch of the longest prompts",
-            fix="lower --max-input-len, which counts squared, or --max-batch-size",
+            cause="unfused attention holds every score of a full batch of the longest prompts",
+            fix="lower --max-input-len (memory grows with its square) or --max-batch-size",
         )
     tokens = cache_tokens(memory, plan.fixed_bytes, kv_bytes_of(plan.config))
     if (sequences := tokens // limits.max_seq_len) < limits.max_batch_size:

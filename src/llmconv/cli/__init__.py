@@ -1,1 +1,1 @@
-"""The command line: options in, rendering out. The flags come from options.py."""
+"""The command line: parse options and print results. The flags come from options.py."""

@@ -1,4 +1,4 @@
-"""The commands: each joins its options, its function in api.py, its help and its rendering."""
+"""The table of commands. Each row links options, a function in api.py, help and a renderer."""
 
 import inspect
 import io
@@ -31,7 +31,7 @@ class _ConvertParser(TyperCommand):
 
 
 class _ReportingParser(TyperCommand):
-    """Wrong usage must not leave an earlier green report in place."""
+    """Overwrites the reports on a usage error, so that an earlier "verified" does not remain."""
 
     def reports_in(self, args: list[str]) -> Iterable[Path]:
         raise NotImplementedError
@@ -70,7 +70,7 @@ def _values_of(flag: str, args: list[str]) -> list[str]:
 
 
 class _BuildParser(TyperCommand):
-    """Any flag may follow a --. Before it, one that trtllm-build never had is a typing error."""
+    """Passes on any flag after --. Before it, a flag unknown to trtllm-build counts as a typo."""
 
     allow_extra_args = ignore_unknown_options = True
 
@@ -87,7 +87,7 @@ class _BuildParser(TyperCommand):
 
 
 def _one_flag_for_each_lora_dir(arguments: list[str]) -> list[str]:
-    """`--lora-dir a b`, as a shell's `trt_lora/*` gives it, is `--lora-dir a --lora-dir b`."""
+    """Rewrite `--lora-dir a b`, as from a shell's `trt_lora/*`, as `--lora-dir a --lora-dir b`."""
     words: list[str] = []
     for word in arguments:
         follows_one = len(words) > 1 and words[-2].replace("_", "-") == "--lora-dir"
@@ -127,13 +127,13 @@ COMMANDS = (
         options.CompareOptions,
         render.compare,
         "Measure what each quantization scheme would cost a model.\n\n"
-        "It simulates them on the CPU, and writes no checkpoint.",
+        "The schemes are simulated on the CPU, and no checkpoint is written.",
         "--adapter-dir lora --calibration samples.jsonl",
     ),
     Command(
         options.ExportLoraOptions,
         render.export_lora,
-        "Export adapters that one engine is to apply at run time.",
+        "Export LoRA adapters for one engine to apply at run time.",
         "--checkpoint-dir trt_ckpt --adapter-dir alice --adapter-dir bob",
     ),
     Command(
@@ -169,13 +169,13 @@ COMMANDS = (
     Command(
         options.DoctorOptions,
         render.doctor,
-        "Say which stages this machine can run, and how to get the rest.",
+        "Say which stages this machine can run, and what the others need.",
         "",
     ),
     Command(
         options.RunOptions,
         render.run,
-        "Run every stage from a recipe, skipping those that are current.",
+        "Run every stage from a recipe, skipping those that are up to date.",
         "recipe.yaml --set convert.tp_size=2 --until validate",
         _RunParser,
         has_verbose=True,
@@ -184,7 +184,7 @@ COMMANDS = (
 
 
 def register(app: typer.Typer, command: Command) -> None:
-    """Typer reads flags from a function's signature, so build one from the command's options."""
+    """Add a command to the app. Typer reads flags from a signature, so one is built here."""
     name, declared = command.options.command_name, command.options.declared()
 
     def callback(context: typer.Context, json: bool, debug: bool, **given: Any) -> None:
@@ -207,7 +207,7 @@ def register(app: typer.Typer, command: Command) -> None:
 
 
 def _flag(option: Option) -> inspect.Parameter:
-    """Values stay text here. The option's own type checks them, as it does in the API."""
+    """Return a typer parameter. Values stay text: the option's type checks them, as in the API."""
     kind = option.type
     if not option.flag.startswith("-"):
         info = typer.Argument(metavar=option.flag, help=option.help)
@@ -232,7 +232,7 @@ def _parameter(name: str, annotation: object, default: object) -> inspect.Parame
 def _execute(
     work: Callable[[], Any], show: Callable[[Any], None], as_object: bool, debug: bool
 ) -> None:
-    """Run a command, print its result or its error, and exit with the code that belongs to it."""
+    """Run a command, print its result or its error, and exit with the matching code."""
     listener = console.Console()
     try:
         with listening(listener):
@@ -264,6 +264,6 @@ def _execute(
 
 
 def _is_first_mpi_process() -> bool:
-    """True without MPI too. In an MPI job, only the first process prints."""
+    """Return whether this process prints: the only process, or rank 0 of an MPI job."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is None or bool(mpi.COMM_WORLD.rank == 0)

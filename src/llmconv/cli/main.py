@@ -78,7 +78,7 @@ def invoke(arguments: Sequence[str]) -> int:
 def main() -> None:
     gc.set_threshold(50_000)  # imports make little garbage, and collecting it slows every start
     outlive_readers()
-    # A scheduler's or a closed terminal's signal must clear up as Ctrl-C does.
+    # Clean up after a scheduler's or a closed terminal's signal, as after Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -89,5 +89,5 @@ def main() -> None:
     code = invoke(sys.argv[1:])
     if code == _INTERRUPTED:
         print("interrupted", file=sys.stderr)
-    gc.freeze()  # or Python walks all of torch and transformers as it exits, for seconds
+    gc.freeze()  # otherwise the last collection walks torch and transformers for seconds
     sys.exit(code)

@@ -1,4 +1,4 @@
-"""The quantization flags of NVIDIA's convert_checkpoint.py and quantize.py, as ours."""
+"""Translate the quantization flags of NVIDIA's convert_checkpoint.py and quantize.py."""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _CALIBRATION = re.compile(r"--calib-[\w-]+")
 
 
 def in_our_spelling(arguments: Sequence[str]) -> list[str]:
-    """Schemes that llmconv does not write are refused, with the nearest one that it does."""
+    """Replace NVIDIA's flags with ours. Refuse an unsupported scheme, and suggest the nearest."""
     kept, words = [], list(arguments)
     chosen: dict[str, tuple[str, str]] = {}  # for each flag that was given, our flag and its value
     while words:
@@ -48,11 +48,11 @@ def in_our_spelling(arguments: Sequence[str]) -> list[str]:
             )
         elif flag != "--per-group":  # int4 always has groups
             kept.append(word)
-    if "--weight-only-precision" in chosen:  # NVIDIA's script reads it only with the switch
+    if "--weight-only-precision" in chosen:  # NVIDIA reads this only with --use_weight_only
         precision = chosen.pop("--weight-only-precision")
         if "--use-weight-only" in chosen:
             chosen["--use-weight-only"] = precision
-    if ("--quantize", "int4") not in chosen.values():  # quantize.py ignores it for the others
+    if ("--quantize", "int4") not in chosen.values():  # quantize.py ignores it for other schemes
         chosen.pop("--awq-block-size", None)
     for (first, one), (second, other) in combinations(chosen.items(), 2):
         if one[0] == other[0] and one != other:

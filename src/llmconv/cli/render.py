@@ -1,4 +1,4 @@
-"""How each command's result reads on the terminal."""
+"""Print each command's result on the terminal."""
 
 import json
 import re
@@ -239,7 +239,7 @@ def _wrote(output: object, nbytes: int, contents: str, dry_run: bool = False) ->
 
 
 def _capacity(capacity: dict[str, Any]) -> None:
-    """A row for each layout, and a column for each scheme."""
+    """Print the KV cache's capacity, with a row for each layout and a column for each scheme."""
     gpu = f"{capacity['gpu'] or 'GPU'} of {byte_size(capacity['gpu_bytes'])}"
     wanted = f"{counted(capacity['concurrency'], 'sequence')} of {capacity['max_seq_len']:,}"
     console.write(f"tokens of KV cache with each {gpu}, estimated; * holds {wanted}", colour="cyan")
@@ -261,7 +261,7 @@ def _capacity(capacity: dict[str, Any]) -> None:
 
 
 def _fact_rows(facts: dict[str, Any], indent: str) -> Iterator[tuple[str, str]]:
-    """A label and a value for each fact. Nested facts follow their parent, indented."""
+    """Yield a label and a value for each fact. Nested facts follow their parent, indented."""
     for key, value in facts.items():
         words = key.replace("_", " ")
         label = indent + re.sub(r"\b(tp|pp|kv|gpu)\b", lambda match: match[0].upper(), words)

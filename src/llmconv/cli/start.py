@@ -1,4 +1,4 @@
-"""The program's entry. It imports next to nothing, so that an early Ctrl-C is caught too."""
+"""The entry point. It imports almost nothing, so that even an early Ctrl-C is caught."""
 
 import sys
 
@@ -17,7 +17,7 @@ def start() -> None:
 
 
 def _allow_more_open_files() -> None:
-    """Every shard and rank file is open at once, and the soft limit may be as low as 256."""
+    """Raise the limit on open files, which may be 256. All shards and rank files open at once."""
     import resource
     from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""Standard streams that nobody reads. `llmconv validate | head -1` must keep its exit code."""
+"""Ignore closed stdout and stderr, so that `llmconv validate | head -1` keeps its exit code."""
 
 import io
 import os
@@ -17,7 +17,7 @@ class _Forgiving(io.FileIO):
 def outlive_readers() -> None:
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
-        if stream is None:  # closed from the start, so the next file opened would take its number
+        if stream is None:  # closed at start: fill its descriptor, or the next file opened would
             raw = _Forgiving(os.devnull, "w")
         else:
             raw = _Forgiving(stream.fileno(), "w", closefd=False)

@@ -1,4 +1,4 @@
-"""What a command is: a job that is prepared from headers, and then run."""
+"""The base classes of the commands. Each is a job that is planned from headers, and then run."""
 
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
@@ -13,10 +13,10 @@ R = TypeVar("R")
 
 
 class Job(ABC, Generic[R]):
-    """Creating a job plans it from configs and headers, and refuses all that they show to be wrong.
+    """A command's work. Creating a job plans it from configs and headers, and refuses bad input.
 
-    In a recipe, a job is planned before its input has been written. It is then given the plan of
-    that input, as `after`, and opens the folder only when it runs.
+    In a recipe, a job is planned before its input has been written. It then gets that input's plan
+    as `after`, and opens the folder only when it runs.
     """
 
     def check_machine(self) -> None:
@@ -30,7 +30,7 @@ class FolderJob(Job[R]):
     """A job that writes a folder with a manifest."""
 
     options: MergeOptions | ConvertOptions | BuildOptions | ExportLoraOptions
-    nbytes: int | None = None  # of the output, where the plan can tell
+    nbytes: int | None = None  # the output's size, if the plan knows it
 
     @property
     @abstractmethod
@@ -41,7 +41,7 @@ class FolderJob(Job[R]):
         return Destination(self.options.output_dir, self.options.force, self.provenance.inputs)
 
     def is_up_to_date(self) -> bool:
-        """Whether the output's manifest has the same inputs and options."""
+        """Return whether the output's manifest has this job's inputs and options."""
         output = self.options.output_dir
         clear_leftovers(Destination(output, self.options.force, ()))
         with listening(Silent()):
@@ -59,7 +59,7 @@ class PlannedJob(FolderJob[R]):
 
     @abstractmethod
     def dry_run(self) -> R:
-        """The result as far as the plan can tell it."""
+        """Return the result that the plan predicts, without writing anything."""
 
     def execute(self) -> R:
         return self.dry_run() if self.options.dry_run else self.run()

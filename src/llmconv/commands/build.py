@@ -40,7 +40,7 @@ class BuildJob(PlannedJob[BuildResult]):
     def __init__(
         self, options: BuildOptions, after: Plan | None = None, lora: LoraDemand | None = None
     ) -> None:
-        """`after` plans the checkpoint that is yet to be written, and `lora` its adapters."""
+        """In a recipe, `after` is the checkpoint's plan, and `lora` is what its adapters need."""
         self.options = options
         if after:
             config = CheckpointConfig.model_validate(after.config)
@@ -57,7 +57,10 @@ class BuildJob(PlannedJob[BuildResult]):
             self.plan = replace(self.plan, stored_layout=stored_layout(self._checkpoint))
 
     def _rearranged(self) -> set[str]:
-        """Only llmconv's checkpoints fold or mix rows, and they hold their model's config."""
+        """Return the modules whose rows were rescaled or reordered in conversion.
+
+        Only llmconv's converter does that, and its checkpoints include the model's config.
+        """
         config = Path(self.options.checkpoint_dir, TOKENIZER_FOLDER, "config.json")
         if not config.is_file():
             return set()
@@ -65,7 +68,7 @@ class BuildJob(PlannedJob[BuildResult]):
 
     @cached_property
     def provenance(self) -> Provenance:
-        # Of its adapters, an engine knows only the largest rank.
+        # An engine depends on its adapters only through their largest rank.
         rank = {"max_lora_rank": self._max_lora_rank} if self.plan.lora else {}
         return Provenance("engine", (self._snapshot,), self.options.values(Scope.MANIFEST) | rank)
 
@@ -113,7 +116,10 @@ class BuildJob(PlannedJob[BuildResult]):
                 "run `llmconv build`, which hides that key from trtllm-build, or convert again"
             )
         if layout := self.plan.stored_layout:
-            note(f"the stored codes suit only GPUs of {layout}; `llmconv build` refuses any other")
+            note(
+                f"the quantized weights suit only GPUs of {layout}; "
+                "`llmconv build` refuses any other"
+            )
         note("this command alone leaves out the tokenizer and settings that `llmconv build` adds")
         cache = {"--output_timing_cache": [str(output / TIMING_CACHE)]}
         return self._result(self.plan.command("trtllm-build", checkpoint, output, cache), None)
@@ -121,7 +127,7 @@ class BuildJob(PlannedJob[BuildResult]):
     def run(self) -> BuildResult:
         self.destination.check()
         for_serving = files_for_engine(self._checkpoint)
-        tools = self._toolchain  # its GPU may change the plan
+        tools = self._toolchain  # checking the GPU may change the plan
         self._note_memory()
         arguments = build_engine(
             self._checkpoint,
@@ -145,7 +151,7 @@ class BuildJob(PlannedJob[BuildResult]):
         )
 
     def _reference(self) -> dict[str, Any]:
-        """The options that name the model which the checkpoint was made from."""
+        """Return the options that name the model from which the checkpoint was converted."""
         manifest = self._checkpoint.manifest
         return (manifest and manifest.fine_tune_options()) or {"model_dir": TUNED_MODEL}
 

@@ -37,7 +37,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         after: Model | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
-        """`after` is the model that a merge is yet to write to `options.model_dir`."""
+        """In a recipe, `after` is the model that `merge` will write to `options.model_dir`."""
         self.options, self._opened, self._group = options, fine_tune, group or ProcessGroup()
         model = after or self._fine_tune.merged
         self._family = model.model_type
@@ -63,7 +63,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         return self._result(ConvertOptions.command_line(**again))
 
     def run(self) -> ConvertResult:
-        # A dry run needs no numpy.
+        # Imported here, so that a dry run needs no numpy.
         from llmconv.adapters.retention import measure_retention
         from llmconv.convert.output import Extras, write_checkpoint
         from llmconv.convert.quantized import (
@@ -78,7 +78,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         fine_tune, plan = self._fine_tune, self.plan
         rounded = fine_tune.rounded(plan.dtype)
         method = self._group.run_in_all(lambda: rounded.method)
-        # A fine-tune starts from what `merge` would write. The plan casts any other model itself.
+        # Start a fine-tune from the weights that `merge` would write. The plan casts other models.
         is_tuned = fine_tune.adapters or method == "stochastic"
         weights = rounded if is_tuned else fine_tune.merged.weights
         extras, quantized = Extras(small_files, method), quantized_source_tensors(plan)
@@ -102,7 +102,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         return replace(result, change_kept=retention.kept, change_error=retention.error)
 
     def _fetch_and_check(self) -> dict[str, bytes]:
-        """Returns the files that go into the checkpoint beside its weights and config."""
+        """Check the output, fetch the inputs, and return the tokenizer and config files to copy."""
         from llmconv.merge.folder import files_for_serving
 
         fine_tune = self._fine_tune

@@ -86,15 +86,15 @@ class MergeJob(PlannedJob[MergeResult]):
 
         if not self.options.quantize and _can_be_converted(model):
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
-        if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference either
+        if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference can run
             return self._result(retention, InspectOptions.command_line(path=output))
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
     def _measure_and_quantize(self, model: Model) -> tuple[Retention, Iterable[tuple[str, Array]]]:
-        """Return what is left of the adapters, and the quantized tensors.
+        """Return how much of the adapters' change survives, and the quantized tensors.
 
-        Each layer is quantized as it is asked for, and only then counts towards the first.
+        Layers are quantized lazily, so the Retention is complete only after the last tensor.
         """
         fine_tune, modules, dtype = self._fine_tune, self._quantized, self.options.dtype
         retention = measure_retention(
@@ -136,7 +136,7 @@ def _quantized_modules(model: Model, options: MergeOptions) -> QuantizedModules:
 
 
 def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:
-    """Settle the dtype, and the folder that is named after it."""
+    """Resolve the dtype "auto", and the default output folder, which is named after the dtype."""
     dtype, suffix = options.dtype, "bf16"
     if dtype == "auto":
         dtype = "float16" if _stays_in_float16(fine_tune, options.dry_run) else "bfloat16"
@@ -146,12 +146,12 @@ def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:
 
 
 def _stays_in_float16(fine_tune: FineTune, dry_run: bool) -> bool:
-    """Whether the base is in float16, and has values that bfloat16 cannot hold."""
+    """Return whether the base is in float16, and has values that bfloat16 cannot hold."""
     files = fine_tune.stored.files
     if main_dtype(files.tensors) != "F16":
         return False
     if dry_run and not all(map(fine_tune.base_folder.cached, files.file_names)):
-        return True  # as nearly all such models do; a dry run downloads no weights to find out
+        return True  # true of nearly all such models, and a dry run downloads no weights
     from llmconv.weights.precision import effective_precision
 
     files.fetch()
@@ -159,9 +159,10 @@ def _stays_in_float16(fine_tune: FineTune, dry_run: bool) -> bool:
 
 
 def _checked(model: Model) -> Model:
-    """The model to write: with its auto_map only if transformers' own class cannot load it.
+    """Return the model to write, without its auto_map if transformers' own class can load it.
 
-    A known family's model that lacks a tensor is refused; transformers would make up its values.
+    Refuse a model of a known family that lacks a tensor, since transformers would make up its
+    values.
     """
     if not model.family.is_known or own_class(model.config):
         return model
@@ -169,7 +170,7 @@ def _checked(model: Model) -> Model:
     try:
         spec = describe(model.config, model.config_label)
     except InputError:
-        # It can be merged though not converted. The setting at fault may be its own code's.
+        # The model can still be merged. The unsupported setting may be one for its custom code.
         needs_no_code = is_classifier(native) or model.model_type == "falcon"
         return replace(model, config=native) if needs_no_code else model
     if not model.architecture.endswith(("CausalLM", "LMHeadModel")):
@@ -180,9 +181,10 @@ def _checked(model: Model) -> Model:
             check_all_used(model, spec)
     except InputError as error:
         if "auto_map" not in model.config or model.model_type == "falcon":
-            raise  # Falcon's config was translated, and its first code cannot read that
+            raise  # Falcon's config was translated, so its original code cannot read it
         warn(
-            f"{error.message}, for transformers' own class; so it keeps the code that it came with"
+            f"{error.message}, for transformers' own class; "
+            "so the merged model keeps the code that it came with"
         )
         return model
     return replace(model, config=native)

@@ -1,4 +1,4 @@
-"""llmconv validate. torch is imported only to run, so a recipe that skips it stays quick."""
+"""llmconv validate. torch is imported only in `run`, so a recipe that skips it stays quick."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def validate_with(arguments: dict[str, Any]) -> ValidationResult:
-    """Even a bad option must not leave an earlier green report in place."""
+    """Validate, and overwrite the reports on any failure, so that no old "verified" remains."""
     reports = report_paths(arguments["report"])
     with remembering_warnings(), red_on_failure(reports):
         mark_unfinished(reports)
@@ -54,13 +54,13 @@ class ValidateJob(Job[ValidationResult]):
         after: Plan | BuildPlan | None = None,
         read: PromptReader = read_prompts,
     ) -> None:
-        """`after` plans the checkpoint or engine that is yet to be written."""
+        """In a recipe, `after` is the plan of the checkpoint or engine that is not yet written."""
         self.options, self._after = options, after
         self._engine_limits: LengthLimits | None = None
         check_reports(options.report)
         if after is None:
             _ = self._subjects  # a mistyped subject is reported before the Hub is asked for a model
-        # Taken before the file is loaded, so that a later edit never passes for what was read.
+        # Fingerprint the file before loading it, so that a later edit is noticed as a change.
         self._golden_fingerprint = options.golden and fingerprint(options.golden)
         self._reference: Golden | LiveReference = (
             load_golden(options.golden)
@@ -97,7 +97,7 @@ class ValidateJob(Job[ValidationResult]):
 
     @property
     def provenance(self) -> Provenance:
-        """All that decides the verdict."""
+        """Everything that can change the verdict."""
         live = self._reference if isinstance(self._reference, LiveReference) else None
         settings = self.options.values(Scope.MANIFEST) | {
             "prompts": None,  # these two count by their contents, as part of the reference
@@ -134,7 +134,7 @@ class ValidateJob(Job[ValidationResult]):
         return result
 
     def _comparison_for(self, subject: "Subject") -> "Comparison":
-        """Return the reference, recorded with all that this subject needs."""
+        """Return the reference, with all the outputs that this subject needs recorded."""
         from llmconv.validate.subjects.base import Comparison
 
         options, reference = self.options, self._reference

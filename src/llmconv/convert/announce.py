@@ -1,4 +1,4 @@
-"""What a user should know of a planned checkpoint."""
+"""The notes and warnings that `convert` prints about a planned checkpoint."""
 
 from llmconv.convert.layouts import most_stages_within, pads_alike, stage_counts, valid_tp_sizes
 from llmconv.convert.plan import Plan
@@ -14,17 +14,17 @@ def announce(plan: Plan) -> None:
         share = f"1/{slices} of {each}" if slices > 1 else str(each)
         note(f"{experts} experts: each rank has {share} of them")
     if plan.spec.is_text_part:
-        note("this model is multimodal: only its text model is converted, which takes no images")
+        note("this model is multimodal: only its text model is converted, without image input")
     if plan.windows:
         note(
             f"this model has sliding or local attention windows: {plan.windows}, repeated over the "
             "layers. They are a run-time setting, kept in config.json and llmconv.json; "
-            "a runtime that is not given them attends to everything"
+            "a runtime that is not given them attends to every earlier token"
         )
         if plan.dtype == "float32":
             warn(
-                "windows need fused attention, which float32 lacks: "
-                "an engine's prompts must fit them"
+                "attention windows need fused attention, which float32 lacks, "
+                "so an engine's prompts must be no longer than the smallest window"
             )
     _warn_of_refused_layout(plan)
     _explain_scheme(plan)
@@ -35,11 +35,11 @@ def announce(plan: Plan) -> None:
 
 
 def _warn_of_refused_layout(plan: Plan) -> None:
-    """The checkpoint itself is right in any layout. Only the runtime rules some out."""
+    """Warn of a layout that gives a correct checkpoint, but that the runtime cannot serve."""
     spec, ranks, stages = plan.spec, plan.layout.tp_size, plan.layout.pp_size
     if not pads_alike(spec, ranks, stages):
         reason = (
-            f": with TP {ranks} and PP {stages}, TensorRT-LLM's runtime and its head pad "
+            f": with TP {ranks} and PP {stages}, TensorRT-LLM's runtime and the LM head would pad "
             f"{spec.sizes.vocabulary} tokens differently"
         )
     elif plan.windows and stages not in stage_counts(spec):

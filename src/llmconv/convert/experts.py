@@ -1,7 +1,7 @@
-"""The rules for a mixture of experts, whose source names are those of hf/experts.py.
+"""The rules for a mixture of experts. Source tensors have the names that hf/experts.py gives.
 
-The tensor-parallel ranks form groups. Rank t holds the (t mod groups)-th run of the experts, and
-of each of those the (t div groups)-th slice of its channels.
+The experts are divided into equal groups (--moe-ep-size), and each expert's channels into equal
+slices (--moe-tp-size). Tensor-parallel rank t holds slice t // groups of group t % groups.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class _Experts(Rule):
         return context.sizes.shared_expert if self.shared else context.sizes.intermediate
 
     def share(self, context: ShardContext) -> tuple[list[str], range, tuple[int, ...]]:
-        """This rank's experts, its channels of each, and the axis that stacks them."""
+        """Return this rank's experts, its channels of each, and the shape of the expert axis."""
         modules, layout = self.modules(context), context.layout
         if self.shared:
             return modules, context.slice_of(self.width(context)), ()
@@ -39,7 +39,7 @@ class _Experts(Rule):
 
 
 class ExpertInputs(_Experts):
-    """For each expert: [its slice of up; its slice of gate]."""
+    """The experts' input matrices. Each is stored as [this rank's up rows; its gate rows]."""
 
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
         for module in self.modules(context):
@@ -92,9 +92,12 @@ def with_experts(
             fix="restore the config.json that came with the model",
         )
     if count == 1:
-        raise hf.unsupported("one expert", "it takes such a model for a dense one")
+        raise hf.unsupported("one expert", "TensorRT-LLM treats a model with one expert as dense")
     if (activation := dense.config["hidden_act"]) not in _GATED:
-        raise hf.unsupported(f"the activation {activation}", "experts have SiLU or the tanh GELU")
+        raise hf.unsupported(
+            f"the activation {activation}",
+            "TensorRT-LLM's experts support only SiLU and the tanh GELU",
+        )
     layer = {name: rule for name, rule in dense.layer.items() if not name.startswith("mlp.")}
     layer |= {
         "mlp.router": Gate("mlp.gate", count, in_float32=True),

@@ -1,4 +1,4 @@
-"""What a checkpoint that is yet to be written will need of a GPU."""
+"""The GPU memory and kernels that a model will need, computed before it is converted."""
 
 import math
 from collections.abc import Mapping

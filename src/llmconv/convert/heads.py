@@ -39,7 +39,7 @@ class HeadLayout:
         return range(tp_rank * count, (tp_rank + 1) * count)
 
     def kv_heads_of(self, tp_rank: int, tp_size: int) -> range:
-        """With fewer KV heads than ranks, neighbouring ranks hold copies of the same head."""
+        """Return a rank's KV heads. With fewer heads than ranks, neighbouring ranks get copies."""
         first = tp_rank * self.kv_heads // tp_size
         return range(first, first + self.per_rank(tp_size).kv_heads)
 

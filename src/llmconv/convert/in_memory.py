@@ -1,4 +1,4 @@
-"""A planned checkpoint of one rank that is computed as it is read, and never written."""
+"""A planned single-rank checkpoint that is computed as it is read, and never written."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from llmconv.weights.source import TensorSource
 
 
 class PlannedRank(TensorSource):
-    """Only one layer's codes are held, so the layers must be read once, and in order."""
+    """Keeps one quantized layer at a time, so the layers must be read once, and in order."""
 
     def __init__(
         self, plan: Plan, source: TensorSource, layers: Iterator[list[ComputedTensor]]

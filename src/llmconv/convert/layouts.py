@@ -1,4 +1,4 @@
-"""Which parallel layouts a model can take."""
+"""Find the tensor-parallel (TP) and pipeline-parallel (PP) sizes that a model supports."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ from llmconv.text import counted, listing
 
 
 def valid_tp_sizes(spec: ModelSpec) -> list[int]:
-    """With experts, those that need no --moe-ep-size."""
+    """Return the TP sizes that can split the model. Experts may allow more, with --moe-ep-size."""
     sizes = spec.sizes
     common = math.gcd(sizes.heads.query_heads, sizes.intermediate, sizes.shared_expert)
     divisors = {
@@ -24,17 +24,18 @@ def most_stages(spec: ModelSpec) -> int:
 
 
 def stage_layers(layers: int, pp_size: int, pp_rank: int) -> range:
-    """The layers of one pipeline stage. With an uneven split, the first stages get one more."""
+    """Return the layers of one pipeline stage. In an uneven split, early stages get one more."""
     each, over = divmod(layers, pp_size)
     start = pp_rank * each + min(pp_rank, over)
     return range(start, start + each + (pp_rank < over))
 
 
 def stage_counts(spec: ModelSpec, max_seq_len: int | None = None) -> list[int]:
-    """The PP sizes that keep each layer's window, in sequences of up to the model's own length.
+    """Return the PP sizes at which every layer keeps its attention window.
 
-    TensorRT-LLM's KV cache gives every stage the windows of the first. So each stage must begin
-    the pattern anew, and must have a layer of every size.
+    TensorRT-LLM's KV cache gives every stage the windows of the first stage. So each stage must
+    start the window pattern from its beginning, and must contain every window size. Windows are
+    capped at `max_seq_len`, by default the model's own length.
     """
     longest = max_seq_len or spec.sizes.positions
     windows = [min(size or longest, longest) for size in spec.windows]
@@ -50,22 +51,23 @@ def stage_counts(spec: ModelSpec, max_seq_len: int | None = None) -> list[int]:
 
 
 def valid_pp_sizes(spec: ModelSpec, tp_size: int, max_seq_len: int | None = None) -> list[int]:
-    """Those that `build` takes with this TP size."""
+    """Return the PP sizes that `build` accepts with this TP size."""
     counts = stage_counts(spec, max_seq_len)
     return [stages for stages in counts if pads_alike(spec, tp_size, stages)]
 
 
 def pads_alike(spec: ModelSpec, tp_size: int, pp_size: int) -> bool:
-    """The head is padded to a multiple of TP, and the C++ runtime expects one of TP x PP."""
+    """Return whether the LM head's padding (to a multiple of TP) is the runtime's (TP x PP)."""
     return -spec.sizes.vocabulary % tp_size == -spec.sizes.vocabulary % (tp_size * pp_size)
 
 
 def most_stages_within(spec: ModelSpec, tp_size: int, gpus: int) -> int:
-    """The largest PP size that `build` takes with this TP size on so many GPUs; at least 1."""
+    """Return the largest PP size that `build` accepts with this TP size on `gpus` GPUs, or 1."""
     return max((n for n in valid_pp_sizes(spec, tp_size) if n * tp_size <= gpus), default=1)
 
 
 def as_the_class_splits(spec: ModelSpec, layout: Layout) -> Layout:
+    """Return the layout, adjusted for a TensorRT-LLM class that always splits its embedding."""
     axes = spec.always_splits_embedding
     if not axes:
         return layout
@@ -118,7 +120,7 @@ def check_layout(spec: ModelSpec, layout: Layout, family: str) -> None:
 
 
 def _use_another_tp(spec: ModelSpec, layout: Layout) -> str:
-    """Lists the sizes that go with the layout's stages, or all sizes if none does."""
+    """Return a fix that lists the TP sizes valid at this PP size, or at PP 1 if there are none."""
     valid = valid_tp_sizes(spec)
     if staged := [size for size in valid if layout.pp_size in valid_pp_sizes(spec, size)]:
         return f"use a --tp-size among {listing(staged)}"
@@ -134,8 +136,8 @@ def _check_experts(spec: ModelSpec, layout: Layout) -> None:
         raise InputError(
             f"the experts cannot be split with --moe-tp-size {slices} and --moe-ep-size {groups}",
             found=f"{count} experts of width {width}, on --tp-size {ranks}",
-            cause="the two must multiply to --tp-size; the first must divide the width, "
-            "and the second the number of experts",
+            cause="the two sizes must multiply to --tp-size; --moe-tp-size must divide the width, "
+            "and --moe-ep-size must divide the number of experts",
             fix=f"give only --moe-ep-size, among {listing(valid)}"
             if valid
             else _use_another_tp(spec, layout),

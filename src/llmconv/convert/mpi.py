@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class ProcessGroup:
-    """A group of one. MPIProcessGroup has the same methods for several."""
+    """A single process. MPIProcessGroup implements the same methods for several."""
 
     index = 0
     size = 1

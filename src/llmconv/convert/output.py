@@ -1,4 +1,4 @@
-"""Writes a planned checkpoint, and publishes it once every process has finished."""
+"""Write a planned checkpoint, and publish it once every process has finished."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -18,11 +18,11 @@ from llmconv.weights.writer import fill_in, write_files
 
 @dataclass(frozen=True)
 class Extras:
-    """What a checkpoint holds beyond spans of the source. The first process writes it."""
+    """The parts of a checkpoint that are not copied from the source. Process 0 writes them."""
 
     small_files: Mapping[str, bytes]
     rounding: str  # nearest or stochastic
-    computed: Iterable[ComputedTensor] = ()  # quantized tensors, each computed as it is asked for
+    computed: Iterable[ComputedTensor] = ()  # quantized tensors, computed lazily
     calibration: Json | None = None
 
 
@@ -43,7 +43,7 @@ def write_checkpoint(
             )
 
         staging = group.run_in_all(begin)
-        # Modification times may differ between machines, so the key cannot be compared.
+        # Compare digests and not keys: keys include file times, which may differ between machines.
         job = [[item.record().digest for item in provenance.inputs], provenance.options]
         folder, first_job = group.gather((staging.path if staging else None, job))[0]
 

@@ -43,7 +43,7 @@ class _Int4(Packing):
         }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
-        """Output 2i is the low nibble of row i, and output 2i + 1 is the high one."""
+        """Pack two outputs per byte: 2i in the low nibble of row i, and 2i + 1 in the high one."""
         pairs = (matrix.codes[0::2] & 15) | (matrix.codes[1::2] << 4)
         return {"weight": pairs, "weights_scaling_factor": matrix.scales}
 

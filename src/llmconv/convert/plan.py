@@ -38,7 +38,7 @@ class Plan:
         return str(self.config["dtype"])
 
     def source(self, weights: TensorSource) -> TensorSource:
-        """The tensors that the files' spans refer to, computed from a model's weights."""
+        """Return the tensors that the files' spans refer to, computed from the model's weights."""
         named = as_rules_name_them(weights, self.spec)
         return TransformedTensors(named, FLOAT_CODES[self.dtype], self.operands)
 
@@ -63,7 +63,10 @@ class Plan:
 
 
 def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
-    """`base` is the model before any adapter was overlaid; the dtype "auto" follows it."""
+    """Check the model and options, and plan the checkpoint's config and files.
+
+    `base` is the model without adapters. It decides the dtype "auto".
+    """
     dtype = options.dtype
     if dtype == "auto":
         dtype = "bfloat16" if main_dtype(base.weights.tensors) == "BF16" else "float16"
@@ -88,7 +91,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
 
 
 def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
-    """Far from 1, the factor would push Q and K, or their outputs, out of float16's range."""
+    """Refuse a QK-norm correction that would push Q and K, or their outputs, out of range."""
     factor = 1 / getattr(spec.layer["attention.qkv"], "qk_divisor", 1)
     lowest, highest = (2**-6, 2**4) if dtype == "float16" else (2**-20, 2**20)
     if not lowest <= factor <= highest:
@@ -101,7 +104,7 @@ def _check_qk_scale(spec: ModelSpec, dtype: str, where: str) -> None:
 
 
 def runtime_windows(spec: ModelSpec) -> list[int] | None:
-    """Each layer's window, as the shortest list that repeats to cover them. None without any."""
+    """Return the layers' windows as their shortest repeating pattern. None if no layer has one."""
     longest = spec.sizes.positions
     windows = [min(size or longest, longest) for size in spec.windows]
     if min(windows, default=longest) == longest:
@@ -172,6 +175,6 @@ def _config(spec: ModelSpec, layout: Layout, dtype: str, windows: list[int] | No
     }
     if sizes.experts:
         mapping |= {"moe_tp_size": layout.expert_slices, "moe_ep_size": layout.expert_groups}
-    if windows:  # not under runtime_defaults, on which trtllm-build crashes
+    if windows:  # trtllm-build would crash if these were under runtime_defaults
         config["llmconv_attention_windows"] = windows
     return config

@@ -1,6 +1,6 @@
 """The three ways in which Hugging Face stores Q, K and V.
 
-From each, a rank gets one matrix: [its query heads; its key heads; its value heads].
+Each is converted to one matrix per rank: [its query heads; its key heads; its value heads].
 """
 
 from abc import abstractmethod
@@ -15,14 +15,14 @@ from llmconv.convert.rules import Linear, Operand, Rows, Rule, Shard, ShardConte
 class QKV(Linear):
     # With QK norm and as many KV heads as query heads, TensorRT-LLM reads q0 k0 v0 q1 ...
     qk_norm: bool = field(default=False, kw_only=True)
-    # Q and K are divided by this. Before a QK norm, that has the effect of another epsilon.
+    # Q and K are divided by this. Ahead of a QK norm, that is the same as changing its epsilon.
     qk_divisor: float = field(default=1, kw_only=True)
     # GPT-2's scale_attn_by_inverse_layer_idx, folded into the queries.
     divide_by_depth: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
-        """The module that holds a head of "q", "k" or "v", and its index among the heads there."""
+        """Return the module that holds a "q", "k" or "v" head, and the head's index there."""
 
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
         return [(self.module, sizes.heads.fused_rows, sizes.hidden)]
@@ -67,7 +67,7 @@ class StackedQKV(QKV):
 
 
 class GroupedQKV(QKV):
-    """One matrix, in a group for each KV head: its queries, its key, its value."""
+    """One matrix, with a block for each KV head: that head's queries, its key, and its value."""
 
     def locate(self, heads: HeadLayout, part: str, head: int) -> tuple[str, int]:
         queries = heads.query_heads // heads.kv_heads
@@ -80,7 +80,7 @@ class GroupedQKV(QKV):
 
 @dataclass(frozen=True)
 class NormOfEachHead(Rule):
-    """Cohere's QK norm has a row for each head, which goes wherever that head goes."""
+    """Cohere's QK norm. It has one row per head, and each rank gets the rows of its heads."""
 
     module: str
     of_keys: bool = False

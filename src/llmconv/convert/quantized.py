@@ -1,7 +1,7 @@
-"""Joins a checkpoint's matrices for the quantizers, and splits their results among the ranks.
+"""Join each matrix's shards for the quantizers, and split the results among the ranks.
 
-A matrix is quantized whole. So a scale for a whole tensor is the same on every rank, and GPTQ can
-make up on one rank for an error on another.
+Each matrix is quantized whole. So a per-tensor scale is the same on every rank, and GPTQ can
+compensate on one rank for a rounding error on another.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,11 +20,11 @@ from llmconv.weights.dtypes import Array
 from llmconv.weights.plan import ComputedTensor, read_spans
 from llmconv.weights.source import TensorSource
 
-_FUSED_WITH = {"mlp.gate": "mlp.fc"}  # by TensorRT-LLM's builder
+_FUSED_WITH = {"mlp.gate": "mlp.fc"}  # TensorRT-LLM's builder fuses these, so they share scales
 
 
 def checkpoint_groups(plan: Plan) -> list[list[LinearGroup]]:
-    """Return each layer's groups, whose matrices have the checkpoint's names."""
+    """Return each layer's groups of linears, with the matrices under their checkpoint names."""
     spec, shapes = plan.spec, dict[str, dict[str, tuple[int, int]]]()
     for matrix in split_matrices(spec, plan.layout.tp_size):
         shapes.setdefault(_FUSED_WITH.get(matrix.name, matrix.name), {})[matrix.name] = matrix.shape
@@ -48,7 +48,7 @@ def quantized_source_tensors(plan: Plan) -> set[str]:
 
 
 def checkpoint_reader(plan: Plan, weights: TensorSource) -> Callable[[int, str], Array]:
-    """Return a reader of whole matrices. They repeat a KV head for each rank that holds it."""
+    """Return a function that reads a whole matrix. A KV head repeats once per rank holding it."""
     spec, layout, linears = plan.spec, plan.layout, quantized_linears(plan.spec)
     source = TransformedTensors(as_rules_name_them(weights, spec), "F32", plan.operands)
 
@@ -64,7 +64,7 @@ def checkpoint_reader(plan: Plan, weights: TensorSource) -> Callable[[int, str],
 
 
 def rank_tensors(plan: Plan, layers: Iterable[QuantizedLayer]) -> Iterator[list[ComputedTensor]]:
-    """Yield, for each layer, the tensors of every rank for which the plan has no spans."""
+    """Yield each layer's quantized weights and scales, split and packed for every rank."""
     ranks, stages, linears = plan.layout.tp_size, plan.layout.pp_size, quantized_linears(plan.spec)
     places = (
         (stage * ranks, f"transformer.layers.{index}")

@@ -1,4 +1,4 @@
-"""Rotary settings, from HF's terms to TensorRT-LLM's."""
+"""Translate Hugging Face's rotary embedding (RoPE) settings into TensorRT-LLM's."""
 
 import math
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from llmconv.hf.config import UNSCALED_ROPE_KEYS, RopeKeys
 from llmconv.text import listing
 
 SCALINGS = ("linear", "llama3", "yarn")
-# A class that has no scaling of its own still gets these two from the table that all share.
+# A model class with no scaling of its own still gets these two from the shared rotary table.
 TABLE_SCALINGS = ("linear", "llama3")
 
 
@@ -51,8 +51,8 @@ class Rope:
 
     kind: str  # "default" without scaling
     base: float
-    fraction: float  # of each head's channels that rotate
-    scaling: Json  # the settings of that kind
+    fraction: float  # the share of each head's channels that are rotated
+    scaling: Json  # the parameters of this kind of scaling
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Rotary:
     """TensorRT-LLM's settings."""
 
     config: Json
-    positions: int  # the rows that the table needs
+    positions: int  # the number of rows that the rotary table needs
 
 
 def read_rope(hf: HFConfig, base: float = 10000.0, fraction: float = 1.0) -> Rope:
-    """The settings in either spelling. `base` and `fraction` apply where the config has none."""
+    """Read the settings from transformers 4's or 5's keys. `base` and `fraction` are defaults."""
     keys = hf.read(RopeKeys)
     stated = keys.rope_scaling or keys.rope_parameters or {}
     inner = parse_as(RopeKeys, (keys.rope_parameters or {}) | stated, hf.where)
@@ -85,15 +85,25 @@ def rotary(
     scalings: Collection[str] = SCALINGS,
     partial: bool = False,
 ) -> Rotary:
-    """`scalings` are the rope types that the class has; `partial`, whether it reads rotary_pct."""
+    """Return TensorRT-LLM's rotary settings, or refuse those that it cannot express.
+
+    `scalings` are the rope types that the model class supports. `partial` says whether the class
+    reads rotary_pct.
+    """
     channels = int(head_size * rope.fraction)
     if rope.fraction != 1 and not partial:
-        raise hf.unsupported(f"partial_rotary_factor = {rope.fraction}", "it rotates whole heads")
+        raise hf.unsupported(
+            f"partial_rotary_factor = {rope.fraction}",
+            "for this family, TensorRT-LLM rotates whole heads",
+        )
     if channels % 2 or not 0 < channels <= head_size:
-        raise hf.unsupported(f"{channels} rotary channels", "it rotates a head's channels in pairs")
+        raise hf.unsupported(
+            f"{channels} rotary channels", "TensorRT-LLM rotates a head's channels in pairs"
+        )
     if rope.kind != "default" and rope.kind not in scalings:
         raise hf.unsupported(
-            f"the rope type {rope.kind}", f"for this family it has only {listing(scalings)}"
+            f"the rope type {rope.kind}",
+            f"for this family, TensorRT-LLM supports only {listing(scalings)}",
         )
     config: Json = {"position_embedding_type": "rope_gpt_neox", "rotary_base": rope.base}
     if partial:
@@ -119,7 +129,9 @@ def _yarn(hf: HFConfig, keys: _Yarn, config: Json, positions: int) -> Rotary:
     original = keys.original_max_position_embeddings
     factor = keys.factor or positions / original
     if not keys.truncate:
-        raise hf.unsupported("truncate = false for yarn", "it always rounds the ramp's ends")
+        raise hf.unsupported(
+            "truncate = false for yarn", "TensorRT-LLM always rounds the ends of yarn's ramp"
+        )
     slope = 0.1 * math.log(max(factor, 1))
     magnitude = 1 + slope
     if keys.attention_factor:
@@ -128,7 +140,8 @@ def _yarn(hf: HFConfig, keys: _Yarn, config: Json, positions: int) -> Rotary:
         magnitude = (1 + slope * keys.mscale) / (1 + slope * keys.mscale_all_dim)
     if not slope and magnitude != 1:
         raise hf.unsupported(
-            "an attention_factor without a yarn factor", "it derives one from the other"
+            "an attention_factor without a yarn factor",
+            "TensorRT-LLM derives the attention factor from the yarn factor",
         )
     scaling = {
         "type": "yarn",
@@ -140,7 +153,7 @@ def _yarn(hf: HFConfig, keys: _Yarn, config: Json, positions: int) -> Rotary:
         "mscale": round((magnitude - 1) / slope, 12) if slope else 1.0,
         "mscale_all_dim": 0.0,
     }
-    # Past its table the kernel computes the angles itself, perhaps without yarn's magnitude.
+    # Cover the extended length. Past the table, the kernel may omit yarn's attention factor.
     return Rotary(config | {"rotary_scaling": scaling}, max(positions, int(original * factor)))
 
 
@@ -154,10 +167,12 @@ def _longrope(hf: HFConfig, keys: _LongRope, channels: int, positions: int) -> J
     if not math.isclose(wanted, magnitude(positions / original), rel_tol=1e-6):
         raise hf.unsupported(
             "its own factor or attention_factor for longrope",
-            "it derives both from max_position_embeddings",
+            "TensorRT-LLM derives both from max_position_embeddings",
         )
     if {len(keys.short_factor), len(keys.long_factor)} != {channels // 2}:
-        raise hf.unsupported("longrope factors of another length", f"it needs {channels // 2}")
+        raise hf.unsupported(
+            "longrope factors of another length", f"TensorRT-LLM needs {channels // 2}"
+        )
     return {
         "position_embedding_type": "long_rope",
         "original_max_position_embeddings": original,

@@ -1,6 +1,6 @@
-"""The rules that a family is written in.
+"""The rules from which each family's conversion table is built.
 
-A rule stands for one module of the checkpoint. It names the Hugging Face tensors that the module
+A rule describes one module of the checkpoint. It names the Hugging Face tensors that the module
 is made from, and says which of their rows and columns each tensor-parallel rank gets.
 """
 
@@ -38,7 +38,7 @@ class Sizes:
     positions: int
     layers: int
     heads: HeadLayout
-    experts: int = 0  # with any, `intermediate` is the width of one
+    experts: int = 0  # in a mixture of experts, `intermediate` is the width of one expert
     shared_expert: int = 0  # the width of the expert that every token uses
 
 
@@ -53,7 +53,7 @@ class ShardContext:
     tp_rank: int = 0
 
     def slice_of(self, total: int) -> range:
-        """This rank's run of ceil(total / ranks) indices. The last rank's may end in padding."""
+        """Return this rank's ceil(total / ranks) indices. The last rank's may run past `total`."""
         count = -(-total // self.layout.tp_size)
         return range(self.tp_rank * count, (self.tp_rank + 1) * count)
 
@@ -63,7 +63,7 @@ Rows = tuple[Operand, range]
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's tensor: runs of source rows, stacked, then zero rows to fill `shape`."""
+    """One rank's tensor: ranges of source rows, stacked, then padded with zeros to `shape`."""
 
     shape: tuple[int, ...]
     rows: tuple[Rows, ...] = ()
@@ -77,11 +77,11 @@ class Shard:
 class Rule(ABC):
     @abstractmethod
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The source tensors, with the shapes that the config implies."""
+        """Yield the name of each source tensor, with the shape that the config implies."""
 
     @abstractmethod
     def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
-        """One rank's "weight", and its "bias" if there is one."""
+        """Yield this rank's "weight", and its "bias" if there is one."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +127,11 @@ class Linear(Rule):
     bias: bool = False
     zero_bias: bool = field(default=False, kw_only=True)  # write zeros where HF has no bias
     conv1d: bool = field(default=False, kw_only=True)  # stored as [in, out]
-    split_axis: ClassVar[int] = 0  # along which the ranks share the weight
+    split_axis: ClassVar[int] = 0  # the axis along which the weight is split among the ranks
 
     @abstractmethod
     def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
-        """The name, output count and input count of each Hugging Face module that it is made of."""
+        """Return the name, outputs and inputs of each Hugging Face module in this linear."""
 
     @abstractmethod
     def shard(self, context: ShardContext, kind: str) -> Shard: ...
@@ -162,7 +162,7 @@ class Linear(Rule):
 
 
 def stacked(rows: Iterable[Rows], context: ShardContext, kind: str) -> Shard:
-    """Stack runs of rows as [rows, hidden], or [rows] for a bias. Adjacent runs are joined."""
+    """Stack row ranges into [rows, hidden], or [rows] for a bias. Adjacent ranges are joined."""
     runs: list[Rows] = []
     for operand, run in rows:
         if runs and runs[-1][0] == operand and runs[-1][1].stop == run.start:
@@ -225,7 +225,10 @@ class MLPOutput(_RowParallel):
 
 @dataclass(frozen=True)
 class Projection:
-    """OPT-350m's matrix between its narrow tables and the hidden state. It is multiplied in."""
+    """OPT-350m's matrix between its narrow embedding or head and the hidden state.
+
+    The converter multiplies it into that embedding or head.
+    """
 
     module: str
     width: int
@@ -272,7 +275,7 @@ class PositionEmbedding(Embedding):
 
 @dataclass(frozen=True)
 class Head(Rule):
-    """Split by vocabulary, which is padded with zeros to a multiple of the ranks."""
+    """The LM head, split by vocabulary. Zero rows pad the vocabulary to a multiple of TP."""
 
     module: str = "lm_head"
     bias: bool = False

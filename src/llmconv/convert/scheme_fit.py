@@ -1,4 +1,4 @@
-"""Whether a model and its layout suit a quantization scheme, and what would suit them."""
+"""Check that a model and its layout suit a quantization scheme, and suggest what would."""
 
 from collections.abc import Iterator
 
@@ -13,24 +13,24 @@ from llmconv.schemes import CHECKPOINT_SCHEMES, DEFAULT_SCHEME, SCHEMES, Scheme
 
 
 def quantized_linears(spec: ModelSpec) -> dict[str, Linear]:
-    """A layer's matrices. Embeddings, norms, biases and the head are never quantized."""
+    """Return a layer's linears. Embeddings, norms, biases and the head are never quantized."""
     return {name: rule for name, rule in spec.layer.items() if isinstance(rule, Linear)}
 
 
 def fitted(wanted: Scheme, spec: ModelSpec, layout: Layout, dtype: str = "float16") -> Scheme:
-    """The scheme with its group size chosen. Refuses a model or layout that it cannot serve."""
+    """Return the scheme with its group size chosen. Refuse a model or layout that does not fit."""
     if not wanted:
         return wanted
     if dtype == "float32":
         raise InputError(
-            f"{wanted} cannot go with float32",
+            f"{wanted} cannot be used with float32",
             cause="TensorRT-LLM's quantized kernels compute in 16 bits",
             fix="pass --dtype bfloat16 or --dtype float16",
         )
     if spec.sizes.experts:
         raise InputError(
             f"llmconv does not quantize a mixture of experts ({spec.architecture})",
-            cause="the form in which TensorRT-LLM loads quantized experts is not established",
+            cause="llmconv does not know the form in which TensorRT-LLM loads quantized experts",
             fix="convert it in 16 bits, or run NVIDIA's quantization on the merged folder",
         )
     sizes = [wanted.group_size] if wanted.group_size else wanted.group_sizes

@@ -1,4 +1,4 @@
-"""Checks each tensor's shape against the config. If they disagree, the config is blamed."""
+"""Check each tensor's shape against the config. If they disagree, the error blames the config."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ def required_source_tensors(spec: ModelSpec) -> Iterator[tuple[Rule, str, tuple[
 
 
 def check_required_tensors(model: Model, spec: ModelSpec) -> None:
-    if name := own_class(model.config):  # its tensors may be laid out otherwise too
+    if name := own_class(model.config):  # custom code may also lay out its tensors differently
         raise own_class_refusal(model, name)
     tensors = as_rules_name_them(model.weights, spec).tensors
     needed = list(required_source_tensors(spec))
@@ -39,15 +39,16 @@ def check_required_tensors(model: Model, spec: ModelSpec) -> None:
             raise InputError(
                 f"{model.config_label} does not describe the weights beside it",
                 found=found,
-                cause="the config is another model's" + shard_hint(tensors[name].shape, shape),
+                cause="the config belongs to another model"
+                + shard_hint(tensors[name].shape, shape),
                 fix=_RESTORE,
             )
     if missing := [name for _, name, _ in needed if name not in tensors]:
         raise InputError(
             f"{model.folder.label} is missing {counted(len(missing), 'tensor')}",
             found=f"no {listing(missing, 3)}",
-            cause="it was saved in part or without its language-model head, "
-            "or the config is another's",
+            cause="the model was saved in part or without its language-model head, "
+            "or the config belongs to another model",
             fix=f"save or fetch the model again, or {_RESTORE}",
         )
 
@@ -59,7 +60,7 @@ def check_all_used(model: Model, spec: ModelSpec) -> None:
             f"{model.folder.label} has {counted(len(unused), 'tensor')} that its config "
             "has no use for",
             found=listing(unused, 3),
-            cause="dropping weights could change the model, so llmconv does not",
+            cause="dropping weights could change the model, so llmconv never drops any",
             fix=f"{_RESTORE}; if they are an extra head, "
             "load and save it with AutoModelForCausalLM",
         )

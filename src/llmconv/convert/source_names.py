@@ -1,4 +1,4 @@
-"""A model's tensors under the names that its family's rules use."""
+"""Present a model's tensors under the names that its family's rules use."""
 
 import re
 
@@ -6,7 +6,7 @@ from llmconv.convert.spec import ModelSpec
 from llmconv.hf.experts import by_expert
 from llmconv.weights.source import Parts, Renamed, TensorSource
 
-# A multimodal model's text model, as each generation of transformers saves it.
+# The prefix of a multimodal model's text model, which differs between transformers releases.
 _TEXT_MODEL = re.compile(r"(language_model\.model|model\.language_model)\.")
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 

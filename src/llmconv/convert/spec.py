@@ -24,19 +24,20 @@ _ACTIVATIONS = {
 class ModelSpec:
     architecture: str
     sizes: Sizes
-    head_evidence: str  # what in the config gives the head layout
-    config: Json  # the checkpoint's keys, beyond sizes, dtype and mapping
+    head_evidence: str  # the config setting that decides the head layout, quoted in messages
+    config: Json  # the checkpoint config's keys, other than sizes, dtype and mapping
     first: dict[str, Rule]  # on the first pipeline stage
     layer_prefix: str
     layer: dict[str, Rule]
     last: dict[str, Rule]  # on the last stage
-    # The class to use with several stages: None if there is none.
+    # The architecture to use with pipeline parallelism, or None if the family does not support it.
     pipeline_architecture: str | None
-    # For each layer, how many keys a query sees, itself included. None, or no list, means all.
+    # Each layer's attention window, in tokens, including the query's own. None or () means no
+    # limit.
     windows: Sequence[int | None] = ()
-    # Some classes split the embedding whether or not they are asked to, along one of these axes.
+    # Some TensorRT-LLM classes always split the embedding. These are the axes that they allow.
     always_splits_embedding: tuple[int, ...] = ()
-    is_text_part: bool = False  # of a multimodal model, whose other tensors are left out
+    is_text_part: bool = False  # only the text model of a multimodal model is converted
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,16 @@ class HFConfig:
 
     def require_epsilon(self, key: str, value: float) -> None:
         if value != 1e-5:
-            raise self.unsupported(f"{key} = {value}", "its class fixes some norms at 1e-05")
+            raise self.unsupported(
+                f"{key} = {value}",
+                "for this family, TensorRT-LLM fixes some norms' epsilon at 1e-05",
+            )
 
     def activation(self, name: str) -> str:
         if name not in _ACTIVATIONS:
-            raise self.unsupported(f"the activation {name}", f"it has {listing(_ACTIVATIONS)}")
+            raise self.unsupported(
+                f"the activation {name}", f"TensorRT-LLM supports {listing(_ACTIVATIONS)}"
+            )
         return _ACTIVATIONS[name]
 
     def heads(self, hidden: int, query: int, kv: int | None, size: int | None = None) -> HeadLayout:
@@ -77,7 +83,7 @@ class HFConfig:
         return HeadLayout(query, kv, size or hidden // query)
 
     def windows(self, size: int | None, limited: Sequence[bool], layers: int) -> list[int | None]:
-        """Give the window to the layers that `limited` marks."""
+        """Return each layer's window: `size` where `limited` is true, and otherwise None."""
         if len(limited) != layers:
             raise InputError(
                 f"{self.where} does not give one attention type for each of its {layers} layers",

@@ -11,9 +11,9 @@ _TRANSPOSED_BYTES = 1 << 24
 
 
 class TransformedTensors(TensorSource):
-    """Each operand as a tensor of its own, named by `Operand.key`.
+    """Presents each operand as a tensor of its own, named by `Operand.key`.
 
-    Most are rounded to the output dtype before anything else is done to them.
+    Values are rounded to the output dtype first, unless the operand sets plus_one or in_float32.
     """
 
     def __init__(self, source: TensorSource, dtype: str, operands: Iterable[Operand]) -> None:
@@ -65,7 +65,7 @@ class TransformedTensors(TensorSource):
         )
 
     def _read_band(self, name: str, start: int, width: int) -> Array:
-        """Some columns of a stored matrix, as rows. Each band costs one pass over the matrix."""
+        """Return a band of a matrix's columns, transposed. Each call reads the whole matrix."""
         import numpy as np
 
         blocks = self._source.tensors[name].blocks()

@@ -1,4 +1,4 @@
-"""A recipe's adapters for run time. Each is exported and validated by itself."""
+"""Export and validate each of a recipe's `serve_adapters`, which are applied at run time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,7 +28,7 @@ _STAGES = ("export-lora", *VALIDATIONS)
 
 
 class ServedAdapters:
-    """Creating it refuses every adapter whose headers show that it cannot be served unmerged."""
+    """A recipe's adapters. Creating this refuses any whose headers rule out serving unmerged."""
 
     def __init__(self, recipe: Recipe, checkpoint: Path, plan: Plan, model: Model) -> None:
         self._recipe, self._checkpoint = recipe, checkpoint
@@ -60,7 +60,8 @@ class ServedAdapters:
 
     @property
     def demand(self) -> LoraDemand:
-        """An upper bound: the files are in float32, and the ranks share one factor of each pair."""
+        """The adapters' largest rank, and an upper bound on their GPU memory."""
+        # The files are in float32. The engine holds 16 bits, and splits one factor of each pair.
         halved = sum(job.plan.file.nbytes for job in self._jobs) // 2
         return LoraDemand(max(job.plan.rank for job in self._jobs), halved)
 
@@ -70,7 +71,7 @@ class ServedAdapters:
             yield from self._settings(job, stage)["report"]
 
     def after(self, stage: str, runner: StageRunner) -> None:
-        """Do for each adapter what follows from this stage of the base."""
+        """Export or validate each adapter, once the base model has finished `stage`."""
         if stage == "convert":
             outdated = [j for j in self._jobs if not runner.is_current("export-lora", j, j.name)]
             for_each(outdated, ExportJob.check)
@@ -114,7 +115,10 @@ class ServedAdapters:
         return ValidateJob(checking, read=self._recipe.read_prompts)
 
     def _settings(self, job: ExportJob, stage: str) -> dict[str, Any]:
-        """The stage's, with reports of its own. A golden file is the base's, and cannot serve."""
+        """Return the stage's settings for one adapter: its own reports, and no golden file.
+
+        The recipe's golden file was recorded without the adapter.
+        """
         reports = [report_of_adapter(path, job.name) for path in self._recipe.reports(stage)]
         return self._recipe.sections[stage.replace("-", "_")] | {"report": reports, "golden": None}
 
@@ -125,7 +129,7 @@ def remove_dropped_adapters(
     inputs: Sequence[InputSnapshot],
     runner: StageRunner,
 ) -> None:
-    """`build --lora-dir` offers every export in the folder, so only the served ones may stay."""
+    """Delete exports that the recipe no longer lists, or `build --lora-dir` would offer them."""
     kept, inputs = (served.folders, [*inputs, *served.inputs]) if served else ([], inputs)
     exports = recipe.output_dir / EXPORTS
     for folder in sorted(path.parent for path in exports.glob(f"[!.]*/{MANIFEST}")):
@@ -139,5 +143,5 @@ def remove_dropped_adapters(
             for path in (path for stage in VALIDATIONS for path in recipe.reports(stage)):
                 if is_report(own_report := report_of_adapter(path, folder.name)):
                     own_report.unlink()
-            with suppress(OSError):  # it holds more
+            with suppress(OSError):  # the folder still holds other exports
                 exports.rmdir()

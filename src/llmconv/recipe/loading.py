@@ -1,4 +1,4 @@
-"""Reads a recipe file into the commands' own options. An error points at the line."""
+"""Read a recipe file into the commands' options. An error gives the line number."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -107,9 +107,9 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
 
 
 def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:
-    """Every value of a refused recipe, as a path, so that its reports can be found.
+    """Yield every value in a refused recipe as a path, so that its reports can be found.
 
-    Each line is read by itself, since the whole may not be valid YAML.
+    Each line is parsed separately, since the file may not be valid YAML.
     """
     given: Json = {}
     for index, (_, value) in enumerate(overrides):
@@ -169,9 +169,9 @@ def _read_yaml(path: Path, lines: Lines) -> Json:
 
 
 def _scalars(node: yaml.Node | None) -> object:
-    """A scalar, or a list of them, as text: a revision of 0123 must not become a number.
+    """Return a scalar or a list of scalars as text, so that a revision of 0123 stays 0123.
 
-    Deeper nesting, which no option takes, is not read. Aliases could make it exponentially large.
+    Deeper nesting becomes `...`. No option takes it, and YAML aliases could make it huge.
     """
     if isinstance(node, yaml.SequenceNode):
         return [item.value if isinstance(item, yaml.ScalarNode) else ... for item in node.value]
@@ -200,7 +200,7 @@ def _suggestion(key: str, known: Iterable[str]) -> str:
 
 
 def _relative_to(folder: Path, declared: Option, value: Any) -> Any:
-    """Paths in a recipe start from its own folder. Hub ids stay as they are."""
+    """Resolve paths against the recipe's folder. Hub ids stay as they are."""
     if isinstance(value, tuple):
         return tuple(_relative_to(folder, declared, item) for item in value)
     is_path = isinstance(value, Path)

@@ -1,4 +1,4 @@
-"""A recipe's reports, which must not say "verified" of outputs that a run is replacing."""
+"""Keep a recipe's reports from saying "verified" about outputs that a run is replacing."""
 
 import glob
 import html
@@ -15,9 +15,9 @@ EXPORTS = "trt_lora"
 
 
 class HeldReports:
-    """Creating this turns the reports red, since a run that is killed gets no later chance.
+    """Marks the earlier reports as unfinished at once, since a killed run could not do so later.
 
-    What they said is held in memory, and is put back for each stage that proves to be up to date.
+    Their contents are kept in memory, and restored for each stage that turns out to be up to date.
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
@@ -34,7 +34,7 @@ class HeldReports:
             write_whole_file(path, self._contents[path])
 
     def settle(self, paths: Iterable[Path]) -> None:
-        """Their stage has its verdict, which stands even if a later stage fails."""
+        """Mark these reports as final, so that a later stage's failure does not overwrite them."""
         for path in paths:
             self.settled.append(path)
             if path in self.unsettled:
@@ -46,7 +46,7 @@ def report_of_adapter(path: Path, name: str) -> Path:
 
 
 def with_those_of_adapters(paths: Iterable[Path]) -> Iterator[Path]:
-    """Each path, and the reports beside it of any adapter that an earlier run served."""
+    """Yield each report's path, and the adapters' reports that earlier runs left beside it."""
     for path in paths:
         yield path
         start, end = f"{path.stem}-", path.suffix
@@ -56,7 +56,10 @@ def with_those_of_adapters(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def _is_about(path: Path, adapter: str) -> bool:
-    """Its name is not enough: report-old.html may be a copy that the user keeps."""
+    """Return whether a file is a report on this adapter's export.
+
+    The name is not enough: report-old.html may be a copy that the user keeps.
+    """
     if not is_report(path):
         return False
     text, export = html.unescape(read_bytes(path).decode(errors="replace")), f"{EXPORTS}/{adapter}"

@@ -1,4 +1,4 @@
-"""Runs a recipe: prepares a job for every stage, checks this machine, then runs them in order."""
+"""Run a recipe: plan a job for every stage, check this machine, then run the jobs in order."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -33,7 +33,7 @@ _MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
 
 
 def run_with(arguments: dict[str, Any]) -> RunResult:
-    """Even a bad option or a refused recipe must not leave an earlier green report in place."""
+    """Run a recipe. A bad option or recipe overwrites the reports, so no old "verified" remains."""
     on_refusal = reports_of_refused(arguments["recipe"], arguments["overrides"])
     with red_on_failure(() if arguments["dry_run"] else on_refusal):
         given = RunOptions(**arguments)
@@ -56,7 +56,7 @@ def run_with(arguments: dict[str, Any]) -> RunResult:
 
 
 def reports_of_refused(recipe: object, overrides: object) -> Iterator[Path]:
-    """The files that may be this recipe's reports. Each argument is read as far as it is valid."""
+    """Yield the paths that may be this recipe's reports, ignoring any invalid argument."""
     declared = {option.name: option for option in RunOptions.declared()}
     path, settings = Path(), ()
     with suppress(InputError):
@@ -122,7 +122,7 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
 def _prepare(
     recipe: Recipe, fine_tune: FineTune, wanted: tuple[str, ...], dry_run: bool
 ) -> tuple[Jobs, ServedAdapters | None]:
-    """Each job is planned from the plan of the one before, so every input fault shows now."""
+    """Plan each job from the plan of the one before, so that bad input shows before any work."""
     merged, checkpoint, engine = (recipe.output_dir / n for n in (_MERGED, _CHECKPOINT, _ENGINE))
     jobs: Jobs = {}
 
@@ -146,7 +146,7 @@ def _prepare(
     if fine_tune.adapters and not Scheme(settings.get("quantize")).stores_codes:
         converting = options.ConvertOptions(model_dir=merged, **settings)
         convert = ConvertJob(converting, after=merge.planned_model)
-    else:  # codes come from the float32 merge, and not from the rounded folder
+    else:  # quantize the float32 merge, and not the rounded folder
         if fine_tune.adapters and settings.get("dtype", "auto") == "auto":
             settings["dtype"] = "bfloat16" if merge.options.dtype == "bfloat16" else "float16"
         convert = ConvertJob(options.ConvertOptions(**recipe.fine_tune, **settings), fine_tune)
@@ -167,7 +167,7 @@ def _prepare(
 
 
 def _beyond_this_machine(jobs: Jobs, build_is_optional: bool) -> dict[str, str]:
-    """The stages that cannot run here, each with the reason. Unless optional, that is an error."""
+    """Return the stages that cannot run here, with the reason. Raise unless `build.optional`."""
     for index, job in enumerate(jobs.values()):
         try:
             job.check_machine()

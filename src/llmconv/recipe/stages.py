@@ -1,7 +1,7 @@
-"""Runs the stages of a recipe, but for those that are up to date.
+"""Run the stages of a recipe, skipping those that are up to date.
 
 Each stage leaves a small record beside its output, with a fingerprint of every file that it wrote.
-A stage is skipped only if its inputs and options are the same, and those files are too.
+A stage is skipped only if its inputs and options are the same, and those files are unchanged.
 """
 
 import time
@@ -28,7 +28,7 @@ VALIDATIONS = ("validate", "validate-engine")
 class StageRunner:
     def __init__(self, output: Path, force: bool, reports: HeldReports) -> None:
         self._output, self._force, self._reports = output, force, reports
-        self._folders: list[InputSnapshot] = []  # of the stages so far
+        self._folders: list[InputSnapshot] = []  # the outputs of the stages so far
         self.has_written = False  # whether any folder was replaced
 
     def run(self, stage: str, job: FolderJob[Any] | ValidateJob, adapter: str = "") -> StageResult:
@@ -42,7 +42,7 @@ class StageRunner:
         return replace(result, seconds=round(time.monotonic() - start, 2))
 
     def check_outputs(self) -> None:
-        """An output that was edited after its stage is not the one that the reports describe."""
+        """Fail, and overwrite the reports, if an output was edited after its stage."""
         with red_on_failure(self._reports.settled):
             for folder in self._folders:
                 folder.check_unchanged()

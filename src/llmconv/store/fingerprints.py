@@ -1,4 +1,4 @@
-"""Tells whether files have changed, without reading large ones whole."""
+"""Detect whether files have changed, without reading large ones whole."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _IN_DIGEST = re.compile(
     r".*(config|index|token|vocab|merges|template|tekken).*\.(json|txt)"
 )
 _ONLY_COPIED = re.compile(r".*\.(py|tiktoken|spm|codes)|tokenizer\.model\..*|additional_chat.*/.*")
-# The other files that a stage or a server reads: rarer tokenizers', Triton's and trtllm-serve's.
+# Other files that a stage or a server reads: those of rarer tokenizers, Triton and trtllm-serve.
 _ALSO_READ = re.compile(
     r".*\.(bpe|tokenizer|npy)|(normalizer|emoji|byte_maps|word_\w+)\.json|dict\.txt|serve\.yaml"
 )
@@ -30,7 +30,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 12
 
 
 class Stamp(NamedTuple):
-    """`cp -p` and `rsync -t` can keep a size and a modification time, but not the other two."""
+    """A file's metadata. `cp -p` and `rsync -t` can preserve only the first two fields."""
 
     size: int
     modified: int
@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
 
 
 def digested_files(root: Path) -> list[str]:
-    """The files that make up a folder's digest."""
+    """Return the names of the files that a folder's digest covers."""
     names = set(filter(_IN_DIGEST.fullmatch, _matching(root, "[!.]*")))
     if "rank0.safetensors" in names:
         names |= _matching(root, f"{TOKENIZER_FOLDER}/**/*")
@@ -51,7 +51,7 @@ def digested_files(root: Path) -> list[str]:
 
 
 def read_files(root: Path) -> list[str]:
-    """The files that a stage or a server may read. Others, such as logs, may change freely."""
+    """Return the files that a stage or a server may read. Others, such as logs, may change."""
     top = _matching(root, "[!.]*")
     names = {name for name in top if _ONLY_COPIED.fullmatch(name) or _ALSO_READ.fullmatch(name)}
     names |= _matching(root, "additional_chat_templates/*")
@@ -68,9 +68,9 @@ def stamp(path: Path) -> Stamp:
 
 
 def fingerprint(path: Path) -> str | None:
-    """A value that changes with any edit. For a large file it includes the stamp.
+    """Return a hash that changes with any edit. A large file's hash includes its Stamp.
 
-    None for a missing file, and for a pipe, which reading would empty.
+    Return None for a missing file, and for a pipe, because reading would drain it.
     """
     if not os.path.isfile(path):
         return None
@@ -79,12 +79,12 @@ def fingerprint(path: Path) -> str | None:
 
 
 def fingerprints(folder: Path) -> dict[str, str | None]:
-    """Of every file at any depth, but for hidden ones such as .DS_Store."""
+    """Return the fingerprint of every file at any depth, except hidden ones such as .DS_Store."""
     return {n: fingerprint(folder / n) for n in _existing(folder, _matching(folder, "**/[!.]*"))}
 
 
 def sampled_digest(path: Path) -> str:
-    """Of a small file, or of samples of a large one. It is the same wherever the file is copied."""
+    """Hash a small file whole, or samples of a large one. Copies of a file hash the same."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -111,7 +111,7 @@ def _existing(root: Path, names: Iterable[str]) -> list[str]:
 
 
 def _named_in(path: Path, key: str) -> set[str]:
-    """The files that a JSON file names under this key. Whoever opens the folder reports faults."""
+    """Return the files that a JSON file names under `key`. Other code reports invalid JSON."""
     try:
         value = read_json(path).get(key)
     except InputError:
@@ -121,7 +121,7 @@ def _named_in(path: Path, key: str) -> set[str]:
 
 
 def _named_by_own_code(root: Path) -> set[str]:
-    """A tokenizer's or processor's own code may read a file of any name, which a merge copies."""
+    """Return the file names quoted in a folder's custom code, which may read those files."""
     names: set[str] = set()
     with suppress(InputError):
         if any("auto_map" in read_json(path) for path in root.glob("[!.]*_config.json")):

@@ -35,7 +35,7 @@ class InputRecord(Document):
     role: str  # model, adapter or checkpoint
     location: str
     commit: str | None = None
-    digest: str  # of small files, and of samples of large ones: the same wherever they are copied
+    digest: str  # of small files, and samples of large ones; copying does not change it
 
 
 class Manifest(Document):
@@ -50,12 +50,12 @@ class Manifest(Document):
     attention_windows: list[int] | None = None
     weights_precision: str | None = None
     gpu: dict[str, str] | None = None
-    rounding: str | None = None  # nearest or stochastic. Earlier releases had only the first
-    adapters: list[str] | None = None  # a digest of each adapter that is in a merged folder
+    rounding: str | None = None  # nearest or stochastic; unset by releases that had only nearest
+    adapters: list[str] | None = None  # the digest of each adapter that was merged in
     calibration: Json | None = None  # the samples' source, sizes and digest, and the device
 
     def fine_tune_options(self) -> Json:
-        """The options that name its model and adapters again. Empty if it records no model."""
+        """Return the options that name the recorded model and adapters. Empty without a model."""
         model = next((item for item in self.inputs if item.role == "model"), None)
         if model is None:
             return {}
@@ -70,7 +70,7 @@ class Manifest(Document):
         }
 
     def inputs_are_at_hand(self) -> bool:
-        """Whether each is on the Hub, or still in its place. It may have changed there."""
+        """Return whether every input is on the Hub or still at its path, changed or not."""
         return all(item.commit or os.path.isdir(item.location) for item in self.inputs)
 
     def stale_files(self, folder: Path) -> list[str]:
@@ -101,8 +101,9 @@ class InputSnapshot:
         return InputRecord(role=self.role, location=location, commit=folder.commit, digest=digest)
 
     def key(self) -> str:
-        """Unlike the digest, this changes with any edit to a file that is read."""
-        names = self.stamps.keys() - {MANIFEST}  # which has a new date each time it is written
+        """Return a hash that, unlike the digest, changes with any edit to a file that is read."""
+        # A manifest gets a new date each time it is written.
+        names = self.stamps.keys() - {MANIFEST}
         return hashed([self.folder.commit, {n: fingerprint(self.folder.path(n)) for n in names}])
 
     def check_unchanged(self) -> None:
@@ -112,7 +113,7 @@ class InputSnapshot:
 
 @contextmanager
 def unchanged(*snapshots: InputSnapshot) -> Iterator[None]:
-    """Fail if a folder has changed by the end of the block. That also explains any other error."""
+    """Raise if a folder changed during the block. This replaces any error that the block raised."""
     try:
         yield
     finally:
@@ -159,7 +160,7 @@ def timestamp() -> str:
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """The folder's manifest. Folders are judged by their contents, so a bad one only warns."""
+    """Return the folder's manifest, or None. A bad one only warns, since a manifest is optional."""
     if MANIFEST not in folder.names:
         return None
     where = folder.describe(MANIFEST)

@@ -1,8 +1,8 @@
 """Outputs that appear whole or not at all.
 
-A folder is written under a hidden name beside its destination, synced, and renamed. A destination
-that cannot be renamed, such as a mount point, holds the hidden folder itself. A lock keeps two
-runs apart; the kernel drops it when its holder dies, and the next run clears up.
+A folder is written under a hidden name beside its destination, synced, and renamed. If the
+destination cannot be renamed, as with a mount point, the hidden folder goes inside it. A lock keeps
+two runs apart. If a run dies, the kernel releases its lock and the next run cleans up after it.
 """
 
 import errno
@@ -23,7 +23,7 @@ from llmconv.weights.files import leaves_folder
 
 _HIDDEN = ".llmconv-"
 _NOT_CONTENT = ("lost+found", ".DS_Store")
-# Files that are replaced one by one: no tool takes the folder for whole before these two are there.
+# When files move in one by one, these go last, so that no tool loads a half-replaced folder.
 _MOVED_LAST = ("config.json", MANIFEST)
 
 
@@ -133,7 +133,7 @@ class Staging:
         """Replace the destination's files one by one. Repeating this after a crash is safe."""
         whole, old, final = self.hidden("whole"), self.hidden("old"), self.destination.path
         if (whole / MANIFEST).exists():
-            if (final / MANIFEST).exists():  # it goes first, but still says which files are ours
+            if (final / MANIFEST).exists():  # remove it first, but keep it as the list of old files
                 old.mkdir(exist_ok=True)
                 (final / MANIFEST).rename(old / MANIFEST)
             new = _written_by_us(whole)
@@ -147,7 +147,7 @@ class Staging:
 
 @contextmanager
 def staged(destination: Destination, nbytes: int) -> Iterator[Staging]:
-    """Give an empty hidden folder to fill and publish. It is removed unless it is published."""
+    """Yield an empty hidden folder to fill and publish. Remove it if it is not published."""
     destination.check()
     staging = Staging(destination, inside=_cannot_be_renamed(destination.path))
     with ExitStack() as stack:
@@ -170,7 +170,7 @@ def staged(destination: Destination, nbytes: int) -> Iterator[Staging]:
 
 
 def clear_leftovers(destination: Destination) -> None:
-    """Tidy up after a killed run, for an output that may not be written again."""
+    """Clean up after a killed run, even if the output will not be written again."""
     staging = Staging(destination, inside=_cannot_be_renamed(destination.path))
     if any(os.path.lexists(staging.hidden(name)) for name in ("old", "partial", "whole", "lock")):
         with _unwritable(destination.label), _locked(staging.hidden("lock"), destination.label):
@@ -179,7 +179,7 @@ def clear_leftovers(destination: Destination) -> None:
 
 @contextmanager
 def claimed_file(label: Path) -> Iterator[Callable[[bytes], None]]:
-    """Keep other runs from this file, and give the function that replaces it in a single step."""
+    """Lock a file against other runs, and yield a function that replaces it atomically."""
     path = Path(os.path.realpath(label)) if label.is_symlink() else label  # a link stays a link
     partial, lock = (path.with_name(f".{path.name}{_HIDDEN}{end}") for end in ("partial", "lock"))
 
@@ -203,7 +203,7 @@ def write_whole_file(path: Path, data: bytes) -> None:
 
 
 def check_file_destination(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """A file may replace only an empty one, or an earlier one of its own kind."""
+    """Refuse to overwrite anything but an empty file, or an earlier file of the same kind."""
     is_special = os.path.exists(path) and not path.is_file()  # a folder, pipe or device
     if is_special or not _nearest_existing(path.absolute().parent).is_dir():
         raise InputError(f"{path} cannot be written as a file", fix="choose another name")
@@ -257,7 +257,7 @@ def _parents_of(path: Path) -> Iterator[None]:
         yield
     finally:
         for parent in missing:
-            with suppress(OSError):  # it is not empty, if all went well
+            with suppress(OSError):  # a parent that holds the published output stays
                 parent.rmdir()
 
 
@@ -276,7 +276,7 @@ def _locked(lock: Path, label: Path) -> Iterator[None]:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
             if os.fstat(file.fileno()).st_nlink == 0:
-                continue  # its last holder removed it between our open and our lock
+                continue  # the previous holder removed the file between our open and our lock
             try:
                 yield
             finally:
@@ -309,7 +309,7 @@ def _holds(path: Path, item: InputSnapshot) -> bool:
 
 
 def _written_by_us(folder: Path) -> set[str]:
-    """The files that the folder's manifest lists, and the manifest itself."""
+    """Return the files that the folder's manifest lists, and the manifest itself."""
     try:
         files = parse_as(Manifest, read_json(folder / MANIFEST), MANIFEST).files
     except InputError:
@@ -318,7 +318,7 @@ def _written_by_us(folder: Path) -> set[str]:
 
 
 def _foreign(root: Path, ours: Collection[str], prefix: str = "") -> Iterator[str]:
-    """Whatever else is in the folder, at any depth."""
+    """Yield the entries that llmconv did not write, at any depth."""
     for name in _contents(root / prefix):
         entry = prefix + name
         is_folder = (root / entry).is_dir() and not (root / entry).is_symlink()
@@ -329,7 +329,7 @@ def _foreign(root: Path, ours: Collection[str], prefix: str = "") -> Iterator[st
 
 
 def _remove_files(root: Path, names: Iterable[str]) -> None:
-    """Also removes the subfolders that this leaves empty."""
+    """Delete the named files, and any subfolders that this leaves empty."""
     for name in sorted(names, key=_arrival_order, reverse=True):
         (root / name).unlink(missing_ok=True)
         for parent in Path(name).parents[:-1]:

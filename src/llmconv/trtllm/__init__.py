@@ -1,1 +1,1 @@
-"""TensorRT-LLM's formats, its model classes, its log, and its presence on this machine."""
+"""What llmconv knows of TensorRT-LLM: its formats, model classes, logs and installation."""

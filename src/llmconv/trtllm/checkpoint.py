@@ -1,4 +1,4 @@
-"""Opens a checkpoint from any converter, and checks its tensors against its config."""
+"""Open a checkpoint from any converter, and check its tensors against its config."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Checkpoint:
     manifest: Manifest | None
 
     def float_tensors(self, rank: int) -> dict[str, TensorInfo]:
-        """What the config would require of this rank without quantization."""
+        """Return the tensors that the config would require of this rank without quantization."""
         dtype = FLOAT_CODES[self.config.dtype]
         return {
             name: TensorInfo("F32" if name.endswith(".router.weight") else dtype, shape)
@@ -41,7 +41,7 @@ class Checkpoint:
         return as_quantized(self.float_tensors(rank), self.config, self.ranks[rank].tensors)
 
     def ignored_tensors(self) -> list[str]:
-        """Tensors that TensorRT-LLM would drop with no more than a warning."""
+        """Return the tensors that TensorRT-LLM would drop with only a warning."""
         ignored: set[str] = set()
         for rank, source in enumerate(self.ranks):
             ignored |= source.tensors.keys() - self.expected_tensors(rank).keys()
@@ -49,7 +49,7 @@ class Checkpoint:
 
 
 def is_redundant(name: str) -> bool:
-    """Whether this tensor only repeats what the config or another tensor says."""
+    """Return whether a tensor only repeats what the config or another tensor says."""
     return is_computed(name) or name.endswith(OPTIONAL)
 
 
@@ -78,7 +78,10 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
 
 
 def check_tensors(checkpoint: Checkpoint, may_lack: tuple[str, ...] = ()) -> None:
-    """`may_lack` are the endings of the names whose absence the caller reports itself."""
+    """Check that every rank has the tensors that the config requires, with their shapes.
+
+    Tensors whose names end in one of `may_lack` may be missing: the caller reports those itself.
+    """
     config, graph = checkpoint.config, checkpoint.graph
     _check_layout(checkpoint)
     for rank, source in enumerate(checkpoint.ranks):
@@ -128,7 +131,7 @@ def _check_layout(checkpoint: Checkpoint) -> None:
             graph.heads % graph.kv_heads or (graph.kv_heads % ranks and ranks % graph.kv_heads)
         ),
         f"{config.num_hidden_layers} layers in {stages} stages": stages > config.num_hidden_layers,
-        f"pipeline stages, which {config.architecture} does not connect": (
+        f"pipeline stages, which {config.architecture} does not support": (
             stages > 1 and not (model_class and model_class.pipelined)
         ),
         f"{graph.rotary_dim} rotary channels in heads of {graph.head_size}": (

@@ -35,7 +35,7 @@ class Mapping(Section):
     tp_size: PositiveInt = 1
     pp_size: PositiveInt = 1
     cp_size: PositiveInt = 1
-    moe_tp_size: int = -1  # -1 for the rest of tp_size
+    moe_tp_size: int = -1  # -1 means tp_size / moe_ep_size
     moe_ep_size: int = -1
 
     @property
@@ -53,7 +53,7 @@ class Mapping(Section):
 class Moe(Section):
     num_experts: int = Field(0, ge=0, le=4096)
     top_k: int = 0
-    normalization_mode: int = 1  # 0 keeps the chosen experts' weights; 1 makes them sum to 1
+    normalization_mode: int = 1  # 0 keeps the top-k routing weights; 1 rescales them to sum to 1
 
 
 class Quantization(Section):
@@ -75,7 +75,7 @@ class RuntimeDefaults(Section):
 
 
 class RotaryScaling(Section):
-    """Only for checking: the config keeps the keys as they are, as each type has its defaults."""
+    """Only validates the keys. The config keeps them raw, since defaults differ by rope type."""
 
     type: str | None = None
     rope_type: str | None = None
@@ -90,7 +90,7 @@ class RotaryScaling(Section):
 
 
 class CheckpointConfig(Section):
-    """The keys that act on every model class. Each class declares its own besides."""
+    """The keys that every model class reads. Each class declares its other keys itself."""
 
     architecture: str
     dtype: Literal["float16", "bfloat16", "float32"]
@@ -109,7 +109,8 @@ class CheckpointConfig(Section):
     mapping: Mapping = Field(default_factory=lambda: Mapping.model_validate({}))
     moe: Moe = Field(default_factory=lambda: Moe.model_validate({}))
     quantization: Quantization = Field(default_factory=Quantization)
-    # TensorRT-LLM ignores the first. trtllm-build crashes on the second, which llmconv once wrote.
+    # The attention windows. TensorRT-LLM ignores the first key. Older checkpoints use the second,
+    # on which trtllm-build crashes.
     llmconv_attention_windows: list[PositiveInt] | None = None
     runtime_defaults: RuntimeDefaults = Field(default_factory=RuntimeDefaults)
 
@@ -149,7 +150,7 @@ class CheckpointConfig(Section):
         return self.split_into(self.mapping.pp_size)[stage]
 
     def split_into(self, stages: int) -> list[range]:
-        """The layers of each pipeline stage. With an uneven split, the first get one more."""
+        """Return each pipeline stage's layers. In an uneven split, early stages get one more."""
         each, left_over = divmod(self.num_hidden_layers, stages)
         counts = [each + 1] * left_over + [each] * (stages - left_over)
         return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

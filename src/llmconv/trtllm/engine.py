@@ -1,4 +1,4 @@
-"""An engine folder, as trtllm-build leaves it."""
+"""Open an engine's folder, and write the command that serves it."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from llmconv.store.manifest import Manifest, read_manifest
 from llmconv.text import command, listing
 from llmconv.trtllm.config import CheckpointConfig, Section
 
-WAITS_FOR_LOGITS = "its first rank would wait for logits that the last stage never sends"
-TUNED_MODEL = "HF_MODEL"  # in a printed command, a folder that the user must name
+WAITS_FOR_LOGITS = "the first rank would wait for logits that the last stage never sends"
+TUNED_MODEL = "HF_MODEL"  # a placeholder in printed commands, for the fine-tuned model's folder
 SERVE_OPTIONS = "serve.yaml"  # the attention windows, as trtllm-serve takes them
 GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab\.(json|txt)|.+\.(model|tiktoken|tokenizer)")
@@ -74,14 +74,14 @@ class Engine:
 
     @property
     def windows(self) -> list[int] | None:
-        """Those that the server will be given, so that what is validated is what is served."""
+        """The attention windows that the server will get, which are also the ones to validate."""
         if self.served_cache:
             return self._capped(self.served_cache.max_attention_window)
         return self.model_windows
 
     @property
     def model_windows(self) -> list[int] | None:
-        """Those that it was built for."""
+        """The attention windows that the engine was built for."""
         return self._capped(
             (self.manifest and self.manifest.attention_windows) or self.config.windows
         )
@@ -97,8 +97,11 @@ class Engine:
         return inner if any(map(_VOCABULARY.fullmatch, inner.names)) else None
 
     def serve_command(self) -> str:
-        """The trtllm-serve command. It takes from TUNED_MODEL whatever the folder lacks, so it
-        fails until the user names that model, and never serves with another's tokens."""
+        """Return the trtllm-serve command for this engine.
+
+        Files that the folder lacks are taken from the placeholder TUNED_MODEL. The command then
+        fails until the user fills that in, so it never serves with another model's tokenizer.
+        """
         self._warn_of_gaps()
         label, tokenizer = self.folder.label, self.tokenizer
         words = ["trtllm-serve", label, "--backend", "tensorrt"]
@@ -109,10 +112,10 @@ class Engine:
         line = command(*words)
         if self.served_cache:
             line = command(*words, "--extra_llm_api_options", self.folder.describe(SERVE_OPTIONS))
-        elif self.windows:  # the server takes them only from a file, and JSON is YAML too
+        elif self.windows:  # the server reads windows only from a YAML file; JSON is valid YAML
             options = command("echo", json.dumps(serve_options(self.windows)))
             line = f"{options} | {command(*words, '--extra_llm_api_options', '/dev/stdin')}"
-        if GENERATION_CONFIG not in self.folder.names:  # without its stop ids, answers run on
+        if GENERATION_CONFIG not in self.folder.names:  # without its stop ids, answers never end
             line = f"{command('cp', f'{TUNED_MODEL}/{GENERATION_CONFIG}', label)} && {line}"
         return line
 
@@ -125,18 +128,22 @@ class Engine:
         for part in (part for part, is_present in present.items() if not is_present):
             warn(
                 f"{self.folder.label} has no {part}, so the serve command takes it from "
-                f"{TUNED_MODEL}; put the tuned model's folder in that place, which is the merged "
-                "one if there was an adapter"
+                f"{TUNED_MODEL}; replace that word with the fine-tuned model's folder, which is "
+                "the merged folder if there was an adapter"
             )
         if tokenizer and "auto_map" in tokenizer.optional_json("tokenizer_config.json"):
             warn(
                 f"the tokenizer in {tokenizer.label} names its own code; if the server cannot "
-                "load it without, read that code and add --trust_remote_code"
+                "load the tokenizer otherwise, read that code and add --trust_remote_code"
             )
 
 
 def serve_options(windows: list[int]) -> Json:
-    """Block reuse is on by default, and has reported faults with windows that differ by layer."""
+    """Return trtllm-serve's options for these attention windows.
+
+    Block reuse is turned off if the windows differ by layer, because faults have been reported
+    there.
+    """
     reuse = {"enable_block_reuse": False} if len(set(windows)) > 1 else {}
     return {"kv_cache_config": {"max_attention_window": windows, **reuse}}
 
@@ -152,7 +159,7 @@ def open_engine(folder: Folder) -> Engine:
     if missing := [name for name in names if name not in folder.names]:
         raise InputError(
             f"{folder.label} lacks {listing(missing, 3)}",
-            cause="its build did not finish: config.json is written before the engines",
+            cause="the build did not finish: config.json is written before the engines",
             fix="build it again with `llmconv build`",
         )
     config, build = stored.pretrained_config, stored.build_config
@@ -165,7 +172,7 @@ def _served(folder: Folder) -> CacheOptions | None:
     where, text = folder.describe(SERVE_OPTIONS), read_document(folder.path(SERVE_OPTIONS))
     try:
         options = yaml.safe_load(text)
-    except Exception as error:  # PyYAML lets through whatever building a value raises
+    except Exception as error:  # PyYAML passes on any error from constructing a value
         raise InputError(
             f"{where} is not valid YAML", found=str(error)[:300], fix="correct it, or remove it"
         ) from error

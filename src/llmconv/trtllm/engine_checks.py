@@ -1,4 +1,4 @@
-"""Refuses an existing engine that would answer wrongly, hang or not start, whoever built it."""
+"""Refuse an existing engine that would answer wrongly, hang or not start, whoever built it."""
 
 from llmconv.errors import InputError
 from llmconv.kernels import NO_RIGHT_KERNEL
@@ -9,7 +9,7 @@ from llmconv.trtllm.stages import check_stages, window_of_each_layer
 
 
 def check_engine(engine: Engine) -> None:
-    """The faults that a few short prompts might not show."""
+    """Refuse an engine with a fault that validating on a few short prompts might miss."""
     config, build = engine.config, engine.build
     _check_build_flags(engine)
     check_head_size(config)
@@ -26,7 +26,7 @@ def check_engine(engine: Engine) -> None:
 
 
 def check_unvalidated_engine(engine: Engine) -> None:
-    """Also the faults that `validate` finds by itself, from the machine and the reference."""
+    """Run `check_engine`, and also refuse the faults that `validate` would find in other ways."""
     check_engine(engine)
     if is_too_old(engine.version):
         raise InputError(

@@ -3,13 +3,13 @@
 import os
 import re
 
-# One launcher slot allows one MPI_Init, and importing TensorRT-LLM is one. A child that inherits
-# these takes itself for that slot: the second dies, and an mpirun of our own is refused.
+# Importing TensorRT-LLM calls MPI_Init, which a launcher allows once per slot. If children
+# inherited these variables, the second child would die, and our own mpirun would be refused.
 _FROM_A_LAUNCHER = re.compile(r"(OMPI|PMIX|PMI|PRTE|SLURM)_")
 _USERS_TUNING = re.compile(r"(OMPI|PMIX|PRTE)_MCA_|OMPI_ALLOW_RUN_AS_ROOT")
-# mpirun also describes its job through parameters that look like tuning.
+# mpirun also describes its job through variables that look like a user's MCA settings.
 _JOB_PARAMETERS = re.compile(r"OMPI_MCA_(ess|orte_|pmix$|initial_wdir|num_procs)")
-# TLLM_LOG_LEVEL overrides --log_level. It never goes below the warnings that llmconv acts on.
+# TLLM_LOG_LEVEL overrides --log_level. Warnings are always logged, because llmconv acts on them.
 _LOG_LEVELS = {"info": "INFO", "verbose": "DEBUG", "debug": "DEBUG", "trace": "TRACE"}
 
 
@@ -24,6 +24,6 @@ def child_environment(log_level: str = "info") -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if is_kept(name)} | {
         "PYTHONUNBUFFERED": "1",
         "TLLM_LOG_LEVEL": _LOG_LEVELS.get(log_level, "WARNING"),
-        # CUDA would number the fastest GPU first, and so use another than the one that we checked.
+        # By default CUDA numbers the fastest GPU first, which may not be the one that we checked.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }

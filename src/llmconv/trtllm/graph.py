@@ -6,12 +6,15 @@ from typing import Any, Literal
 
 from llmconv.trtllm.config import CheckpointConfig, Section
 
-FIXED_EPSILON = 1e-5  # of every norm that its class does not give the config's epsilon
+FIXED_EPSILON = 1e-5  # used by any norm to which its class does not pass the config's epsilon
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Each is up(x) * act(gate(x)), stored as [up; gate], and `Graph.intermediate` wide."""
+    """A mixture of experts. Each is up(x) * act(gate(x)), stored as [up; gate].
+
+    `Graph.intermediate` is the width of one expert.
+    """
 
     count: int
     top_k: int
@@ -39,7 +42,7 @@ class Graph:
     norm_bias: bool = True  # of a layer norm
     embedding_norm: bool = False
     qk_norm: bool = False
-    qk_norm_by_head: bool = False  # it has a row for each head, and the config's epsilon
+    qk_norm_by_head: bool = False  # the QK norm has a row per head, and the config's epsilon
     attention_epsilon: float
     mlp_epsilon: float
     final_epsilon: float
@@ -47,22 +50,22 @@ class Graph:
     dense_bias: bool = True
     mlp_bias: bool = True
     head_bias: bool = False
-    bias_on_every_rank: bool = False  # row biases are added before the ranks are summed
-    first_rank_bias: bool = False  # the loader zeroes the row biases of the other ranks
-    embedding_split: int | None = None  # the axis along which the ranks share the tables
+    bias_on_every_rank: bool = False  # row-parallel biases are added before the all-reduce
+    first_rank_bias: bool = False  # the loader zeroes row-parallel biases on all other ranks
+    embedding_split: int | None = None  # the axis along which embeddings are split among the ranks
     position_table: bool = False
     rotary_dim: int = 0
-    kernel_rotary_base: float | None = None  # where the kernel is not given the table's own base
+    kernel_rotary_base: float | None = None  # set if the kernel gets another base than the table
     q_scaling: float = 1.0  # scores are divided by sqrt(head_size) * q_scaling
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    # Gemma 3: every nth layer has the config's rotary table, and the others this base, unscaled.
+    # Gemma 3: every nth layer uses the config's rotary table. The others use this base, unscaled.
     global_layer_period: int = 1
     local_rotary_base: float = 10000.0
     alibi_bias_max: float = 8
-    # The limits that this class has, each None where it is off: "attention" and "logits" are soft
-    # caps, c * tanh(x / c), and "qkv" is a clamp.
+    # The value limits that this class supports, each None if it is off. "attention" and "logits"
+    # are soft caps, c * tanh(x / c), and "qkv" is a clamp.
     caps: dict[str, float | None] = field(default_factory=dict)
 
     @property
@@ -75,7 +78,7 @@ class Graph:
 
     @property
     def norms_after_attention(self) -> list[str]:
-        """In the order of their use."""
+        """The names of a layer's norms after attention, in the order in which they run."""
         sandwich = ["post_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
         return sandwich if self.block == "sandwich" else list(filter(None, [self.mlp_norm]))
 
@@ -97,16 +100,16 @@ class Graph:
 @dataclass(frozen=True, kw_only=True)
 class ModelClass:
     architectures: tuple[str, ...]  # the names that select it in a config
-    computes: tuple[str, ...]  # the Hugging Face model types that it can stand for
+    computes: tuple[str, ...]  # the Hugging Face model types that the class can compute
     graph: Callable[[CheckpointConfig, Any], Graph]  # given the config, and its `keys`
     keys: type[Section] = Section  # the config keys that only this class reads
     mandatory_keys: tuple[str, ...] = ()
-    takes_lora: bool = False  # it is known to apply adapters at run time, under Llama's names
-    pipelined: bool = False  # it passes hidden states between stages
+    takes_lora: bool = False  # known to apply adapters at run time, under Llama's module names
+    pipelined: bool = False  # supports pipeline parallelism
 
 
 def plain_graph(config: CheckpointConfig, reads_head_size: bool = True) -> Graph:
-    """The graph of a class that honours every common key."""
+    """Return the graph of a class that honours every common config key."""
     heads, epsilon = config.num_attention_heads, config.norm_epsilon
     head_size = (config.head_size if reads_head_size else None) or config.hidden_size // heads
     rotates = config.position_embedding_type in ("rope_gpt_neox", "rope_gptj", "long_rope")

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's known failures, read from its log and put as cause and fix."""
+"""Recognise TensorRT-LLM's known failures in its log, and give each a cause and a fix."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from llmconv.trtllm.process import last_lines, run_logged
 
 BUILD_AGAIN = "build it again on this machine with `llmconv build --force`"
 UNFUSED = "Fall back to unfused MHA"  # only a warning
-_START_SECONDS = 600  # anything that starts imports all of TensorRT-LLM first
+_START_SECONDS = 600  # generous, because every tool first imports all of TensorRT-LLM
 # The most specific come first: "Engine building failed" follows most of the others.
 _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
     (
@@ -65,12 +65,12 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
         ("libnvinfer.so.10",),
         "TensorRT's libraries are not on the loader's path; "
         "NVIDIA's image adds them only in bash's start-up file",
-        "there, run under bash or add /usr/local/tensorrt/lib to LD_LIBRARY_PATH; "
+        "in that image, run under bash or add /usr/local/tensorrt/lib to LD_LIBRARY_PATH; "
         "elsewhere, install tensorrt-llm again",
     ),
     (
         ("OMPI was not built with SLURM",),
-        "Open MPI took itself for a task of srun, though llmconv hides srun's variables",
+        "Open MPI behaved as a task of srun, though llmconv hides srun's variables",
         "unset any OMPI_MCA_ variable that names Slurm, or run llmconv from the batch script",
     ),
     (("generated on an incompatible device",), "the engine is for another GPU", BUILD_AGAIN),
@@ -90,7 +90,10 @@ _KNOWN: list[tuple[tuple[str, ...], str, str]] = [
 
 
 def output_of(tool: str, arguments: Sequence[str], by_hand: str) -> str:
-    """Run a part of TensorRT-LLM that needs no input, so that a failure is the machine's."""
+    """Run a TensorRT-LLM tool that needs no input, and return its output.
+
+    A failure is blamed on the machine. `by_hand` is the command that the error suggests.
+    """
     with tempfile.TemporaryDirectory(prefix="llmconv-") as scratch:
         log = Path(scratch) / "start.log"
         # Python may import from its working directory, which must not be the user's.
@@ -102,7 +105,7 @@ def output_of(tool: str, arguments: Sequence[str], by_hand: str) -> str:
         f"{tool} is installed, but does not start",
         found=failure.found,
         cause=failure.cause,
-        fix=failure.fix if failure.cause else f"run `{by_hand}` to see all it says",
+        fix=failure.fix if failure.cause else f"run `{by_hand}` to see its full output",
     )
 
 

@@ -1,4 +1,4 @@
-"""Estimates of GPU memory for one rank. TensorRT's activations have no formula."""
+"""Estimate one rank's GPU memory. TensorRT's activations have no formula, and are left out."""
 
 import re
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ from llmconv.weights.source import TensorInfo
 _LOGIT_BYTES = 4
 _GENERATION_LOGIT_STEPS = 8  # the runtime keeps this many for each request
 _USABLE_SHARE = 0.9  # of a GPU; the rest is an allowance for activations and CUDA itself
-_CACHE_SHARE = 0.9  # of what is then free: the runtime's default
+_CACHE_SHARE = 0.9  # of the memory that is still free; this is the runtime's default
 _MATRIX = re.compile(r"(transformer\.layers\..*\.(?:qkv|dense|fc|gate|proj))\.weight")
 
 
 def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) -> int:
-    """What a rank's stored tensors take on its GPU."""
+    """Return the GPU memory that a rank's tensors take once they are loaded."""
     quantization, float_bytes = config.quantization, _float_bytes(config)
     bits = WEIGHT_ONLY_BITS.get(quantization.quant_algo or "")
 
@@ -28,7 +28,7 @@ def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) ->
         if bits and info.dtype in FLOAT_NAMES and (matrix := _MATRIX.fullmatch(name)):
             excluded = quantization.exclude_modules or ()
             if not any(fnmatchcase(matrix[1], pattern) for pattern in excluded):
-                return info.elements * bits // 8 + info.rows * float_bytes  # the loader rounds it
+                return info.elements * bits // 8 + info.rows * float_bytes  # quantized at load
         if quantization.quant_algo == GROUPWISE and name.endswith(".weights_scaling_factor"):
             return info.elements * float_bytes
         return info.nbytes
@@ -37,7 +37,7 @@ def loaded_bytes(config: CheckpointConfig, tensors: Mapping[str, TensorInfo]) ->
 
 
 def kv_bytes_of(config: CheckpointConfig) -> int:
-    """For each token."""
+    """Return the size of one token's KV cache, on the rank with the most layers."""
     graph, mapping = graph_of(config), config.mapping
     value_bytes = 1 if config.quantization.kv_cache_quant_algo else _float_bytes(config)
     sizes = config.num_hidden_layers, graph.kv_heads, graph.head_size, value_bytes
@@ -45,7 +45,7 @@ def kv_bytes_of(config: CheckpointConfig) -> int:
 
 
 def cache_tokens(memory: int, taken: int, bytes_per_token: int) -> int:
-    """How many tokens the KV cache holds on a GPU of which the engine has `taken` so much."""
+    """Return how many tokens the KV cache holds once the engine has `taken` bytes of `memory`."""
     return max(0, int(_CACHE_SHARE * (_USABLE_SHARE * memory - taken) / bytes_per_token))
 
 
@@ -54,7 +54,7 @@ def logit_bytes(vocab_size: int, batch_size: int, context_tokens: int) -> int:
 
 
 def unfused_attention_bytes(config: CheckpointConfig, batch_size: int, prompt_tokens: int) -> int:
-    """It reserves every score of a full batch of prompts twice: in its dtype, and in float32."""
+    """Return the size of a full batch's attention scores, held in both the dtype and float32."""
     heads = ceil(graph_of(config).heads / config.mapping.tp_size)
     return batch_size * heads * prompt_tokens**2 * (_float_bytes(config) + 4)
 

@@ -1,4 +1,4 @@
-"""Runs an outside tool with its output in a log file, and leaves none of its processes behind."""
+"""Run an outside tool with its output in a log file, and leave none of its processes behind."""
 
 import ctypes
 import os
@@ -27,12 +27,12 @@ def run_logged(
     log_level: str = "info",
     folder: Path | None = None,
 ) -> int | None:
-    """Run a program, passing each line of its output to `on_line`. Gives None after a timeout."""
+    """Run a program, passing each output line to `on_line`. Return its status; None on timeout."""
     log.write_text(f"$ {command(*arguments)}\n", errors="replace")
     deadline = None if timeout is None else time.monotonic() + timeout
     # A file, not a pipe: a worker that outlives its parent would hold a pipe open.
     with log.open("ab") as sink, log.open(errors="replace") as reader, ExitStack() as running:
-        # An interrupt inside Popen would lose a child that has started, and so its workers.
+        # An interrupt inside Popen would orphan a child that has started, and its workers.
         with _signals_held():
             try:
                 child = subprocess.Popen(
@@ -69,11 +69,11 @@ def last_lines(log: Path, count: int = 6) -> str:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Delay the handlers that end llmconv. A mask would not: any thread may take the signal."""
+    """Delay the signal handlers that end llmconv. A mask is not enough: it covers one thread."""
     arrived: list[int] = []
     try:
         with ExitStack() as handlers:
-            # Handlers run in the main thread, so they cannot interrupt another.
+            # Handlers run only in the main thread, so other threads need no protection.
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                     if callable(handler := signal.getsignal(number)):
@@ -86,7 +86,7 @@ def _signals_held() -> Iterator[None]:
 
 
 def _ending_with_us() -> Callable[[], object] | None:
-    """A pre-exec hook that has Linux stop the child if we are killed, so it writes no more."""
+    """Return a pre-exec hook with which Linux stops the child if llmconv is killed."""
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     return None if prctl is None else lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

@@ -38,7 +38,7 @@ _ONE_SCALE = TensorInfo("F32", (1,))
 
 
 def scheme_of(settings: Quantization) -> Scheme:
-    """Return the scheme that a config states. One with an unknown quant_algo has only a name."""
+    """Return the scheme that a config states. For an unknown quant_algo, only the name is known."""
     algorithm = settings.quant_algo or ""
     family = "W8A8_SQ" if algorithm.startswith("W8A8_SQ") else algorithm
     weights, inputs = _FORMATS.get(family, (None, None))
@@ -75,7 +75,10 @@ def unmodelled_quantization(config: CheckpointConfig) -> str | None:
 def as_quantized(
     floats: Mapping[str, TensorInfo], config: CheckpointConfig, stored: Mapping[str, TensorInfo]
 ) -> dict[str, TensorInfo]:
-    """The tensors that a rank needs in place of a float checkpoint's. `stored` are those it has."""
+    """Return the tensors that a quantized rank needs, given the float tensors that it would have.
+
+    `stored` are the rank's actual tensors. They show whether weight-only matrices are still floats.
+    """
     tensors: dict[str, TensorInfo] = {}
     for name, info in floats.items():
         module = name.removesuffix("weight")

@@ -58,7 +58,7 @@ def export_adapters(options: ExportLoraOptions) -> ExportLoraResult:
 
 
 def plan_exports(target: Target) -> list["ExportJob"]:
-    """A job for each adapter. If any is refused, the error names all that are."""
+    """Return a job for each adapter. If several are refused, one error names them all."""
     options = target.options
     folders = adapter_folders(options.adapter_dir, options.adapter_revision)
     if not folders:
@@ -98,7 +98,7 @@ def for_each(items: Sequence[T], work: Callable[[T], U]) -> list[U]:
 
 
 class ExportJob(FolderJob[ExportedAdapter]):
-    """One adapter's folder, so that each can be replaced by itself."""
+    """Exports one adapter to its own folder, so that each can be replaced separately."""
 
     options: ExportLoraOptions
 
@@ -113,10 +113,12 @@ class ExportJob(FolderJob[ExportedAdapter]):
             self.plan = LoraPlan(spec, target.layout, self._terms.low_rank)
             adapts_output = any(name.endswith("o_proj.weight") for name in self._terms.low_rank)
             if adapts_output and spec.sizes.heads.query_rows != spec.sizes.hidden:
-                cause = "TensorRT-LLM's runtime takes o_proj to be square, and this model's is not"
+                cause = (
+                    "TensorRT-LLM's runtime assumes that o_proj is square, and this model's is not"
+                )
                 raise unservable(self.adapter, cause)
             if not self.plan.modules:
-                raise unservable(self.adapter, "it adds no low-rank term to any layer")
+                raise unservable(self.adapter, "the adapter has no low-rank update for any layer")
             target.check_tokenizer(self.adapter, model)
         self.nbytes, self._is_checked = self.plan.file.nbytes, False
 
@@ -126,7 +128,7 @@ class ExportJob(FolderJob[ExportedAdapter]):
         return Provenance("lora", (checkpoint, self._snapshot), {"triton": self.options.triton})
 
     def check(self) -> None:
-        """The checks that need values."""
+        """Run the checks that read tensor values, once."""
         from llmconv.weights.floats import narrow
 
         if not self._is_checked:
@@ -182,7 +184,7 @@ def _merge_command(target: Target, adapter: Folder) -> str:
 
 
 def _names(folders: Sequence[Folder]) -> list[str]:
-    """Each folder's last name, with as many before it as tell it from the others."""
+    """Return each folder's name, prefixed with as many parent names as make it unique."""
     paths = [
         Path(f.label if f.commit else os.path.abspath(f.root or f.label)).parts for f in folders
     ]
@@ -199,7 +201,10 @@ def _names(folders: Sequence[Folder]) -> list[str]:
 
 
 def _name(path: tuple[str, ...], depth: int) -> str:
-    """C++ and C# both become C, so where the whole path does not tell, its digest does."""
+    """Join the last `depth` parts of a path into a safe folder name.
+
+    Different paths can still collide, as C++ and C# do. Past the path's length, a hash is added.
+    """
     parts = path[-depth:]
     if depth > len(path):
         parts = (path[-1], sha256(os.fsencode("/".join(path))).hexdigest()[:8])

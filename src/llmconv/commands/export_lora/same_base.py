@@ -1,4 +1,4 @@
-"""Whether a checkpoint was converted from a model. It reads a few rows, and is no validation."""
+"""Spot-check that a checkpoint was converted from a given model. This is not a validation."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from llmconv.validate.stored.decoded import Decoded
 
 _SAMPLED_ROWS = 4
-_SETTINGS = ("rotary_base", "scaling_type")  # what bases of the same weights are known to differ in
+# Models with the same weights are known to differ in these.
+_SETTINGS = ("rotary_base", "scaling_type")
 
 
 def layout_of(config: CheckpointConfig) -> ConvertOptions:
@@ -33,7 +34,11 @@ def layout_of(config: CheckpointConfig) -> ConvertOptions:
 
 
 def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> str | None:
-    """Compare all rows of the model's tensor `only`, or else its settings and a few of each."""
+    """Describe the first difference between the checkpoint and the model, or return None.
+
+    By default, compare the rotary settings and a few rows of each tensor. With `only`, compare
+    every row of that one tensor of the model.
+    """
     from llmconv.weights.floats import widen
 
     try:
@@ -44,7 +49,7 @@ def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> st
     config = CheckpointConfig.model_validate(plan.config)
     for setting in () if only else _SETTINGS:
         if getattr(config, setting) != getattr(checkpoint.config, setting):
-            return f"its {setting}"
+            return f"the {setting}"
     source, found_one = plan.source(model.weights), False
     for rank, file in enumerate(plan.files):
         codes = None if only else cache(partial(_decoded, checkpoint, rank))
@@ -64,7 +69,7 @@ def first_difference(checkpoint: Checkpoint, model: Model, only: str = "") -> st
 def _holds(
     rank: TensorSource, codes: "Callable[[], Decoded] | None", name: str, rows: range, values: Array
 ) -> bool:
-    """`codes` is None where only floats will do."""
+    """Return whether the rank stores `values` in these rows. Without `codes`, only floats match."""
     import numpy as np
 
     stored = rank.tensors.get(name)
@@ -79,7 +84,7 @@ def _holds(
 
 
 def _decoded(checkpoint: Checkpoint, rank: int) -> "Decoded":
-    """This imports torch, which a float checkpoint does without."""
+    """Return a decoder of the rank's quantized weights. Only this case needs torch."""
     from llmconv.validate.stored.trtllm import decoded_rank
 
     return decoded_rank(checkpoint, rank)
@@ -92,6 +97,6 @@ def _are_rounded_from(codes: "Decoded", name: str, rows: range, values: Array) -
     if name not in codes.matrices or codes.tensors[name].shape[1:] != values.shape[1:]:
         return False
     weights = torch.tensor(values)
-    steps, share = (1.5, 0.35) if codes.scheme.group_size else (0.5, 0.02)  # GPTQ strays, and clips
+    steps, share = (1.5, 0.35) if codes.scheme.group_size else (0.5, 0.02)  # GPTQ shifts and clips
     allowed = steps * codes.steps(module, weights) + share * weights.abs()
     return bool(((codes.decode(module, rows) - weights).abs() <= allowed + 1e-7).all())

@@ -1,4 +1,4 @@
-"""The checkpoint that adapters are exported for, and whether it is the model that they know."""
+"""Open the checkpoint for `export-lora`, and check that each adapter was trained on its base."""
 
 from functools import cached_property
 from pathlib import Path
@@ -27,10 +27,13 @@ from llmconv.trtllm.config import CheckpointConfig
 
 
 class Target:
-    """Needs only the checkpoint, if llmconv wrote it: that has the base's config and tokenizer."""
+    """The checkpoint that adapters are exported for.
+
+    If llmconv wrote it, it includes the base's config and tokenizer, so the base is optional.
+    """
 
     def __init__(self, options: ExportLoraOptions, after: tuple[Plan, Model] | None = None) -> None:
-        """`after` plans the checkpoint that is yet to be written, and gives its model."""
+        """In a recipe, `after` is the unwritten checkpoint's plan and its model."""
         self.options, self._planned = options, after and after[1]
         self.config = (
             CheckpointConfig.model_validate(after[0].config) if after else self.checkpoint.config
@@ -49,13 +52,13 @@ class Target:
         return manifest.inputs[0].location if manifest and manifest.inputs else None
 
     def model_dir_for(self, adapter: Adapter) -> str | None:
-        """The --model-dir that a later command needs. Without one, it takes the adapter's own."""
+        """Return the --model-dir for a later command, or None if the adapter's own base serves."""
         if self.options.model_dir:
             return str(self.options.model_dir)
         return None if self._base_of(adapter) else self.origin
 
     def model_for(self, adapter: Adapter) -> Model:
-        """The checkpoint's Hugging Face model, as names and shapes."""
+        """Return the checkpoint's Hugging Face model, with tensor shapes but no values."""
         own, base = self._own_files, self._base_of(adapter)
         if base:
             check_trained_config(base, adapter.folder)
@@ -70,7 +73,7 @@ class Target:
         return model_of_shapes(folder, config, describe(config, folder.describe("config.json")))
 
     def check_base(self, adapter: Adapter) -> None:
-        """Another base of the same shapes shows only in its weights."""
+        """Refuse an adapter whose base has other weights than the checkpoint."""
         base, manifest = self._base_of(adapter), self.checkpoint.manifest
         if base is None or base.folder.label in self._checked:
             return
@@ -79,7 +82,9 @@ class Target:
         )
         digest = InputSnapshot.of("model", base.folder).record().digest
         if manifest and len(made_from) > 1 and made_from[0] == digest:
-            raise self._other_base(adapter, f"{manifest.inputs[1].location} is merged into it")
+            raise self._other_base(
+                adapter, f"{manifest.inputs[1].location} is merged into the checkpoint"
+            )
         if made_from != [digest]:
             base.fetch()
             model = named_model(base)
@@ -88,15 +93,17 @@ class Target:
         self._checked.add(base.folder.label)
 
     def check_saved(self, adapter: Adapter, terms: AdapterTerms) -> None:
-        """PEFT may save a whole tensor that training never changed. Any other is refused."""
+        """Refuse a tensor that the adapter saved whole, unless training left it unchanged."""
         for name in terms.saved:
             if terms.model.config["vocab_size"] != self.config.vocab_size:
-                raise unservable(adapter, f"it adds tokens, and {SHARED_ENDS}")
+                raise unservable(adapter, f"the adapter adds tokens, and {SHARED_ENDS}")
             if first_difference(self.checkpoint, terms.model, name):
                 shared = (
-                    SHARED_ENDS if layer_of(name) is None else "only low-rank terms can be added"
+                    SHARED_ENDS
+                    if layer_of(name) is None
+                    else "an engine can add only low-rank updates"
                 )
-                raise unservable(adapter, f"it has its own {name}, and {shared}")
+                raise unservable(adapter, f"the adapter has its own {name}, and {shared}")
 
     def check_tokenizer(self, adapter: Adapter, model: Model) -> None:
         folders = [model.folder, adapter.folder]
@@ -112,7 +119,7 @@ class Target:
         if part := next((part for part, differs in differences.items() if differs), None):
             raise unservable(
                 adapter,
-                f"it brings its own {part}, and a server has one for all adapters; "
+                f"the adapter brings its own {part}, and a server has one for all adapters; "
                 "if they all share it, put it in the base's folder and convert again",
             )
 
@@ -124,8 +131,10 @@ class Target:
         )
 
     def _base_of(self, adapter: Adapter) -> StoredModel | None:
-        """The model that the adapter was trained on. None if that is gone, but has the name of
-        the checkpoint's model.
+        """Return the model that the adapter was trained on.
+
+        Return None if that model cannot be opened, but has the same name as the checkpoint's
+        source.
         """
         named = str(self.options.model_dir or adapter.config.get("base_model_name_or_path") or "")
         key = f"{adapter.folder.label}/{named}" if named.startswith(".") else named
@@ -148,9 +157,9 @@ class Target:
                 raise InputError(
                     f"the base of {adapter.folder.label} cannot be opened, so it may be another "
                     f"base than that of {self.options.checkpoint_dir}",
-                    found=f"its config names {named or 'none'}, and the checkpoint is of "
+                    found=f"the adapter names {named or 'none'}, and the checkpoint comes from "
                     f"{origin or 'an unknown model'}\n{error.message}",
-                    fix="pass the model that it was trained on as --model-dir",
+                    fix="pass the model that the adapter was trained on as --model-dir",
                 ) from error
         return None
 
@@ -158,8 +167,8 @@ class Target:
         return InputError(
             f"{adapter.folder.label} is for another base than {self.options.checkpoint_dir}",
             found=found,
-            fix="convert the model that it was trained on; "
-            "or, if that is this checkpoint's under another name, pass it as --model-dir",
+            fix="convert the model that the adapter was trained on; "
+            "or, if that is this checkpoint's model under another name, pass it as --model-dir",
         )
 
 
@@ -170,9 +179,9 @@ def _stop_ids(model: Model, folders: list[Folder], tokenizer: TokenizerFiles) ->
 
 
 def _is_same_name(named: str, origin: str, adapter: Folder) -> bool:
-    """Whether an adapter's config gives the whole of this Hub id or path.
+    """Return whether the base `named` in an adapter's config is the Hub id or path `origin`.
 
-    A relative path was relative to where training ran: here, or beside the adapter.
+    A relative path starts where training ran, so try here and beside the adapter.
     """
     if origin in (named, float_original(named)):
         return True

@@ -150,7 +150,7 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
     weights = max(loaded_bytes(config, tensors) for tensors in ranks)
     demand = demand_of(options, config.max_position_embeddings)
     facts = _from_config(config, weights, demand)
-    # Codes may be packed, and come with scales, so their count is not the model's.
+    # Quantized weights may be packed, and come with scales, so their elements cannot be counted.
     has_codes = any(name.endswith(_WEIGHT_SCALES) for name in ranks[0])
     facts["parameters"] = None if has_codes else sum(i.elements for r in ranks for i in r.values())
     facts["attention_windows"] = checkpoint.config.windows

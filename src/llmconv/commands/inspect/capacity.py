@@ -27,14 +27,14 @@ _USUAL_GPU_COUNTS = (1, 2, 4, 8)
 
 @dataclass(frozen=True)
 class Demand:
-    """The GPU in question, and the sequences that its cache must hold."""
+    """The GPU that the user asked about, and the sequences that its KV cache must hold."""
 
     gpu: str | None
-    sm: int | None  # None where only its memory was given
+    sm: int | None  # None if only --gpu-memory was given
     memory: int
     max_seq_len: int
     concurrency: int
-    build_length: int  # the longest that a build may be for: the given length, or else the model's
+    build_length: int  # --max-seq-len if it was given, and otherwise the longest possible
 
     @property
     def tokens(self) -> int:
@@ -79,13 +79,16 @@ def check_capacity_options(options: InspectOptions) -> None:
 def demand_of(
     options: InspectOptions, longest: int, usual: tuple[int, int] = (_DEFAULT_TOKENS, 1)
 ) -> Demand | None:
-    """None if no GPU is named. `usual` is the length and the concurrency where none is given."""
+    """Return what the options ask to fit, or None if they name no GPU.
+
+    `usual` is the default sequence length and concurrency.
+    """
     kind = next((kind for kind in GPU_KINDS if kind.name == options.gpu), None)
     if not (gibibytes := options.gpu_memory or (kind and kind.gibibytes)):
         return None
     length = options.max_seq_len or min(longest, usual[0])
     if length > longest:
-        warn(f"--max-seq-len {length} is more than the {longest} positions that it has")
+        warn(f"--max-seq-len {length} is more than the {longest} positions that are supported")
     memory = int(gibibytes * 2**30)
     sm, concurrency = kind.sm if kind else None, options.concurrency or usual[1]
     return Demand(options.gpu, sm, memory, length, concurrency, options.max_seq_len or longest)
@@ -99,7 +102,10 @@ def smallest_layout(spec: ModelSpec, demand: Demand) -> Json:
 
 
 def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
-    """Each scheme on the usual numbers of GPUs, and on every layout that is one's smallest."""
+    """Return the capacity table: each scheme on 1, 2, 4 and 8 GPUs.
+
+    The table also has each layout that is the smallest in which some scheme fits.
+    """
     layouts, schemes, unavailable = _layouts(spec, demand), [], {}
     for scheme in usual_schemes():
         try:
@@ -123,7 +129,7 @@ def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
 
 
 def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -> Json:
-    """A checkpoint or engine has one layout and one scheme."""
+    """Return the capacity table of a checkpoint or engine, which has one layout and scheme."""
     name, mapping = _name(scheme_of(config.quantization), config.dtype), config.mapping
     if reason := demand.lacks(kernels_for(config)):
         return demand.table([], {name: reason})
@@ -137,7 +143,7 @@ def _name(scheme: Scheme, in_floats: str = "16 bits") -> str:
 
 
 def _layouts(spec: ModelSpec, demand: Demand) -> list[Layout]:
-    """Those that `build` takes, the fewest GPUs first, and then the fewest stages."""
+    """Return the layouts that `build` accepts, sorted by GPU count and then by PP size."""
     layouts = [
         Layout(tp_size=ranks, pp_size=stages)
         for ranks in valid_tp_sizes(spec)
@@ -147,7 +153,7 @@ def _layouts(spec: ModelSpec, demand: Demand) -> list[Layout]:
 
 
 def _rows(spec: ModelSpec, demand: Demand, wanted: Scheme, layouts: list[Layout]) -> Iterator[Json]:
-    """One for each of the layouts in which the scheme's kernels take the model's shapes."""
+    """Yield a table row for each layout in which the scheme's kernels take the model's shapes."""
     for layout in layouts:
         try:
             scheme = fitted(wanted, spec, layout)

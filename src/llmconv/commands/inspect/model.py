@@ -33,7 +33,7 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
     config = read_config(folder, model_type_of)
     entry = weights_entry(folder, config)
     repair = repair_command(config, hub_id=folder.label if folder.commit else "")
-    # A pickle has no header to read, so on the Hub its config must do.
+    # A pickle has no header that can be read remotely, so on the Hub only the config is used.
     tensors = WeightFiles(folder, entry).tensors if folder.root or "safetensors" in entry else {}
     quantization = find_quantization(config, tensors)
     dtype = main_dtype(tensors) if tensors else config.get("dtype") or config.get("torch_dtype")
@@ -43,8 +43,11 @@ def describe_model(folder: Folder, options: InspectOptions) -> tuple[Json, str |
         "dtype": FLOAT_NAMES.get(str(dtype), dtype),
         "quantization": quantization and asdict(quantization),
     }
-    if "hf_quant_config.json" in folder.names:  # made to be served, and no input that went wrong
-        facts["cannot_convert"] = "it is quantized for TensorRT-LLM 1.3, which serves it as it is"
+    # Quantized on purpose, so it needs no repair command.
+    if "hf_quant_config.json" in folder.names:
+        facts["cannot_convert"] = (
+            "the model is quantized for TensorRT-LLM 1.3, which serves it as it is"
+        )
         return facts, None
     converting: Json = {"model_dir": folder.label, "revision": folder.commit and options.revision}
     try:

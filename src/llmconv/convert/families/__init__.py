@@ -1,4 +1,4 @@
-"""One file for each family, named after its model_type. Its `describe` gives the checkpoint."""
+"""One module per model family, named after its model_type. Each defines `describe`."""
 
 import pkgutil
 from dataclasses import replace
@@ -18,7 +18,7 @@ def describe(config: Json, where: str) -> ModelSpec:
         raise InputError(
             f"this is a classifier or reward model ({architecture_of(config)}), "
             "which llmconv cannot convert",
-            cause="its checkpoints are those of causal language models, with a vocabulary head",
+            cause="llmconv converts only causal language models, which have a vocabulary head",
             fix="`llmconv merge` still works on it; serve its output with transformers",
         )
     if config["model_type"] == "gemma3" and isinstance(text := config.get("text_config"), dict):
@@ -27,7 +27,7 @@ def describe(config: Json, where: str) -> ModelSpec:
         raise InputError(
             f"{where} describes a multimodal {config['model_type']} model, "
             "which llmconv cannot convert",
-            cause="its checkpoints are those of text-only models, with no vision encoder",
+            cause="llmconv converts only text models, without a vision encoder",
             fix="`llmconv merge` still works on it; serve its output, or use NVIDIA's scripts",
         )
     if config["model_type"] not in MODEL_TYPES:
@@ -39,8 +39,12 @@ def describe(config: Json, where: str) -> ModelSpec:
         )
     hf = HFConfig(config, where)
     if config.get("is_causal") is False:
-        raise hf.unsupported("is_causal = false", "its decoders mask later tokens")
+        raise hf.unsupported(
+            "is_causal = false", "TensorRT-LLM's decoders always mask later tokens"
+        )
     if config.get("per_layer_config"):
-        raise hf.unsupported("per_layer_config", "all of its layers share one set of settings")
+        raise hf.unsupported(
+            "per_layer_config", "TensorRT-LLM uses the same settings for every layer"
+        )
     spec: ModelSpec = import_module(f"{__name__}.{config['model_type']}").describe(hf)
     return spec

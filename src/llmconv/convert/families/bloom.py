@@ -13,7 +13,7 @@ class Keys(Document):
     hidden_size: PositiveInt = Field(64, validation_alias=AliasChoices("n_embed", "hidden_size"))
     n_layer: PositiveInt = Field(2, validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
     n_head: PositiveInt = Field(8, validation_alias=AliasChoices("num_attention_heads", "n_head"))
-    max_position_embeddings: PositiveInt = 2048  # its training length: ALiBi sets no limit
+    max_position_embeddings: PositiveInt = 2048  # BLOOM's training length; ALiBi sets no limit
     layer_norm_epsilon: PositiveFloat = 1e-5
     apply_residual_connection_post_layernorm: bool = False
     slow_but_exact: bool = False
@@ -24,9 +24,13 @@ def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     hf.require_epsilon("layer_norm_epsilon", c.layer_norm_epsilon)
     if c.apply_residual_connection_post_layernorm:
-        raise hf.unsupported("apply_residual_connection_post_layernorm", "its Bloom ignores that")
+        raise hf.unsupported(
+            "apply_residual_connection_post_layernorm", "TensorRT-LLM's Bloom ignores that setting"
+        )
     if c.slow_but_exact and c.pretraining_tp > 1:
-        raise hf.unsupported("slow_but_exact", "transformers then leaves two biases out")
+        raise hf.unsupported(
+            "slow_but_exact", "with that setting, transformers leaves out two biases"
+        )
     hidden, heads = c.hidden_size, hf.heads(c.hidden_size, c.n_head, None)
     return ModelSpec(
         architecture="BloomForCausalLM",

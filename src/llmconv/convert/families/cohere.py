@@ -28,11 +28,14 @@ def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     heads = hf.heads(c.hidden_size, c.num_attention_heads, c.num_key_value_heads, c.head_dim)
     if heads.query_rows != c.hidden_size:
-        raise hf.unsupported(f"head_dim = {c.head_dim}", "its Cohere divides the hidden size")
+        raise hf.unsupported(
+            f"head_dim = {c.head_dim}",
+            "TensorRT-LLM's Cohere derives the head size from the hidden size",
+        )
     if not (stated := read_rope(hf, base=0)).base:
         raise InputError(
             f"{hf.where} has no rope_theta",
-            cause="transformers 4 then takes 10000, and 5 takes 500000",
+            cause="transformers 4 defaults to 10000, and transformers 5 to 500000",
             fix="add the rope_theta that the model was trained with",
         )
     rope = rotary(hf, stated, heads.head_size, c.max_position_embeddings, TABLE_SCALINGS)

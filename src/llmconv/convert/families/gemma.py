@@ -29,7 +29,9 @@ def describe(hf: HFConfig) -> ModelSpec:
 
 def gemma_like(hf: HFConfig, c: Keys, architecture: str, rope_base: float = 10000.0) -> ModelSpec:
     if hf.values.get("use_bidirectional_attention"):
-        raise hf.unsupported("use_bidirectional_attention", "its decoders mask later tokens")
+        raise hf.unsupported(
+            "use_bidirectional_attention", "TensorRT-LLM's decoders always mask later tokens"
+        )
     spec = llama_like(hf, c, architecture, c.attention_bias, rope_base=rope_base)
     norms = {"input_layernorm": "input_layernorm", "post_layernorm": "post_attention_layernorm"}
     return replace(

@@ -29,7 +29,7 @@ def describe(hf: HFConfig) -> ModelSpec:
 def gemma2_like(
     hf: HFConfig, c: Keys, architecture: str, period: int, rope_base: float = 10000.0
 ) -> ModelSpec:
-    """Without layer_types, every `period`th layer is global, and the others have the window."""
+    """Describe a model like Gemma 2. Without layer_types, every `period`th layer is global."""
     spec = gemma.gemma_like(hf, c, architecture, rope_base)
     local = [(layer + 1) % period != 0 for layer in range(c.num_hidden_layers)]
     around_mlp = ("pre_feedforward_layernorm", "post_feedforward_layernorm")

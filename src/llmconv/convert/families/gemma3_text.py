@@ -22,7 +22,10 @@ def describe(hf: HFConfig) -> ModelSpec:
     stated = hf.values.get("rope_parameters")
     if isinstance(stated, dict) and isinstance(local := stated.get("sliding_attention"), dict):
         if local.get("rope_type", "default") != "default":
-            raise hf.unsupported("rope scaling for local layers", "it has one set of scalings")
+            raise hf.unsupported(
+                "rope scaling for local layers",
+                "TensorRT-LLM applies rope scaling only to the global layers",
+            )
         flat = with_both_rope_spellings(hf.values, hf.where) | {"rope_parameters": None}
         hf = replace(hf, values=flat)
     c = hf.read(Keys)
@@ -30,7 +33,7 @@ def describe(hf: HFConfig) -> ModelSpec:
     is_global = [window is None for window in spec.windows]
     period = [*is_global, True].index(True) + 1
     if is_global != [(layer + 1) % period == 0 for layer in range(len(is_global))]:
-        raise hf.unsupported("irregular layer_types", "it makes every nth layer global")
+        raise hf.unsupported("irregular layer_types", "TensorRT-LLM makes every nth layer global")
     config = spec.config | c.model_dump(include={"rope_local_base_freq", "sliding_window"})
     config |= dict.fromkeys(("_sliding_window_pattern", "sliding_window_pattern"), period)
     return qwen3.with_qk_norm(replace(spec, config=config), plus_one=True)

@@ -9,7 +9,7 @@ from llmconv.files.documents import Document
 
 
 class SharedKeys(Document):
-    """transformers also takes the sizes under their longer names, and those win."""
+    """GPT-2's config keys. transformers also accepts longer names, which take precedence."""
 
     vocab_size: PositiveInt = 50257
     n_embd: PositiveInt = Field(768, validation_alias=AliasChoices("hidden_size", "n_embd"))
@@ -62,7 +62,7 @@ def gpt_like(
             "norm_epsilon": c.layer_norm_epsilon,
             "position_embedding_type": "learned_absolute",
             "bias": True,
-            # Scores are divided by sqrt(head size) * q_scaling, so this cancels the root.
+            # Scores are divided by sqrt(head size) * q_scaling, so this cancels the square root.
             "q_scaling": 1.0 if c.scale_attn_weights else sizes.heads.head_size**-0.5,
         },
         first={

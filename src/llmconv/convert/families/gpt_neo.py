@@ -17,7 +17,7 @@ class Keys(Document):
     vocab_size: PositiveInt = 50257
     hidden_size: PositiveInt = 2048
     intermediate_size: PositiveInt | None = None
-    # transformers also takes these two under their usual names, and those win.
+    # transformers also accepts these two under their usual names, which take precedence.
     num_layers: PositiveInt = Field(
         24, validation_alias=AliasChoices("num_hidden_layers", "num_layers")
     )

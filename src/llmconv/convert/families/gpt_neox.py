@@ -1,4 +1,7 @@
-"""GPT-NeoX and Pythia. TensorRT-LLM's class is always parallel; its GPT class takes the rest."""
+"""GPT-NeoX and Pythia.
+
+TensorRT-LLM's NeoX class has only the parallel residual, so other models use its GPT class.
+"""
 
 from dataclasses import replace
 
@@ -36,11 +39,13 @@ def describe(hf: HFConfig) -> ModelSpec:
     own_keys = {"rope_theta": c.rotary_emb_base, "partial_rotary_factor": c.rotary_pct or 0.25}
     stated = read_rope(replace(hf, values=hf.values | own_keys))
     if c.head_dim and c.head_dim != heads.head_size:
-        # It sizes only the rotary table; the heads still divide the hidden size.
+        # head_dim sizes only the rotary table. The head size is still hidden size / heads.
         channels = int(c.head_dim * stated.fraction)
         stated = replace(stated, fraction=channels / heads.head_size)
         if int(heads.head_size * stated.fraction) != channels:
-            raise hf.unsupported(f"head_dim = {c.head_dim}", "no rotary_pct gives its channels")
+            raise hf.unsupported(
+                f"head_dim = {c.head_dim}", "no rotary_pct gives the same number of rotary channels"
+            )
     rope = rotary(hf, stated, heads.head_size, c.max_position_embeddings, scalings, partial=True)
     config: Json = {"hidden_act": hf.activation(c.hidden_act), "norm_epsilon": c.layer_norm_eps}
     config |= rope.config
@@ -48,9 +53,10 @@ def describe(hf: HFConfig) -> ModelSpec:
         hf.require_epsilon("layer_norm_eps", c.layer_norm_eps)
         if width != 4 * c.hidden_size:
             raise hf.unsupported(
-                f"intermediate_size = {width}", "its NeoX fixes it at 4 times hidden"
+                f"intermediate_size = {width}",
+                "TensorRT-LLM's NeoX fixes the MLP at 4 times the hidden size",
             )
-        config["rotary_emb_base"] = stated.base  # the layer reads this, and the table rotary_base
+        config["rotary_emb_base"] = stated.base  # layers read this; the table reads rotary_base
     second_norm = "post_attention_layernorm" if parallel else "post_layernorm"
     return ModelSpec(
         architecture="GPTNeoXForCausalLM" if parallel else "GPTForCausalLM",

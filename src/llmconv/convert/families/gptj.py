@@ -24,11 +24,13 @@ def describe(hf: HFConfig) -> ModelSpec:
     sizes = c.sizes(hf)
     hf.require_epsilon("layer_norm_epsilon", c.layer_norm_epsilon)
     if sizes.intermediate != 4 * sizes.hidden:
-        raise hf.unsupported(f"n_inner = {c.n_inner}", "its GPT-J fixes the MLP at 4 times n_embd")
+        raise hf.unsupported(
+            f"n_inner = {c.n_inner}", "TensorRT-LLM's GPT-J fixes the MLP at 4 times n_embd"
+        )
     channels = c.rotary_dim or c.n_embd
     if channels % 2 or channels > sizes.heads.head_size:
         raise hf.unsupported(
-            f"rotary_dim = {c.rotary_dim}", "it rotates a head's channels in pairs"
+            f"rotary_dim = {c.rotary_dim}", "TensorRT-LLM rotates a head's channels in pairs"
         )
     return ModelSpec(
         architecture="GPTJForCausalLM",

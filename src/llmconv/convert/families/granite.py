@@ -25,7 +25,7 @@ def granite_like(hf: HFConfig, c: Keys, architecture: str) -> ModelSpec:
     spec = llama_like(hf, c, architecture, c.attention_bias, c.mlp_bias)
     factors = {
         "embedding_multiplier": c.embedding_multiplier,
-        # TensorRT-LLM also divides the scores by the root of the head size, and Granite does not.
+        # TensorRT-LLM also divides the scores by sqrt(head size), and Granite does not.
         "attention_multiplier": c.attention_multiplier * math.sqrt(spec.sizes.heads.head_size),
         "residual_multiplier": c.residual_multiplier,
         "output_multiplier_scale": 1 / c.logits_scaling,

@@ -14,7 +14,9 @@ class Keys(granite.Keys):
 
 def describe(hf: HFConfig) -> ModelSpec:
     if hf.values.get("position_embedding_type", "rope") != "rope":
-        raise hf.unsupported("position_embedding_type", "its Granite always has rotary positions")
+        raise hf.unsupported(
+            "position_embedding_type", "TensorRT-LLM's Granite always has rotary positions"
+        )
     c = hf.read(Keys).model_copy(update={"mlp_bias": False})
     dense = granite.granite_like(hf, c, "GraniteMoeForCausalLM")
     return with_experts(hf, dense, c.num_local_experts, c.num_experts_per_tok, renormalised=True)

@@ -1,4 +1,4 @@
-"""Ministral: what transformers calls a Mistral with layer_types, once it has saved it again."""
+"""Ministral: the name under which transformers re-saves a Mistral that has layer_types."""
 
 from llmconv.convert.families.mistral import describe
 

@@ -14,7 +14,7 @@ class WindowKeys(SharedKeys):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def windows(self, hf: HFConfig, first_limited: int = 0) -> list[int | None]:
-        """By layer_types; without them, every layer from `first_limited` on has the window."""
+        """Return each layer's window, by layer_types or else from layer `first_limited` on."""
         limited = [layer >= first_limited for layer in range(self.num_hidden_layers)]
         if self.layer_types is not None:
             limited = [kind == "sliding_attention" for kind in self.layer_types]

@@ -8,7 +8,7 @@ from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
 from llmconv.files.documents import Document
 
-# MPT's own code reads these, and transformers' does not. With other values there is no reference.
+# MPT's custom code reads these, but transformers ignores them, so other values cannot be validated.
 _ONLY_DEFAULTS = {
     "no_bias": True, "expansion_ratio": 4, "logit_scale": None, "alibi": True, "alibi_bias_max": 8,
     "qk_ln": False, "prefix_lm": False, "attn_type": "multihead_attention",
@@ -39,13 +39,15 @@ def describe(hf: HFConfig) -> ModelSpec:
     hf.require_epsilon("layer_norm_epsilon", c.layer_norm_epsilon)
     attention = c.attn_config or AttentionKeys()
     if attention.softmax_scale is not None:
-        raise hf.unsupported("softmax_scale", "its MPT always divides by the head size's root")
+        raise hf.unsupported(
+            "softmax_scale", "TensorRT-LLM's MPT always divides the scores by sqrt(head size)"
+        )
     stated = hf.values | (hf.values.get("attn_config") or {})
     for key, default in _ONLY_DEFAULTS.items():
         if stated.get(key, default) != default:
             raise InputError(
                 f"{hf.where} sets {key} = {stated[key]}, which transformers' MPT ignores",
-                cause="no checkpoint of it could be checked against a reference",
+                cause="transformers is the reference, so the checkpoint could not be validated",
                 fix="run this model with the code that it came with",
             )
     hidden, heads = c.d_model, hf.heads(c.d_model, c.n_heads, None)

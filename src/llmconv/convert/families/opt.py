@@ -26,9 +26,13 @@ def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     bias, before, positions = c.enable_bias, c.do_layer_norm_before, c.max_position_embeddings
     if not c.layer_norm_elementwise_affine:
-        raise hf.unsupported("layer_norm_elementwise_affine = false", "its norms have weights")
+        raise hf.unsupported(
+            "layer_norm_elementwise_affine = false", "TensorRT-LLM's norms always have weights"
+        )
     if before and hf.values.get("_remove_final_layer_norm"):
-        raise hf.unsupported("_remove_final_layer_norm", "its pre-norm OPT has a final norm")
+        raise hf.unsupported(
+            "_remove_final_layer_norm", "TensorRT-LLM's pre-norm OPT always has a final norm"
+        )
     heads = hf.heads(c.hidden_size, c.num_attention_heads, None)
     into = out_of = None
     if (narrow := c.word_embed_proj_dim) and narrow != c.hidden_size:
@@ -39,7 +43,7 @@ def describe(hf: HFConfig) -> ModelSpec:
         last["transformer.ln_f"] = rules.LayerNorm("model.decoder.final_layer_norm")
     return ModelSpec(
         architecture="OPTForCausalLM",
-        # The GPT class has the same tensors and block, and it can pass between stages.
+        # The GPT class has the same tensors and block, and supports pipeline parallelism.
         pipeline_architecture="GPTForCausalLM" if before else None,
         sizes=rules.Sizes(
             c.hidden_size, c.ffn_dim, c.vocab_size, positions, c.num_hidden_layers, heads

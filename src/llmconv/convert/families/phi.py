@@ -26,9 +26,11 @@ def describe(hf: HFConfig) -> ModelSpec:
     hf.require_epsilon("layer_norm_eps", c.layer_norm_eps)
     heads = hf.heads(c.hidden_size, c.num_attention_heads, c.num_key_value_heads, c.head_dim)
     if c.qk_layernorm:
-        raise hf.unsupported("qk_layernorm", "its Phi has no QK norm")
+        raise hf.unsupported("qk_layernorm", "TensorRT-LLM's Phi has no QK norm")
     if heads.kind != "MHA" or heads.query_rows != c.hidden_size:
-        raise hf.unsupported(str(heads), "its Phi has MHA, with heads that fill the hidden size")
+        raise hf.unsupported(
+            str(heads), "TensorRT-LLM's Phi has MHA, with heads that add up to the hidden size"
+        )
     stated, positions = read_rope(hf, fraction=0.5), c.max_position_embeddings
     rope = rotary(hf, stated, heads.head_size, positions, TABLE_SCALINGS, partial=True)
     return replace(

@@ -25,15 +25,20 @@ def describe(hf: HFConfig) -> ModelSpec:
     c = hf.read(Keys)
     original = {"original_max_position_embeddings": c.original_max_position_embeddings or 4096}
     stated = read_rope(hf)
-    kind = "longrope" if stated.kind in ("su", "yarn") else stated.kind  # its earlier names here
+    kind = "longrope" if stated.kind in ("su", "yarn") else stated.kind  # Phi-3's old names for it
     stated = replace(stated, kind=kind, scaling=stated.scaling | original)
     head_size = c.hidden_size // c.num_attention_heads
     rope = rotary(hf, stated, head_size, c.max_position_embeddings, ["longrope"], partial=True)
     spec = llama_like(hf, c, "Phi3ForCausalLM", rope=rope)
     if spec.config["hidden_act"] != "silu":
-        raise hf.unsupported(f"hidden_act = {c.hidden_act}", "its Phi-3 gates with SiLU only")
+        raise hf.unsupported(
+            f"hidden_act = {c.hidden_act}", "TensorRT-LLM's Phi-3 gates with SiLU only"
+        )
     if spec.sizes.heads.query_rows != c.hidden_size:
-        raise hf.unsupported(f"head_dim = {c.head_dim}", "its Phi-3 divides the hidden size")
+        raise hf.unsupported(
+            f"head_dim = {c.head_dim}",
+            "TensorRT-LLM's Phi-3 derives the head size from the hidden size",
+        )
     config = {key: value for key, value in spec.config.items() if not key.endswith("_bias")}
     layer = spec.layer | {
         "attention.qkv": StackedQKV("self_attn.qkv_proj"),

@@ -25,7 +25,7 @@ class MixtureKeys(qwen2.Keys):
         dense_layers = set(self.mlp_only_layers or ()) & set(range(self.num_hidden_layers))
         if dense_layers or self.decoder_sparse_step != 1:
             key = "mlp_only_layers" if dense_layers else "decoder_sparse_step"
-            raise hf.unsupported(key, "it gives every layer experts")
+            raise hf.unsupported(key, "TensorRT-LLM puts experts in every layer")
         width = self.moe_intermediate_size
         widths = {"moe_intermediate_size": width, "moe_shared_expert_intermediate_size": shared}
         sizes = replace(dense.sizes, intermediate=width)
@@ -46,7 +46,7 @@ def describe(hf: HFConfig) -> ModelSpec:
     if c.use_sliding_window and c.sliding_window and c.layer_types is None:
         raise InputError(
             f"{hf.where} sets use_sliding_window, without layer_types",
-            cause="transformers 4 and 5 then give the window to different layers",
+            cause="without layer_types, transformers 4 and 5 give the window to different layers",
             fix="add layer_types, with sliding_attention or full_attention for each layer",
         )
     dense = qwen2.qwen_like(hf, c, "Qwen2MoeForCausalLM", "qwen2_moe", c.qkv_bias)

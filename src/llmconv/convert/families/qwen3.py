@@ -21,7 +21,9 @@ def describe(hf: HFConfig) -> ModelSpec:
 
 def qwen3_like(hf: HFConfig, c: qwen2.Keys, architecture: str, qwen_type: str) -> ModelSpec:
     if hf.values.get("attention_bias"):
-        raise hf.unsupported("attention_bias", "its Qwen has no bias on the attention output")
+        raise hf.unsupported(
+            "attention_bias", "TensorRT-LLM's Qwen has no bias on the attention output"
+        )
     return with_qk_norm(qwen2.qwen_like(hf, c, architecture, qwen_type))
 
 

@@ -1,8 +1,9 @@
-"""The factors that TensorRT-LLM's loader reads rightly for one checkpoint.
+"""Lay out an adapter's LoRA factors so that TensorRT-LLM applies them correctly to one checkpoint.
 
-The loader cuts each module's B, or A, into equal runs for the ranks, and scales it by alpha / rank.
-So B gets the rows of the checkpoint's own shards, one rank after another, with the scale and any
-fold multiplied in. All factors are padded with zeros to one rank, which alpha then equals.
+The loader splits each module's B (or A) evenly among the tensor-parallel ranks, and scales it by
+alpha / r. So B's rows are put in the order of the checkpoint's shards, one rank after another. The
+adapter's scale, and any divisor that the checkpoint folded in, are multiplied into B. All factors
+are zero-padded to the same LoRA rank r, and alpha is set to r.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,8 +28,8 @@ class Module:
     layer: int
     name: str  # such as self_attn.q_proj
     inputs: int
-    rows: tuple[Rows, ...]  # of the base's matrices, in the order in which the ranks hold them
-    terms: dict[str, LowRank]  # of those matrices; several where Q, K and V are interleaved
+    rows: tuple[Rows, ...]  # rows of the base's matrices, in the order in which the ranks hold them
+    terms: dict[str, LowRank]  # the updates to those matrices; several if Q, K and V interleave
 
     @property
     def rank(self) -> int:
@@ -65,12 +66,12 @@ class Module:
 
 
 class LoraPlan(TensorSource):
-    """Its tensors are the exported factors, in float32: the loader rounds them for the engine."""
+    """The exported factors. They stay in float32, and the loader rounds them for the engine."""
 
     def __init__(self, spec: ModelSpec, layout: Layout, terms: Mapping[str, LowRank]) -> None:
         every = [m for n in range(spec.sizes.layers) for m in _modules(spec, layout, n, terms)]
         adapted = {(module.layer, module.name) for module in every if module.terms}
-        # Half of a gated MLP would be dropped, so the other half is added as zeros.
+        # TensorRT-LLM would drop an update to only half of a gated MLP, so add the other as zeros.
         adapted |= {(layer, _PARTNERS.get(name, name)) for layer, name in adapted}
         self.modules = [module for module in every if (module.layer, module.name) in adapted]
         self.rank = max((module.rank for module in self.modules), default=0)
@@ -98,10 +99,10 @@ class LoraPlan(TensorSource):
             "r": self.rank,
             "lora_alpha": self.rank,
             "use_rslora": False,
-            "modules_to_save": None,  # some releases read it even so
+            "modules_to_save": None,  # some TensorRT-LLM releases expect this key
             "target_modules": sorted({module.name.rpartition(".")[2] for module in self.modules}),
         }
-        # Such a folder is no longer an adapter for the Hugging Face model.
+        # Mark an export with moved or rescaled rows: it no longer fits the Hugging Face model.
         is_plain = all(
             m.outputs == term.up.info.rows and len(m.terms) == len({o for o, _ in m.rows}) == 1
             for m in self.modules
@@ -111,7 +112,7 @@ class LoraPlan(TensorSource):
 
 
 def rearranged_modules(spec: ModelSpec) -> set[str]:
-    """Those whose rows the checkpoint folds or mixes, so that PEFT's factors do not fit them."""
+    """Return the modules whose rows `convert` rescales or reorders, unlike PEFT's factors."""
     return {
         module.name.rpartition(".")[2]
         for module in _modules(spec, Layout(), 0, {})
@@ -128,7 +129,7 @@ def _modules(
     for rule in quantized_linears(spec).values():
         modules = list(rule.modules(sizes))
         is_qkv = len(modules) == 3
-        # Only the rows of QKV move. Any other matrix is cut by the loader just as by `convert`.
+        # Only QKV's rows move. The loader splits any other matrix just as `convert` does.
         own = layout if is_qkv else Layout()
         shards = [
             rule.shard(ShardContext(sizes, prefix, layer, own, rank), "weight")
@@ -146,7 +147,7 @@ def _modules(
 
 
 def _within(runs: Sequence[Rows], part: range) -> Iterator[Rows]:
-    """The runs that make up these rows of their stack."""
+    """Yield the pieces of `runs` that form the rows `part` when the runs are stacked."""
     first = 0
     for operand, run in runs:
         if kept := run[max(0, part.start - first) : max(0, part.stop - first)]:

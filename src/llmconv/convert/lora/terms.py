@@ -1,4 +1,4 @@
-"""Finds what an adapter adds to each matrix, and what it does that is no such low-rank term."""
+"""Find an adapter's low-rank update to each matrix, and refuse any other kind of change."""
 
 from dataclasses import dataclass, replace
 
@@ -17,9 +17,9 @@ from llmconv.weights.source import TensorInfo, TensorSource
 
 SHARED_ENDS = "an engine has one embedding and one head, so every other adapter would get it too"
 _NOT_LOW_RANK = {
-    terms.Scaled: "it rescales {name}, as DoRA and IA3 do, which is no low-rank term",
-    terms.Added: "it adds a bias to {name}, and TensorRT-LLM's adapters have none",
-    terms.RowsReplaced: "it trains tokens in {name}, and " + SHARED_ENDS,
+    terms.Scaled: "the adapter rescales {name}, as DoRA and IA3 do, which is not a low-rank update",
+    terms.Added: "the adapter adds a bias to {name}, and TensorRT-LLM's adapters have none",
+    terms.RowsReplaced: "the adapter trains tokens in {name}, and " + SHARED_ENDS,
 }
 
 
@@ -30,8 +30,8 @@ class Unservable(InputError):
 @dataclass(frozen=True)
 class AdapterTerms:
     low_rank: dict[str, terms.LowRank]  # by the base's name for the matrix
-    saved: list[str]  # the tensors of which it has a whole copy, which may be unchanged
-    model: Model  # from which those can be read
+    saved: list[str]  # the tensors that the adapter saved whole, changed or not
+    model: Model  # the model from which `saved` can be read
 
 
 class _Shapes(TensorSource):
@@ -45,7 +45,7 @@ class _Shapes(TensorSource):
 
 
 def model_of_shapes(folder: Folder, config: Json, spec: ModelSpec) -> Model:
-    """The base as far as its config tells, so that adapters can be exported without it."""
+    """Return a base model with shapes but no values, so that an export needs only its config."""
     ends = "model.embed_tokens.weight", "lm_head.weight"
     return Model(folder, config, _Shapes(spec), *ends, head_is_embedding=False)
 
@@ -57,10 +57,12 @@ def terms_of(adapter: Adapter, base: Model) -> AdapterTerms:
     for name, term in model.weights.terms.items():
         if isinstance(term, terms.LowRank):
             if layer_of(name) is None:
-                raise unservable(adapter, f"it adapts {name}, and {SHARED_ENDS}")
+                raise unservable(adapter, f"the adapter changes {name}, and {SHARED_ENDS}")
             low_rank[name], term = term, term.inner
         if not isinstance(term, terms.Stored):
-            cause = _NOT_LOW_RANK.get(type(term), "its change to {name} is no low-rank term")
+            cause = _NOT_LOW_RANK.get(
+                type(term), "the adapter's change to {name} is not a low-rank update"
+            )
             raise unservable(adapter, cause.format(name=name))
         if term.source is not base.weights:
             saved.append(name)

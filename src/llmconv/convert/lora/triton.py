@@ -1,4 +1,4 @@
-"""An adapter as the two arrays that Triton's TensorRT-LLM backend takes in a request."""
+"""Write an adapter as the two arrays that Triton's TensorRT-LLM backend takes in a request."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ _IDS = {name: number for number, name in enumerate(_MODULES, 1)}
 
 
 def write_triton_files(folder: Path, plan: LoraPlan) -> None:
-    """A row for each module: A and then B, flat and uncut, in float16."""
+    """Write the weights and their config. Each module is one float16 row: all of A, then B."""
     widest = plan.rank * max(module.inputs + module.outputs for module in plan.modules)
     header = {"descr": "<f2", "fortran_order": False, "shape": (1, len(plan.modules), widest)}
     with (folder / "model.lora_weights.npy").open("wb") as file:
