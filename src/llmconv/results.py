@@ -261,6 +261,7 @@ class ValidationResult:
     warnings: tuple[str, ...] = ()
     url: str | None = None
     topics: tuple[Topic, ...] = ()
+    limits: tuple[str, ...] = ()  # what a verdict of "verified" does not cover; also in the summary
     # These two are set for a quantized subject. `faithful` means that every check passed, except
     # perhaps those on the scheme's accuracy cost.
     faithful: bool | None = None

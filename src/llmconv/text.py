@@ -36,6 +36,12 @@ def listing(items: Iterable[object], most: int | None = None) -> str:
     return ", ".join(names)
 
 
+def in_words(items: Iterable[object]) -> str:
+    """Join a few items as a sentence would: "a, b and c"."""
+    *others, last = [str(item) for item in items] or [""]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 

@@ -25,7 +25,7 @@ from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, Valida
 from llmconv.results import MergeResult
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
-from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import ComputedTensor
 from llmconv.weights.source import main_dtype
 
 
@@ -91,7 +91,7 @@ class MergeJob(PlannedJob[MergeResult]):
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
-    def _measure_and_quantize(self, model: Model) -> tuple[Retention, Iterable[tuple[str, Array]]]:
+    def _measure_and_quantize(self, model: Model) -> tuple[Retention, Iterable[ComputedTensor]]:
         """Return how much of the adapters' change survives, and the quantized tensors.
 
         Layers are quantized lazily, so the Retention is complete only after the last tensor.
@@ -106,7 +106,7 @@ class MergeJob(PlannedJob[MergeResult]):
         layers = self._calibration.quantize(
             fine_tune, modules.scheme, dtype, modules.layers, folder_reader, retention
         )
-        return retention, modules.packed(layers)
+        return retention, modules.packed(layers, self._plan.tensor_files)
 
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
         return MergeResult(

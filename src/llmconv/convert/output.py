@@ -53,7 +53,7 @@ def write_checkpoint(
                     f"MPI process {group.index} does not see the same files as process 0",
                     fix="give every process the same command, with paths on a shared file system",
                 )
-            files = plan.files[group.index :: group.size]
+            files = plan.tensor_files[group.index :: group.size]
             with task("converting", sum(file.nbytes for file in files)) as advance:
 
                 def advance_or_stop(nbytes: float) -> None:
@@ -68,7 +68,7 @@ def write_checkpoint(
         def publish() -> None:
             if staging:
                 with disk_errors(destination.label):
-                    fill_in(staging.path, plan.files, extras.computed)
+                    fill_in(staging.path, plan.tensor_files, extras.computed)
                     for name, data in extras.small_files.items():
                         staging.write(name, data)
                     staging.write("config.json", json_bytes(plan.config))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
@@ -16,6 +17,7 @@ from llmconv.errors import InputError
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
 from llmconv.options import ConvertOptions, Layout
+from llmconv.quantize.types import sketch_file
 from llmconv.results import RankSummary
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import FLOAT_CODES
@@ -42,9 +44,28 @@ class Plan:
         named = as_rules_name_them(weights, self.spec)
         return TransformedTensors(named, FLOAT_CODES[self.dtype], self.operands)
 
+    @cached_property
+    def tensor_files(self) -> list[OutputFile]:
+        """The ranks' files, and then the sketches of any quantized matrices."""
+        rows = {
+            f"{rank}.{name}": self._outputs_on_a_rank[within]
+            for rank, file in enumerate(self.files if self.scheme.stores_codes else ())
+            for name in file.tensors
+            if (within := name.split(".", 3)[-1].removesuffix(".weight")) in self._outputs_on_a_rank
+        }
+        return [*self.files, sketch_file(rows)] if rows else self.files
+
+    @cached_property
+    def _outputs_on_a_rank(self) -> dict[str, int]:
+        context, linears = (
+            ShardContext(self.spec.sizes, layout=self.layout),
+            quantized_linears(self.spec),
+        )
+        return {name: rule.shard(context, "weight").shape[0] for name, rule in linears.items()}
+
     @property
     def nbytes(self) -> int:
-        return sum(file.nbytes for file in self.files)
+        return sum(file.nbytes for file in self.tensor_files)
 
     def summary(self, rank: int) -> RankSummary:
         pp_rank, tp_rank = divmod(rank, self.layout.tp_size)

@@ -72,12 +72,14 @@ def rank_tensors(plan: Plan, layers: Iterable[QuantizedLayer]) -> Iterator[list[
         for index in range(len(stage_layers(plan.spec.sizes.layers, stages, stage)))
     )
     for (first_rank, prefix), layer in zip(places, layers, strict=True):
-        tensors = [
-            ComputedTensor(rank, f"{prefix}.{name}.{kind}", values)
-            for name, matrix in layer.matrices.items()
-            for rank, shard in enumerate(matrix.split(ranks, linears[name].split_axis), first_rank)
-            for kind, values in PACKINGS[plan.scheme.name].pack(shard).items()
-        ]
+        tensors = []
+        for name, matrix in layer.matrices.items():
+            for rank, shard in enumerate(matrix.split(ranks, linears[name].split_axis), first_rank):
+                packed = PACKINGS[plan.scheme.name].pack(shard).items()
+                tensors += [ComputedTensor(rank, f"{prefix}.{name}.{k}", v) for k, v in packed]
+                if shard.sketches is not None:
+                    key = f"{rank}.{prefix}.{name}.weight"
+                    tensors.append(ComputedTensor(len(plan.files), key, shard.sketches))
         if (scale := layer.kv_cache_scale) is not None:
             stage = range(first_rank, first_rank + ranks)
             tensors += [ComputedTensor(rank, f"{prefix}.{KV_CACHE_SCALE}", scale) for rank in stage]

@@ -17,6 +17,7 @@ _DESCRIPTIONS = {
 _MARKERS = ("adapter_config.json", "config.json")
 # The subfolder of a checkpoint or engine that has the tokenizer and the Hugging Face configs.
 TOKENIZER_FOLDER = "tokenizer"
+SKETCH_FILE = "llmconv.sketches"  # not *.safetensors, or servers would load it as weights
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = (
     "model.safetensors",

@@ -76,13 +76,16 @@ class Calibration:
         retention: "Retention",
     ) -> Iterator[QuantizedLayer]:
         """Calibrate and quantize each layer in turn. `retention` gets what is left of adapters."""
-        from llmconv.quantize.layers import AdapterChange, quantize_layers
+        from llmconv.quantize.layers import Bookkeeping, quantize_layers
 
-        model, change = fine_tune.to_quantize(dtype), None
-        if fine_tune.adapters:
-            change = AdapterChange(reader_of(fine_tune.base.weights), retention)
+        model, rounded = fine_tune.to_quantize(dtype), fine_tune.rounded(dtype)
+        bookkeeping = Bookkeeping(
+            retention,
+            read_base=reader_of(fine_tune.base.weights) if fine_tune.adapters else None,
+            read_rounded=None if model.weights is rounded else reader_of(rounded),
+        )
         statistics, read = self.measure(model, groups, scheme), reader_of(model.weights)
         with task("calibrating and quantizing", len(groups)) as advance:
-            for layer in quantize_layers(scheme, dtype, groups, statistics, read, change):
+            for layer in quantize_layers(scheme, dtype, groups, statistics, read, bookkeeping):
                 yield layer
                 advance(1)

@@ -1,7 +1,7 @@
 """Plan and write the merged Hugging Face folder."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from llmconv.errors import InputError
@@ -18,8 +18,8 @@ from llmconv.merge.tokens import (
     configs_with_tokens,
     with_pad_token,
 )
+from llmconv.quantize.types import sketch_file
 from llmconv.store.output import Staging
-from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import tuned_for_blocks
 from llmconv.weights.plan import ComputedTensor, OutputFile, OutputTensor, Span
 from llmconv.weights.source import TensorInfo, TensorSource
@@ -38,6 +38,7 @@ class MergedFolder:
     base_config: Json
     companions: dict[str, bytes]  # the tokenizer, the generation config and the like
     computed: frozenset[str] = frozenset()  # the quantized tensors and their scales
+    sketched: Mapping[str, int] = field(default_factory=dict)  # each quantized matrix's rows
 
     @property
     def config(self) -> Json:
@@ -48,6 +49,10 @@ class MergedFolder:
         left_out = self.head if self.tied else None
         kept = {name: info for name, info in self.tensors.items() if name != left_out}
         return _shards(kept, self.computed)
+
+    @property
+    def tensor_files(self) -> list[OutputFile]:
+        return [*self.shards, sketch_file(self.sketched)] if self.sketched else self.shards
 
     @cached_property
     def small_files(self) -> dict[str, bytes]:
@@ -61,7 +66,7 @@ class MergedFolder:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.small_files.values())) + sum(s.nbytes for s in self.shards)
+        return sum(map(len, self.small_files.values())) + sum(f.nbytes for f in self.tensor_files)
 
     def with_tying_settled(self, base: Model, merged: Model) -> "MergedFolder":
         """Return the plan with the head tied only if, as written, it equals the embedding."""
@@ -77,15 +82,13 @@ class MergedFolder:
         self,
         staging: Staging,
         weights: TensorSource,
-        computed: Iterable[tuple[str, Array]],
+        computed: Iterable[ComputedTensor],
         threads: int | None,
     ) -> None:
         """Copy the float tensors from `weights`, and then fill in the computed ones."""
         with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:
-            write_files(staging.path, self.shards, weights, advance, threads)
-        files = {name: index for index, file in enumerate(self.shards) for name in file.tensors}
-        tensors = (ComputedTensor(files[name], name, values) for name, values in computed)
-        fill_in(staging.path, self.shards, tensors)
+            write_files(staging.path, self.tensor_files, weights, advance, threads)
+        fill_in(staging.path, self.tensor_files, computed)
         for name, data in self.small_files.items():
             staging.write(name, data)
 

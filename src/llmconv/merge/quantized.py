@@ -11,6 +11,7 @@ from llmconv.merge.formats import modelopt
 from llmconv.quantize.types import LinearGroup, QuantizedLayer
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import ComputedTensor, OutputFile
 from llmconv.weights.source import TensorInfo, TensorSource
 
 
@@ -75,18 +76,26 @@ class QuantizedModules:
             folder,
             tensors=folder.tensors | computed,
             computed=frozenset(computed),
+            sketched={f"{name}.weight": shape[0] for name, shape in self.shapes.items()},
             base_config=folder.base_config | {"quantization_config": config},
             companions=folder.companions | files,
         )
 
-    def packed(self, layers: Iterable[QuantizedLayer]) -> Iterator[tuple[str, Array]]:
-        """Yield the name and the values of each tensor that `planned_in` adds."""
+    def packed(
+        self, layers: Iterable[QuantizedLayer], files: Sequence[OutputFile]
+    ) -> Iterator[ComputedTensor]:
+        """Yield each tensor that `planned_in` adds. The last of the `files` takes the sketches."""
         packing = modelopt.PACKINGS[self.scheme.name]
+        homes = {name: number for number, file in enumerate(files[:-1]) for name in file.tensors}
         for groups, layer in zip(self.layers, layers, strict=True):
+            tensors = dict.fromkeys(self._cache_scales(groups), layer.kv_cache_scale)
             for module, matrix in layer.matrices.items():
-                yield from ((f"{module}.{kind}", v) for kind, v in packing.pack(matrix).items())
-            if layer.kv_cache_scale is not None:
-                yield from ((name, layer.kv_cache_scale) for name in self._cache_scales(groups))
+                tensors |= {f"{module}.{kind}": v for kind, v in packing.pack(matrix).items()}
+                assert matrix.sketches is not None
+                yield ComputedTensor(len(files) - 1, f"{module}.weight", matrix.sketches)
+            for name, values in tensors.items():
+                assert values is not None
+                yield ComputedTensor(homes[name], name, values)
 
     def _cache_scales(self, groups: Sequence[LinearGroup]) -> list[str]:
         modules = [module for group in groups for module in group.shapes if self.scheme.kv_cache]

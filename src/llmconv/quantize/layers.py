@@ -1,13 +1,14 @@
 """Quantize a model one layer at a time, for any output format."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from llmconv.adapters.retention import Retention
 from llmconv.errors import InputError
 from llmconv.quantize import fp8, int4
+from llmconv.quantize.sketches import sketch_of, sketch_of_quantized
 from llmconv.quantize.statistics import InputStatistics, LayerStatistics
 from llmconv.quantize.types import LinearGroup, QuantizedLayer, QuantizedMatrix
 from llmconv.schemes import Scheme
@@ -23,11 +24,12 @@ _MEASURED_EVERY = 4  # the adapter's retention is measured on every fourth row
 
 
 @dataclass(frozen=True)
-class AdapterChange:
-    """What is needed to measure how much of an adapter's change survives quantization."""
+class Bookkeeping:
+    """What is needed to record the source of the quantized matrices."""
 
-    read_base: MatrixReader
-    retention: Retention
+    retention: Retention  # receives the sums that say how much of the adapters' change is left
+    read_base: MatrixReader | None  # the model without its adapters, if it has any
+    read_rounded: MatrixReader | None  # the source in the output's dtype, if that differs
 
 
 def quantize_layers(
@@ -36,7 +38,7 @@ def quantize_layers(
     layers: Sequence[Sequence[LinearGroup]],
     statistics: Iterable[LayerStatistics],
     read: MatrixReader,
-    change: AdapterChange | None = None,
+    bookkeeping: Bookkeeping | None = None,
 ) -> Iterator[QuantizedLayer]:
     """Yield each layer's quantized matrices. Each group's statistics are dropped once used."""
 
@@ -46,8 +48,8 @@ def quantize_layers(
         matrices = [_finite(read(number, name), number, name) for name in group.shapes]
         results = _QUANTIZERS[scheme.name](matrices, inputs, scheme, dtype)
         for name, matrix, result in zip(group.shapes, matrices, results, strict=True):
-            if change:
-                _measure(change.read_base(number, name), matrix, result, change.retention)
+            if bookkeeping:
+                result = _recorded(result, matrix, number, name, bookkeeping)
             yield name, result
 
     for number, (groups, measured) in enumerate(zip(layers, statistics, strict=True)):
@@ -68,7 +70,17 @@ def _finite(matrix: Array, layer: int, name: str) -> Array:
     return matrix
 
 
-def _measure(base: Array, merged: Array, result: QuantizedMatrix, retention: Retention) -> None:
-    rows = slice(None, None, _MEASURED_EVERY)
-    if (true_change := merged[rows] - base[rows]).any():
-        retention.add(true_change, result.dequantized(rows) - base[rows], _MEASURED_EVERY)
+def _recorded(
+    result: QuantizedMatrix, source: Array, layer: int, name: str, bookkeeping: Bookkeeping
+) -> QuantizedMatrix:
+    """Return the result with its sketches, and count what is left of the adapters in it."""
+    if bookkeeping.read_base:
+        rows = slice(None, None, _MEASURED_EVERY)
+        base = bookkeeping.read_base(layer, name)[rows]
+        if (true_change := source[rows] - base).any():
+            stored_change = result.dequantized(rows) - base
+            bookkeeping.retention.add(true_change, stored_change, _MEASURED_EVERY)
+    exact = rounded = sketch_of(source)
+    if bookkeeping.read_rounded:
+        rounded = sketch_of(bookkeeping.read_rounded(layer, name))
+    return replace(result, sketches=np.stack([exact, rounded, sketch_of_quantized(result)], 1))

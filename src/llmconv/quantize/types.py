@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from llmconv.files.documents import Json
+from llmconv.files.kinds import SKETCH_FILE
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
+from llmconv.weights.plan import OutputFile, OutputTensor
 from llmconv.weights.source import TensorInfo
 
 
@@ -28,6 +31,8 @@ class QuantizedMatrix:
     scales: Array  # [outputs or 1, groups or 1], in float32
     input_scale: Array | None = None  # [1]
     code_values: Array | None = None  # the number that each code stands for, if not the code itself
+    # [outputs, 3]: sketches of the source, of the source in the output's dtype, and of the result.
+    sketches: Array | None = None
 
     def dequantized(self, rows: slice) -> Array:
         """Return these rows as the float32 weights that a runtime multiplies by."""
@@ -41,10 +46,23 @@ class QuantizedMatrix:
         """Cut the matrix into equal parts. A scale that spans the whole axis goes to each part."""
         import numpy as np
 
-        is_shared = self.scales.shape[axis] == 1
-        scales = [self.scales] * count if is_shared else np.split(self.scales, count, axis)
-        parts = zip(np.split(self.codes, count, axis), scales, strict=True)
-        return [replace(self, codes=codes, scales=own) for codes, own in parts]
+        def parts(values: Array | None, is_shared: bool) -> list[Any]:
+            return (
+                [values] * count if values is None or is_shared else np.split(values, count, axis)
+            )
+
+        codes, scales = parts(self.codes, False), parts(self.scales, self.scales.shape[axis] == 1)
+        sketches = parts(self.sketches, axis == 1)  # each part keeps the sketch of whole rows
+        return [
+            replace(self, codes=codes[n], scales=scales[n], sketches=sketches[n])
+            for n in range(count)
+        ]
+
+
+def sketch_file(rows: Mapping[str, int]) -> OutputFile:
+    """Return the plan of the file that holds the sketches of matrices with so many rows."""
+    tensors = {name: OutputTensor(TensorInfo("F32", (n, 3)), ()) for name, n in rows.items()}
+    return OutputFile(SKETCH_FILE, tensors)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.results import Answer, Disagreement, PositionError, ValidationResult
-from llmconv.text import listing
+from llmconv.text import in_words
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.measures import finite
 from llmconv.validate.judge.checks import margin_of
@@ -79,6 +79,7 @@ def _result(
         causes=tuple(dict.fromkeys(findings.causes)),
         fixes=tuple(findings.fixes),
         notes=tuple(findings.notes),
+        limits=tuple(dict.fromkeys(findings.limits)),
         prompts=tuple(golden.text(*prompt.ids) for prompt in golden.rows.prompts),
         layers=tuple(observed.layers),
         weight_faults=tuple(observed.weight_faults[:_MOST_LISTED]),
@@ -97,7 +98,8 @@ def _summary(subject: Subject, observed: Observation, findings: Findings) -> str
     failed = [check for check in findings.checks if not check.passed]
     topics = {check.topic for check in failed}
     if findings.verdict == "verified":
-        return f"{noun} verified {place}{subject.caveat(observed, findings)}"
+        verified = f"{noun} verified {place}{subject.caveat(observed, findings)}"
+        return "; ".join([verified, *dict.fromkeys(findings.limits)])
     if not failed:
         return (
             f"inconclusive: no check failed {place}, "
@@ -108,7 +110,7 @@ def _summary(subject: Subject, observed: Observation, findings: Findings) -> str
     if topics <= {"tokenizer", "files", "quantization"}:
         if "files" in topics:
             return f"mismatch: the {noun} has lost files since it was written"
-        parts = listing(TOKENIZER_PARTS[c.name] for c in failed if c.topic == "tokenizer")
+        parts = in_words(TOKENIZER_PARTS[c.name] for c in failed if c.topic == "tokenizer")
         return f"mismatch: the {noun} does not have the reference's {parts}"
     first = observed.first_divergence
     where = f"; it first diverges at {describe_site(first)}" if first else ""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from llmconv.options import DTYPES
 from llmconv.store.manifest import InputRecord
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.measures import distance
+from llmconv.validate.golden.served_files import ReferenceFiles
 from llmconv.validate.golden.tokenizer import ServingSamples, StopIds, TokenizerRecord
 from llmconv.validate.golden.trace import (
     Prompt,
@@ -26,6 +27,7 @@ from llmconv.validate.golden.weights import Probe, ReferenceTensor, WeightEntry,
 from llmconv.weights.dtypes import Array
 
 FORMAT = 2
+OLDER_GOLDEN = "this golden file was recorded by an earlier llmconv"
 RECORD_AGAIN = "record it again with `llmconv golden`"
 METADATA_KEY = "llmconv_golden"
 
@@ -106,6 +108,9 @@ class Description(Document):
     # The dtypes in which rounding to the nearest would lose some of a fine-tune's change. The runs
     # for these use stochastic rounding, as a correct subject must.
     stochastic_in: tuple[str, ...] = ()
+    # If there are several adapters: for each, the tensors that it changes.
+    adapter_weights: list[list[WeightEntry]] = Field(default_factory=list)
+    files: ReferenceFiles | None = None  # the first files of format 2 lack this
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,8 @@ class Golden:
     routing: dict[int, Array] = field(default_factory=dict)
     probes: Sequence[Probe] = ()  # the only evidence on weights, in a recording without `weights`
     gaps: Gaps = Gaps()
+    # As in `weights`, but each list samples the change of one of several adapters.
+    by_adapter: Sequence[Sequence[ReferenceTensor]] = ()
 
     @property
     def facts(self) -> ModelFacts:
@@ -162,6 +169,14 @@ class Golden:
             if computed_in(dtype) in self.traces
         }
 
+    def first_prompt(self) -> "Golden":
+        """Return a Golden with only the first prompt, to compare two new runs with each other."""
+        described = self.description
+        one = {"prompts": described.prompts[:1], "continuations": described.continuations[:1]}
+        columns = self.columns[: len(self.rows.prompts[0].scored)]
+        routing = {0: self.routing[0]} if self.routing else {}
+        return Golden(described.model_copy(update=one), columns, {}, self.weights, routing)
+
     def recorder(self) -> Recorder:
         """Return a recorder for a subject's run of these prompts."""
         return Recorder(self.rows, self.facts.vocab_size, self.facts.layers, self.top, self.columns)
@@ -172,6 +187,9 @@ class Golden:
     def to_bytes(self) -> bytes:
         tensors = {"top_columns": self.columns[:, : self.top], **pack(self.weights)}
         tensors |= {f"routing.{index}": chosen for index, chosen in self.routing.items()}
+        for number, own in enumerate(self.by_adapter):
+            packed = pack(own, only_samples=True).items()
+            tensors |= {f"adapter{number}.{name}": values for name, values in packed}
         for name, trace in self.traces.items():
             parts = {part: values for part, values in vars(trace).items() if values is not None}
             # Runs that only measure noise or an effect are stored as float16 differences.
@@ -197,7 +215,13 @@ def assemble(description: Description, tensors: dict[str, Array]) -> Golden:
     weights = list(unpack(description.weights, facts.heads, tensors))
     routed = range(len(description.prompts) if facts.experts_per_token else 0)
     routing = {index: tensors[f"routing.{index}"] for index in routed}
-    return Golden(description, columns, traces_in(tensors), weights, routing)
+    golden = Golden(description, columns, traces_in(tensors), weights, routing)
+    by_adapter = []
+    for number, entries in enumerate(description.adapter_weights):
+        prefix = f"adapter{number}."
+        own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        by_adapter.append(list(unpack(entries, facts.heads, own, golden.unfolded_weights())))
+    return replace(golden, by_adapter=by_adapter)
 
 
 def traces_in(tensors: dict[str, Array]) -> dict[str, Trace]:

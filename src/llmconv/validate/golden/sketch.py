@@ -38,6 +38,10 @@ class Sketcher:
         if self._lengths is not None:
             self._lengths[rows] = torch.linalg.vector_norm(block, dim=1)
 
+    @property
+    def zero_columns(self) -> int:
+        return int((self._columns == 0).sum())
+
     def sketch(self) -> Sketch:
         groups = (self._columns * self._v).view(self._groups, -1).sum(1)
         lengths = None if self._lengths is None else self._lengths.numpy()

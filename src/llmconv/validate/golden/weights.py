@@ -4,7 +4,7 @@ sketch.py says what a sketch is, and computes it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -102,13 +102,15 @@ class Probe:
     after: Array
 
 
-def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
+def pack(tensors: Sequence[ReferenceTensor], only_samples: bool = False) -> dict[str, Array]:
     """Join the sketches into a few arrays. A rounded one is kept as a float16 difference."""
-    wide, narrow, scales, indices = [], [np.zeros(0)], [], []
+    wide, narrow, indices = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
+    scales: list[np.float32] = []
     directions, changes = [np.zeros(0)], [np.zeros(0)]
-    for tensor in tensors:
+
+    def add_sketches(tensor: ReferenceTensor) -> None:
         exact = tensor.sketches["float32"]
-        wide += [exact.rows, exact.column_groups]
+        wide.extend([exact.rows, exact.column_groups])
         for dtype in tensor.entry.rounded_in:
             difference = tensor.sketches[dtype].rows.astype(np.float64) - exact.rows
             finite = np.abs(difference[np.isfinite(difference)])  # a dtype may overflow
@@ -118,6 +120,10 @@ def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
         if exact.lengths is not None:
             scales.append(np.float32(exact.lengths.max(initial=1e-30) / _LENGTH_RANGE))
             narrow.append(exact.lengths / scales[-1])
+
+    for tensor in tensors:
+        if not only_samples:
+            add_sketches(tensor)
         indices.append(tensor.sampled_rows)
         wide += [tensor.base_samples[dtype] for dtype in tensor.entry.sampled_in]
         if change := tensor.change:
@@ -135,9 +141,15 @@ def pack(tensors: Sequence[ReferenceTensor]) -> dict[str, Array]:
 
 
 def unpack(
-    entries: Sequence[WeightEntry], heads: int, arrays: dict[str, Array]
+    entries: Sequence[WeightEntry],
+    heads: int,
+    arrays: dict[str, Array],
+    whole: Mapping[str, ReferenceTensor] | None = None,
 ) -> Iterator[ReferenceTensor]:
-    """Undo `pack`. Raises ValueError if the arrays do not fit the entries."""
+    """Undo `pack`. Raises ValueError if the arrays do not fit the entries.
+
+    If only samples were packed, the sketches are those of the `whole` tensors, by name.
+    """
     unread = dict(arrays)
 
     def take(name: str, count: int) -> Array:
@@ -146,7 +158,7 @@ def unpack(
             raise ValueError(name)
         return taken
 
-    for entry in entries:
+    def take_sketches(entry: WeightEntry) -> dict[str, Sketch]:
         groups = group_count(entry.width, heads)
         exact = Sketch(take("sketches", entry.rows), take("sketches", groups))
         sketches = {"float32": exact}
@@ -156,6 +168,10 @@ def unpack(
         if entry.has_lengths:
             lengths = take("sketch_differences", entry.rows) * take("sketch_scales", 1)
             sketches["float32"] = replace(exact, lengths=lengths)
+        return sketches
+
+    for entry in entries:
+        sketches = whole[entry.name].sketches if whole else take_sketches(entry)
         rows = take("sampled_rows", entry.sampled)
         if not ((rows >= 0) & (rows < entry.rows)).all():
             raise ValueError(entry.name)

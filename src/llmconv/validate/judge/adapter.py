@@ -8,8 +8,8 @@ The change is the unrounded one, so a merge whose rounding erased it does not pa
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class AdapterShare:
     size: float  # |seen| / |change|, less any noise: 0 for the bare base, whatever `value` is
     tolerance: float = TOLERANCE
     tensor: str = _WHOLE
+    adapter: str | None = None  # set if this is the share of one among several adapters
 
     @property
     def missing(self) -> float:
@@ -73,13 +74,14 @@ def sample_of(pairing: Pairing, plain: ReferenceTensor, precision: str) -> Sampl
     if not len(ours):
         return None
     stored, factor, rows = pairing.stored, pairing.factor, pairing.rows[ours]
-    bases = {d: factor * plain.base_samples[d][kept].astype(float) for d in ("float32", precision)}
-    before = bases[precision]
+    rounded_to = precision if precision in plain.base_samples else "float32"
+    bases = {d: factor * plain.base_samples[d][kept].astype(float) for d in ("float32", rounded_to)}
+    before = bases[rounded_to]
     change = factor * plain.sketch("float32").rows[plain.sampled_rows[kept]] - bases["float32"]
     seen = stored.sketch.rows[rows] - before
     sizes, lengths = (change @ change, seen @ seen), root_mean_square(change)
-    if along := plain.change:
-        before = factor * along.before[precision][kept].astype(float)
+    if (along := plain.change) and not stored.is_only_a_sketch:
+        before = factor * along.before[rounded_to][kept].astype(float)
         seen = stored.read(rows).double().numpy() @ along.direction.astype(float) - before
         change, lengths = (factor * a[kept].astype(float) for a in (along.values, along.lengths))
     # An adapter that is applied at run time is never rounded into the weights.
@@ -98,14 +100,31 @@ def _rounding_variance(changes: Array, weights: Array, dtype: str) -> Array:
     return np.asarray(steps * np.minimum(changes / 2, steps / 8) + (_FLOAT32_ERROR * lengths) ** 2)
 
 
-def sketched_samples(golden: Golden, pairings: Sequence[Pairing], precision: str) -> list[Sample]:
-    """Return a Sample for each rank's part of each tensor. Only folds by a factor are included."""
-    plain, samples = golden.unfolded_weights(), []
+def sketched_samples(
+    tensors: Mapping[str, ReferenceTensor], pairings: Sequence[Pairing], precision: str
+) -> list[Sample]:
+    """Return a Sample for each rank's part of each of these unfolded tensors."""
+    samples = []
     for pairing in pairings:
         entry = pairing.reference and pairing.reference.entry
-        if entry and (entry.origin != "folded" or entry.kind == "linear"):
-            samples.append(sample_of(pairing, plain[entry.name], precision))
+        # Of the folds, only a plain factor can be undone.
+        if entry and entry.name in tensors and (entry.origin != "folded" or entry.kind == "linear"):
+            samples.append(sample_of(pairing, tensors[entry.name], precision))
     return list(filter(None, samples))
+
+
+def share_of_each(
+    golden: Golden, pairings: Sequence[Pairing], precision: str
+) -> tuple[list[AdapterShare], list[str]]:
+    """Return the share of each of several adapters, and those adapters that noise hides."""
+    shares, hidden = [], []
+    for record, tensors in zip(golden.description.inputs[1:], golden.by_adapter, strict=False):
+        samples = sketched_samples({t.entry.name: t for t in tensors}, pairings, precision)
+        if samples and (share := _share(_WHOLE, samples, TOLERANCE)):
+            shares.append(replace(share, adapter=record.location))
+        elif samples:
+            hidden.append(record.location)
+    return shares, hidden
 
 
 def probed_samples(golden: Golden, probed: list[Array], precision: str) -> list[Sample]:
@@ -259,6 +278,11 @@ def explain_loss(
 
     `rounded_to` is the dtype, if the weights are the reference's after rounding to the nearest.
     """
+    of_each = [share for share in shares if share.adapter]
+    if 0 < len(gone := [share for share in of_each if share.is_lost]) < len(of_each):
+        cause = f"Only {max(0, gone[0].value):.0%} of the adapter {gone[0].adapter} is present."
+        return [cause], "merge or convert again, with an --adapter-dir for each adapter"
+    shares = [share for share in shares if not share.adapter]
     lost = [share for share in shares if share.is_lost and np.isfinite(share.value)]
     if not lost:
         return [], ""

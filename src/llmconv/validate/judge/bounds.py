@@ -126,7 +126,9 @@ def cpu_bounds(golden: Golden, dtype: str, precision: str, slack: float | None) 
     return Bounds(golden, stored, noisy, on_gpu=False, slack=slack or 0)
 
 
-def too_noisy(golden: Golden, run_dtypes: Sequence[str], precision: str) -> tuple[str, str] | None:
+def too_noisy(
+    golden: Golden, run_dtypes: Sequence[str], precision: str, max_kl: float | None
+) -> tuple[str, str] | None:
     """Return why a subject in these dtypes cannot be judged, and the fix. None if it can be."""
     traces = [(dtype, golden.traces[computed_in(dtype)]) for dtype in run_dtypes]
     traces.append((precision, golden.with_weights(precision)))
@@ -137,7 +139,7 @@ def too_noisy(golden: Golden, run_dtypes: Sequence[str], precision: str) -> tupl
                 f"The reference model itself overflows in {dtype}; use --dtype bfloat16 or float32."
             )
             return cause, "convert the model again with --dtype bfloat16"
-        if kl > TOO_NOISY_KL:
+        if kl > max(TOO_NOISY_KL, max_kl or 0):  # a user may accept that much, but not hide it
             cause = f"In {dtype}, transformers itself differs from float32 by a KL of {kl:.2g}"
             fix = f"convert the model again with --dtype {better}"
             return f"{cause}, which is too noisy to judge; use --dtype {better}.", fix

@@ -1,12 +1,13 @@
 """The checks on what a subject computes: its logits, its hidden states and its tokens."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from llmconv.options import ValidateOptions
 from llmconv.results import LayerError
-from llmconv.validate.golden.file import BASE, Golden
+from llmconv.validate.golden.file import BASE, EXACT, Golden
 from llmconv.validate.golden.measures import Distance, finite
 from llmconv.validate.golden.trace import SubjectOutput, Trace, shared_length
 from llmconv.validate.judge.bounds import Bounds
@@ -26,22 +27,37 @@ def near_tie(bounds: Bounds, options: ValidateOptions) -> float:
 
 
 def check_logits(
-    bounds: Bounds, apart: Distance, compared: Array, options: ValidateOptions, findings: Findings
+    bounds: Bounds,
+    apart: Distance,
+    whole: Distance,
+    compared: Array,
+    options: ValidateOptions,
+    findings: Findings,
 ) -> None:
+    """Check the subject's logits.
+
+    A measured bound applies to `apart`, the distance from the reference with the subject's own
+    rounding. A user's bound applies to `whole`, the distance from the float32 reference.
+    """
+
+    def judged(override: float | None) -> Distance:
+        return apart if override is None else whole
+
     if not compared.any():
         names = ("nonfinite_positions", "kl", "kl_decode", "top1_agreement", "max_logit_error")
         findings.skip(*names, because="the subject gave no logits")
         return
-    errors = apart.logit_error[compared]
+    errors = judged(options.max_logit_error).logit_error[compared]
     findings.at_most("nonfinite_positions", int((~np.isfinite(errors)).sum()), 0)
     # Decoding gets its own check: the many prompt positions would dilute its error.
     for name, rows in {"kl": compared, "kl_decode": compared & bounds.golden.rows.decoding}.items():
         if rows.any():
             bound = given_or(options.max_kl, bounds.kl(rows))
-            findings.at_most(name, finite(apart.kl[rows].mean()), bound, "--max-kl")
+            kl = finite(judged(options.max_kl).kl[rows].mean())
+            findings.at_most(name, kl, bound, "--max-kl")
         else:
             findings.skip(name, because="no token was decoded")
-    agreement = float(1 - apart.disagrees[compared].mean())
+    agreement = float(1 - judged(options.min_top1).disagrees[compared].mean())
     fewest = given_or(options.min_top1, bounds.top1_agreement(compared))
     findings.at_least("top1_agreement", agreement, fewest, "--min-top1")
     limit = given_or(options.max_logit_error, bounds.logit_error())
@@ -54,6 +70,8 @@ def check_hidden(
     """Check the worst attention or MLP output, and return the errors of all of them."""
     if not findings.supports("hidden_error"):
         return []
+    if options.max_hidden_error is not None:
+        bounds = replace(bounds, expected=bounds.golden.traces[EXACT])
     if not (layers := layer_errors(bounds, found, options.max_hidden_error)):
         findings.skip("hidden_error", because="not every layer has an attention and an MLP module")
         return []

@@ -24,6 +24,7 @@ from torch import Tensor
 from llmconv.events import task
 from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.sketch import direction
 from llmconv.validate.golden.weights import ReferenceTensor
 from llmconv.validate.judge.adapter import (
     AdapterShare,
@@ -32,6 +33,7 @@ from llmconv.validate.judge.adapter import (
     scatter,
     shares_under_noise,
 )
+from llmconv.validate.judge.bias import Bias, is_shifted
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.stored.rows import Pairing, StoredMatrix
 from llmconv.weights.dtypes import Array
@@ -54,7 +56,6 @@ class _Limits:
 
 _NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
 _COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025)
-_UNCLIPPED_STEPS = 7 * (1 - _COMPENSATED.clipped)  # a group's largest weight is 7 steps
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class CodeComparison:
     faults: list[WeightFault]
     shares: list[AdapterShare]
     hides_adapter: bool  # the adapter changes these matrices, by less than their noise can show
+    blind_spot: float  # weights that differ by less than this share of their size could pass
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,9 @@ class _Rows:
     length_errors: Array  # zeros where the golden file has no lengths
     # whether any value is outside these limits; needs a live reference
     beyond: dict[_Limits, Array]
-    # The relative amount by which unclipped values are too large. 0 without a live reference.
+    # The relative amount by which values are too large. 0 in groups, or without a live reference.
     slopes: Array  # by shard
-    is_tilted: Array  # whether the row's own slope is beyond chance
+    is_biased: Array  # whether the errors show a pattern
     evidence: Evidence | None
 
 
@@ -99,7 +101,12 @@ def compare_codes(
     evidence = [rows.evidence for rows in measured if rows.evidence]
     shares = shares_under_noise(evidence, limits.bias)
     faults = list(map(fault_in, wrong.values()))
-    return CodeComparison(faults, shares, hides_adapter=bool(evidence) and not shares)
+    noise = sum(np.square(rows.noise).sum() for rows in measured)
+    size = sum(np.square(p.stored.norms[p.rows], dtype=float).sum() for p in coded) + 1e-30
+    blind_spot = limits.spread * float(np.sqrt(noise / size))
+    if reference and limits is _NEAREST:  # every value had to be the nearest to the reference's
+        blind_spot = min(blind_spot, 2 * _16_BITS)
+    return CodeComparison(faults, shares, bool(evidence) and not shares, blind_spot)
 
 
 def _is_compensated(measured: Sequence[_Rows]) -> bool:
@@ -123,7 +130,7 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
         margin = _SIGMAS * chance + _16_BITS
         wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= margin + swelling))
         wrong |= ~(scores <= _SIGMAS + 4 * limits.clipped) | rows.beyond.get(limits, False)
-        wrong |= rows.is_tilted
+        wrong |= rows.is_biased
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors too small to prove in one row can still show across all rows.
@@ -142,10 +149,14 @@ def _measure(
     """Measure one pairing's errors and expected noise. `plain` is its unfolded reference."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
-    leaning, is_tilted = torch.zeros(2, len(stored.coded_in)), np.zeros(count, bool)
+    shards, group_size = len(stored.coded_in), stored.coded_in[0].scheme.group_size
+    leaning, step_sketch = torch.zeros(2, shards), np.zeros(count)
+    bias = Bias(count, stored.width, group_size, shards) if group_size and reference else None
     beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
     for part, found in _blocks(pairing):
-        variance = _steps(stored, found).square() / 12 + (found * _16_BITS / 2).square()
+        own_steps = _steps(stored, found)
+        step_sketch[part] = (own_steps @ direction(stored.width)).numpy()
+        variance = own_steps.square() / 12 + (found * _16_BITS / 2).square()
         noise[part] = variance.sum(1).sqrt().numpy()
         length_noise[part] = (variance * found.square()).sum(1).sqrt().numpy()
         if reference and plain and pairing.reference_rows is not None:
@@ -154,12 +165,11 @@ def _measure(
             expected = read(plain.entry, theirs) * pairing.factor
             errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
-            unclipped = errors
-            if stored.coded_in[0].scheme.group_size:
-                unclipped = errors * (sizes <= _UNCLIPPED_STEPS * steps)
-                is_tilted[part] = _is_tilted(errors / steps, expected / steps)
-            products = torch.stack([unclipped * expected, expected.square()]).sum(1)
-            leaning += products.view(2, len(stored.coded_in), -1).sum(2)
+            if bias:
+                bias.add(part, errors / steps, expected / steps)
+            else:
+                products = torch.stack([errors * expected, expected.square()]).sum(1)
+                leaning += products.view(2, shards, -1).sum(2)
             for limits, mask in beyond.items():
                 allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
                 mask[part] = ~(excess <= allowed).all(1).numpy()
@@ -179,20 +189,12 @@ def _measure(
         totals = sums.tolist() if reference else _sums_over_samples(pairing, plain, noise)
         evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
     length_noise, slopes = length_noise / (lengths + 1e-30), leaning[0] / (leaning[1] + 1e-30)
+    is_biased = bias.wrong_rows() if bias else np.zeros(count, bool)
+    if group_size and not reference:
+        is_biased |= is_shifted(pairing.errors("float32") / noise, step_sketch / noise)
     return _Rows(
-        pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_tilted, evidence
+        pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_biased, evidence
     )
-
-
-def _is_tilted(errors: Tensor, weights: Tensor) -> Array:
-    """Return a mask of the rows that are scaled as a whole. Both arguments are in steps.
-
-    The smallest weights round to zero and cannot show a slope, so they are left out.
-    """
-    telling = (weights.abs() > 1) & (weights.abs() <= _UNCLIPPED_STEPS)
-    lean, energy = (torch.where(telling, each * weights, 0).sum(1) for each in (errors, weights))
-    chance = _COMPENSATED.spread * (energy / 12).sqrt()
-    return (lean.abs() > _SIGMAS * chance + 2 * _COMPENSATED.bias * energy).numpy()
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:

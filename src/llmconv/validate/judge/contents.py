@@ -15,14 +15,17 @@ from llmconv.validate.judge.checks import tokens_show_adapter
 from llmconv.validate.judge.codes import compare_codes
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.neighbours import distant_values
+from llmconv.validate.judge.source import SourceComparison, compare_source
 from llmconv.validate.judge.weights import compare_weights
 from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
+from llmconv.weights.source import TensorSource
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 _IN_WEIGHTS, _IN_LOGITS = "adapter_missing_in_weights", "adapter_missing_in_logits"
+_ROWS_TO_DOUBT_ZEROS = 32
 UNREADABLE = "an engine's weights cannot be read; validate its checkpoint"
 
 
@@ -38,6 +41,9 @@ class StoredFindings:
     hides_adapter: bool = False  # rounding noise hides the adapter's change to the weights
     is_nearest: bool = False  # the weights are the reference's, rounded to the nearest
     is_unfolded: bool = False  # Q and K lack the factor that makes up for a fixed QK-norm epsilon
+    # The relative change of the quantized weights that could go unnoticed, if nothing records
+    # what they were made from.
+    blind_spot: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class PairedWeights:
     rounding: str | None  # nearest or stochastic, if llmconv rounded the reference's own inputs
     has_lora: bool  # an adapter's term is added at run time
     must_fold: bool  # it runs in TensorRT-LLM, whose QK-norm epsilon is fixed
+    sketches: TensorSource | None  # llmconv's record of what it quantized
+    same_base: bool  # the manifest names the reference's own base
 
 
 def check_weights(
@@ -57,8 +65,22 @@ def check_weights(
 ) -> StoredFindings:
     """Compare the float weights, the quantized ones, and the terms of a run-time adapter."""
     stored = _check_floats(golden, weights, reference, findings)
-    if any(pairing.stored.coded_in for pairing in stored.pairings):
-        stored = _check_codes(golden, stored, reference, findings)
+    telling, precision = list(weights.pairings), weights.precision
+    is_exact = stored.is_nearest or (weights.has_lora and reference is not None)
+    if any(pairing.stored.coded_in for pairing in telling):
+        stored, is_exact = _check_codes(golden, stored, reference, findings), False
+        if weights.sketches:
+            source = compare_source(golden, telling, weights.sketches, precision, weights.same_base)
+            stored = _with_source(golden, stored, source, findings)
+            telling = [p for p in telling if not p.stored.coded_in] + source.pairings
+            is_exact = source.precision == "float32"
+        elif reference is None:
+            _doubt_zero_columns(telling, findings)
+    shares, hidden = adapter.share_of_each(golden, telling, precision)
+    stored = replace(stored, shares=stored.shares + shares)
+    if hidden and not is_exact:
+        cause = f"The adapter {hidden[0]} is not proven to be present: rounding noise hides it."
+        findings.doubts.append((cause, "make the subject with llmconv, from the base and adapters"))
     if weights.has_lora and reference:
         faults = lora.wrong_terms(golden, stored.pairings, reference)
         findings.at_most("wrong_adapter_rows", sum(fault.count for fault in faults), 0)
@@ -96,7 +118,7 @@ def _check_floats(
     is_folded = any(entry.origin == "folded" and entry.kind == "linear" for entry in entries)
     unfolded = weights.must_fold and golden.facts.fold == "epsilon" and not is_folded
     floats = [pairing for pairing in pairings if not pairing.stored.coded_in]
-    samples = adapter.sketched_samples(golden, floats, precision)
+    samples = adapter.sketched_samples(golden.unfolded_weights(), floats, precision)
     shares = adapter.shares_in_weights(samples)
     return StoredFindings(
         faults,
@@ -115,18 +137,42 @@ def _check_codes(
 ) -> StoredFindings:
     compared = compare_codes(golden, stored.pairings, reference)
     findings.at_most("wrong_quantized_rows", sum(fault.count for fault in compared.faults), 0)
-    if reference is None:
-        findings.notes.append(
-            "A golden file keeps only two numbers for each row of weights, so a fault as small "
-            "as the quantization noise would pass. Use --model-dir to compare every value."
-        )
     return replace(
         stored,
         faults=sorted(compared.faults + stored.faults, key=lambda fault: fault.layer or 0),
         shares=stored.shares + compared.shares,
         hides_adapter=compared.hides_adapter,
         is_nearest=False,
+        blind_spot=compared.blind_spot,
     )
+
+
+def _with_source(
+    golden: Golden, stored: StoredFindings, source: SourceComparison, findings: Findings
+) -> StoredFindings:
+    """Add what the sketches of the float source show. They are free of quantization noise."""
+    findings.at_most("wrong_source_rows", sum(fault.count for fault in source.faults), 0)
+    named = {fault.tensor for fault in stored.faults}  # the first check says more about these
+    others = [fault for fault in source.faults if fault.tensor not in named]
+    plain = golden.unfolded_weights()
+    samples = adapter.sketched_samples(plain, source.pairings, source.precision)
+    shares = adapter.shares_in_weights(samples)
+    return replace(
+        stored,
+        faults=stored.faults + others,
+        shares=stored.shares + shares,
+        hides_adapter=stored.hides_adapter and not shares,
+        blind_spot=None,
+    )
+
+
+def _doubt_zero_columns(pairings: Sequence[Pairing], findings: Findings) -> None:
+    """A golden file has no numbers for columns, so it cannot say that one should be zero."""
+    for stored in (pairing.stored for pairing in pairings if pairing.stored.coded_in):
+        if stored.zero_columns and len(stored.norms) >= _ROWS_TO_DOUBT_ZEROS and stored.norms.any():
+            cause = f"{stored.name} has a column of zeros, which a golden file cannot confirm."
+            findings.doubts.append((cause, "validate with --model-dir instead of --golden"))
+            return
 
 
 def check_adapter(

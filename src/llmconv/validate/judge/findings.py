@@ -11,12 +11,15 @@ CHECKS = {
     "weights": {
         "wrong_weight_rows": "stored rows that differ from the reference's by more than rounding",
         "wrong_quantized_rows": "quantized rows that differ by more than the scheme's rounding",
+        "wrong_source_rows": "rows that were quantized from other weights, or changed since",
         "wrong_activation_scales": "activation scales that saturate, or are far too large",
         "checkpoint_faults": "checks that fail when the stored weights are validated on the CPU",
     },
     "settings": {
         "wrong_settings": "rotary tables, norm epsilons, caps and lengths that differ",
         "layers_with_wrong_window": "layers whose attention window is not the model's",
+        "settings_logit_error": "the largest error in a logit, when both have the same weights",
+        "wrong_for_other_readers": "settings by which another program would load another model",
         "tanh_gelu_kl": "how far TensorRT-LLM's tanh form of GELU alone moves the model",
     },
     "outputs": {
@@ -31,12 +34,14 @@ CHECKS = {
     "adapter": {
         "adapter_missing_in_weights": "the share of the adapter's change that a tensor lacks",
         "adapter_missing_in_logits": "the share of the adapter's effect that the logits lack",
+        "wrong_triton_files": "1 if the files for Triton hold another adapter",
         "loader_faults": "parts of the adapter that TensorRT-LLM would reject or misread",
         "wrong_adapter_rows": "rows that the loaded adapter changes differently from PEFT",
     },
     "tokenizer": {
         "tokenizer_differences": "ways in which the tokenizer differs from the reference's",
         "wrong_chat_template": "1 if the chat template differs from the reference's",
+        "wrong_generation_settings": "settings that change a greedy answer, or where it ends",
         "wrong_stop_ids": "faults in the token ids that end an answer",
     },
     "files": {
@@ -62,6 +67,7 @@ class Findings:
     # Each is a cause and a fix. Any doubt turns "verified" into "inconclusive".
     doubts: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)  # what a verdict of "verified" does not cover
     descriptions: Mapping[str, str] = field(default_factory=lambda: DESCRIPTIONS)  # by check
     unsupported: Mapping[str, str] = field(default_factory=dict)  # by check: why it cannot run
 

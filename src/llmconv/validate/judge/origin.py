@@ -55,20 +55,25 @@ def explain_other_origin(golden: Golden, manifest: Manifest | None, findings: Fi
 
 
 def doubt_other_origin(golden: Golden, manifest: Manifest | None, findings: Findings) -> None:
-    """Add a doubt if the manifest shows an extra adapter, which quantization noise could hide."""
-    if cause := _other_origin(golden, manifest):
-        findings.doubts.append(
-            (f"{cause}. Quantization noise can hide that difference.", _SAME_INPUTS)
-        )
+    """Add a doubt if the manifest shows an extra adapter, which rounding noise could hide."""
+    # As many adapters with other digests may be edited copies, and their share is measured.
+    has_more = manifest is not None and len(manifest.inputs) > len(golden.description.inputs)
+    same_rounding = manifest and manifest.options.get("trained_on") == golden.description.trained_on
+    if (has_more or not same_rounding) and (cause := _other_origin(golden, manifest)):
+        findings.doubts.append((f"{cause}. Rounding noise can hide that difference.", _SAME_INPUTS))
+
+
+def has_same_base(golden: Golden, manifest: Manifest | None) -> bool:
+    made_from = manifest.inputs if manifest else []
+    return bool(made_from) and made_from[0].digest == golden.description.inputs[0].digest
 
 
 def _other_origin(golden: Golden, manifest: Manifest | None) -> str | None:
-    reference = golden.description
-    made_from = manifest.inputs if manifest else []
-    if not manifest or not made_from or made_from[0].digest != reference.inputs[0].digest:
+    if manifest is None or not has_same_base(golden, manifest):
         return None
-    known = {record.digest for record in reference.inputs}
-    extras = [f"the adapter {each.location}" for each in made_from if each.digest not in known]
+    reference, made_from = golden.description, manifest.inputs
+    theirs = {record.digest for record in reference.inputs}
+    extras = [f"the adapter {each.location}" for each in made_from if each.digest not in theirs]
     if (trained_on := manifest.options.get("trained_on")) != reference.trained_on:
         extras.append(f"--trained-on {trained_on or 'unset'}")
     return f"Unlike the reference, the subject was made with {listing(extras)}" if extras else None

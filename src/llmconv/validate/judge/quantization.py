@@ -76,6 +76,7 @@ def adopt(on_cpu: ValidationResult, findings: Findings) -> None:
     findings.at_most("checkpoint_faults", len(failed), 0)
     for fix in on_cpu.fixes if failed else ():
         findings.explain([f"In {on_cpu.subject_dir}: {cause}" for cause in on_cpu.causes], fix)
+    findings.limits += on_cpu.limits
     if on_cpu.verdict == "inconclusive":
         cause = f"In {on_cpu.subject_dir}: {' '.join(on_cpu.causes)}"
         findings.doubts.append((cause, "; ".join(on_cpu.fixes)))
@@ -132,7 +133,7 @@ def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[Wr
 
 def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
     # One scale may serve all the ranks, of which only one holds the largest values.
-    peak = max((each.peak for each in of_layer if each.limit == scale.limit), default=0)
+    peak = max((each.peak for each in of_layer if scale.is_a_copy_of(each)), default=0)
     sizes = f"the scale covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
     is_default = scale.of_cache and scale.format.is_float and float(scale.scale) == 1

@@ -1,18 +1,27 @@
 """Compares the settings whose effect may show only at positions that no prompt reaches."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from llmconv.text import listing
 from llmconv.validate.golden.facts import ModelFacts, RotaryTable
 from llmconv.validate.golden.file import EXACT_GELU, Golden
-from llmconv.validate.golden.measures import finite
-from llmconv.validate.judge.bounds import known_difference_bound
+from llmconv.validate.golden.measures import distance, finite
+from llmconv.validate.golden.trace import Trace
+from llmconv.validate.judge.bounds import Bounds, known_difference_bound
+from llmconv.validate.judge.diagnosis import exceeds, layer_errors
 from llmconv.validate.judge.findings import Findings
 
 _RELATIVE_ERROR = 1e-5  # two float32 implementations agree on a frequency to within this
+_SUSPECTS = {
+    "embedding": "the embedding's scale in the config",
+    "attention": "attention's scale and position encoding in the config",
+    "mlp": "the activation function and the residual's scale in the config",
+    "head": "the scale of the logits in the config",
+    "": "the config",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,19 @@ def check_settings(
             f"with {ours}."
         )
         findings.explain([cause] if wrong else [], fix)
+
+
+def check_same_arithmetic(
+    bounds: Bounds, expected: Trace, found: Trace, fix: str, findings: Findings
+) -> None:
+    """Compare the reference's architecture with the subject's, both run on the same weights."""
+    error = finite(distance(expected, found, bounds.golden.top).logit_error.max())
+    findings.at_most("settings_logit_error", error, bounds.float32_error)
+    if not findings.checks[-1].passed:
+        errors = layer_errors(replace(bounds, expected=expected, noisy=[]), found, None)
+        part = next((site.part for site in errors if exceeds(site)), "head") if errors else ""
+        cause = "With the same weights, the subject computes other logits than the reference"
+        findings.explain([f"{cause}: check {_SUSPECTS[part]}."], fix)
 
 
 def check_tanh_gelu(golden: Golden, dtype: str, findings: Findings) -> None:

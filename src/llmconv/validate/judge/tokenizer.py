@@ -1,9 +1,12 @@
 """Checks the tokenizer, chat template and stop ids that a server would take from the subject."""
 
+from typing import Any
+
 from llmconv.files.folders import Folder, local_folder
 from llmconv.files.kinds import TOKENIZER_FOLDER, kind_of
-from llmconv.text import listing
+from llmconv.text import in_words, listing
 from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.served_files import tokenizer_parts
 from llmconv.validate.golden.tokenizer import (
     TokenizerRecord,
     describe_tokenizer,
@@ -11,28 +14,35 @@ from llmconv.validate.golden.tokenizer import (
     stated_stop_ids,
 )
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.served_configs import check_generation
 
 _TOKENIZER, _TEMPLATE, _STOPS = "tokenizer_differences", "wrong_chat_template", "wrong_stop_ids"
 _CLEAR = "set truncation and padding to null in tokenizer.json, as `llmconv merge` does"
 _COPY = "use the tokenizer files that were saved with the adapter; `llmconv merge` copies them"
 
 
-def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
+def served_folders(subject: Folder) -> tuple[Folder, Folder]:
+    """Return where a server finds the tokenizer and config, and where the generation config."""
+    kind = kind_of(subject)
+    if kind == "model" or not (subject.root and (subject.root / TOKENIZER_FOLDER).is_dir()):
+        return subject, subject
+    inner = local_folder(subject.describe(TOKENIZER_FOLDER))
+    return inner, inner if kind == "checkpoint" else subject
+
+
+def check_tokenizer(golden: Golden, subject: Folder, findings: Findings) -> None:
     described, names = golden.description, (_TOKENIZER, _TEMPLATE)
-    stops = folder
-    if kind_of(folder) != "model" and folder.root and (folder.root / TOKENIZER_FOLDER).is_dir():
-        # For an engine, a server reads the stop ids from the top folder, and the rest from here.
-        inner = local_folder(folder.describe(TOKENIZER_FOLDER))
-        if kind_of(folder) == "checkpoint":
-            stops = inner
-        folder = inner
+    folder, stops = served_folders(subject)
     digest, theirs = files_digest([folder]), described.tokenizer
     if not findings.supports(*names, _STOPS):
         return
     _check_stop_ids(golden, stops, digest is not None, findings)
+    check_generation(golden, stops, findings)
     leftovers = _batch_settings(folder, golden.facts.positions)
     if digest is None:
         findings.skip(*names, because="the subject has no tokenizer")
+        if described.tokenizer_files:
+            findings.limits.append("it has no tokenizer, so serve it with the reference's")
     elif digest == described.tokenizer_files:
         findings.count(_TOKENIZER, leftovers, _CLEAR)
         findings.count(_TEMPLATE, [], _COPY)
@@ -43,11 +53,14 @@ def check_tokenizer(golden: Golden, folder: Folder, findings: Findings) -> None:
                 "The tokenizer files differ from the reference's, and the reference's do not load."
             )
             findings.doubts.append((cause, f"install what that tokenizer needs, or {_COPY}"))
-    elif (ours := _loaded(folder)) is None:
+    elif (tokenizer := _loaded(folder)) is None:
         findings.count(_TOKENIZER, ["The tokenizer is incomplete, or does not load."], _COPY)
         findings.skip(_TEMPLATE, because="the subject's tokenizer does not load")
     else:
-        differences = _differences(ours, theirs)
+        ours = describe_tokenizer(tokenizer)
+        differences = _differences(ours, theirs) or _other_parts(
+            golden, folder, tokenizer, findings
+        )
         findings.count(_TOKENIZER, differences + leftovers, _COPY if differences else _CLEAR)
         if theirs.chat_template is None and ours.chat_template:
             findings.skip(_TEMPLATE, because="the reference has no chat template")
@@ -69,13 +82,12 @@ def _batch_settings(folder: Folder, positions: int) -> list[str]:
     return found
 
 
-def _loaded(folder: Folder) -> TokenizerRecord | None:
+def _loaded(folder: Folder) -> Any:
     from llmconv.hf.live.loading import load_tokenizer, quietly  # equal files need no transformers
 
     config = folder.optional_json("config.json")
     with quietly():
-        tokenizer = load_tokenizer(config if "model_type" in config else None, [folder])
-    return None if tokenizer is None else describe_tokenizer(tokenizer)
+        return load_tokenizer(config if "model_type" in config else None, [folder])
 
 
 def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
@@ -89,6 +101,22 @@ def _differences(ours: TokenizerRecord, theirs: TokenizerRecord) -> list[str]:
     if ours.encoding != theirs.encoding:
         return [*found, "The tokenizer splits text differently from the reference's."]
     return found
+
+
+def _other_parts(golden: Golden, folder: Folder, tokenizer: Any, findings: Findings) -> list[str]:
+    """Compare the tokenizer's parts themselves, since no sample text reaches all of them."""
+    if golden.description.files is None:
+        findings.limits.append("this golden file compares the tokenizer only on sample texts")
+        return []
+    theirs = golden.description.files.tokenizer_parts
+    wrong = [
+        part
+        for part, forms in tokenizer_parts([folder], tokenizer).items()
+        if part in theirs and not set(forms) <= set(theirs[part])
+    ]
+    return (
+        [f"The tokenizer differs from the reference's in its {in_words(wrong)}."] if wrong else []
+    )
 
 
 def _check_stop_ids(

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection
 
 from llmconv.results import Topic, ValidationResult
-from llmconv.text import counted, listing
+from llmconv.text import counted, in_words
 from llmconv.validate.judge.findings import CHECKS
 
 TOKENIZER_PARTS = {
     "tokenizer_differences": "tokenizer",
     "wrong_chat_template": "chat template",
     "wrong_stop_ids": "stop ids",
+    "wrong_generation_settings": "generation settings",
 }
 
 
@@ -60,11 +61,11 @@ def _adapter(result: ValidationResult, ran: Collection[str]) -> str:
     places = ["the weights"] * in_weights + ["the outputs"] * ("adapter_missing_in_logits" in ran)
     if not places:
         return "the runtime can load the adapter"
-    return f"the adapter's change is present in {listing(places)}"
+    return f"the adapter's change is present in {in_words(places)}"
 
 
 def _tokenizer(result: ValidationResult, ran: Collection[str]) -> str:
-    matched = listing(part for name, part in TOKENIZER_PARTS.items() if name in ran)
+    matched = in_words(part for name, part in TOKENIZER_PARTS.items() if name in ran)
     reasons = dict.fromkeys(each.reason for each in result.not_run if each.topic == "tokenizer")
     return "; ".join([f"same {matched} as the reference", *reasons])
 

@@ -69,12 +69,17 @@ class PeftMerged(Weights):
         self._model = model
         self._whole = lru_cache(maxsize=1)(self._merge_whole)
 
+    @property
+    def earlier(self) -> Weights:
+        """The weights before this adapter."""
+        weights = self._model.weights
+        return weights.inner if isinstance(weights, AdaptedStacks) else weights
+
     def merges(self, name: str) -> int:
         """Count the adapters, up to this one, that change the tensor by arithmetic."""
-        earlier = self._model.weights
+        stacks, earlier = self._model.weights, self.earlier
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
-        if isinstance(earlier, AdaptedStacks):
-            is_adapted, earlier = is_adapted or name in earlier.factors, earlier.inner
+        is_adapted |= isinstance(stacks, AdaptedStacks) and name in stacks.factors
         return is_adapted + (earlier.merges(name) if isinstance(earlier, PeftMerged) else 0)
 
     def read(self, name: str, rows: range) -> torch.Tensor:

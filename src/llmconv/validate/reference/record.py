@@ -17,6 +17,7 @@ from llmconv.validate.golden import file as golden
 from llmconv.validate.golden import prompts
 from llmconv.validate.golden.file import Coverage, Description, Golden
 from llmconv.validate.golden.measures import NEGLIGIBLE_KL, distance
+from llmconv.validate.golden.served_files import describe_files
 from llmconv.validate.golden.tokenizer import (
     Ending,
     describe_tokenizer,
@@ -28,7 +29,7 @@ from llmconv.validate.golden.trace import TOP_TOKENS, Prompt, Recorder, ScoredPo
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
-from llmconv.validate.reference.sketching import sketch_reference
+from llmconv.validate.reference.sketching import sample_each_adapter, sketch_reference
 from llmconv.validate.reference.variants import Reference
 from llmconv.version import __version__
 from llmconv.weights.dtypes import Array
@@ -72,6 +73,7 @@ def record(
         weights, reference.stochastic_in = sketch_reference(
             reference, perturbed, coverage.sketch_dtypes
         )
+        by_adapter = sample_each_adapter(reference, weights)
         runs.add_variants(coverage)
     if facts.adopts_tanh_gelu and runs.kl(golden.EXACT_GELU) > NEGLIGIBLE_KL:
         coverage = coverage.model_copy(update={"run_dtypes": golden.HALF_DTYPES})  # for its bound
@@ -99,6 +101,8 @@ def record(
         trained_on=reference.trained_on,
         serving=serving.model_copy(update={"endings": endings}) if serving else None,
         stochastic_in=reference.stochastic_in,
+        adapter_weights=[[tensor.entry for tensor in own] for own in by_adapter],
+        files=describe_files(reference.config, folders, tokenizer),
     )
     return Golden(
         description,
@@ -106,6 +110,7 @@ def record(
         runs.traces,
         weights,
         routing=runs.routing.chosen if runs.routing else {},
+        by_adapter=by_adapter,
     ).as_stored()
 
 

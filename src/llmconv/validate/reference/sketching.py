@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from llmconv.events import task
 from llmconv.files.documents import Json
 from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.streaming import StreamedModel
-from llmconv.hf.live.structure import attention_of, name_of, transposed_weights
+from llmconv.hf.live.structure import attention_of, name_of, stored_shapes, transposed_weights
 from llmconv.hf.live.weights import Weights
 from llmconv.validate.golden.sketch import Sketcher, direction
 from llmconv.validate.golden.weights import Kind, ReferenceTensor, Sketch, WeightEntry
@@ -47,6 +48,39 @@ def sketch_reference(
                 tensors.append(_folded(reference, matrix, role, dtypes))
             advance(1)
     return tensors, tuple(each.dtype for each in errors if each.are_lossy)
+
+
+def sample_each_adapter(
+    reference: Reference, tensors: Sequence[ReferenceTensor]
+) -> list[list[ReferenceTensor]]:
+    """For each of several adapters, return samples of its own change.
+
+    A strong adapter would otherwise hide that a faint one beside it is missing.
+    """
+    if len(reference.adapters) < 2:
+        return []
+    shapes, transposed = stored_shapes(reference.skeleton), transposed_weights(reference.skeleton)
+    matrices = {
+        name: _Matrix(parameter, part.shape, parameter in transposed, part.rows.start)
+        for parameter, shape in shapes.items()
+        for name, part in matrices_in(parameter, shape).items()
+    }
+    sampled: list[list[ReferenceTensor]] = [[] for _ in reference.adapters]
+    for tensor in tensors:
+        if tensor.entry.origin != "computed":
+            continue
+        matrix = matrices[tensor.entry.name]
+        changes = [ChangedRows(matrix.shape, matrix.transposed) for _ in sampled]
+        for blocks in zip(*map(matrix.blocks, reference.stages), strict=True):
+            for changed, (before, after) in zip(changes, pairwise(blocks), strict=True):
+                changed.add(blocks[-1] - (after - before), blocks[-1])
+        for own, changed in zip(sampled, changes, strict=True):
+            if changed and (summary := changed.summary(()))[2]:
+                rows, samples, _ = summary
+                counts = {"sampled": len(rows), "sampled_in": tuple(samples), "has_change": True}
+                entry = tensor.entry.model_copy(update=counts)
+                own.append(ReferenceTensor(entry, tensor.sketches, *summary))
+    return sampled
 
 
 class _Matrix:

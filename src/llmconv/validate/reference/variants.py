@@ -104,6 +104,18 @@ class Reference:
 
         return PeftMerged(self.exact)
 
+    @cached_property
+    def stages(self) -> list[Weights]:
+        """The weights of the bare base, and then those after each adapter in turn."""
+        from llmconv.validate.reference.adapters import PeftMerged
+
+        stages: list[Weights] = []
+        weights: Weights = self.merged
+        while isinstance(weights, PeftMerged):
+            stages.insert(0, weights)
+            weights = weights.earlier
+        return [self.bare, *stages]
+
     @property
     def bare(self) -> Weights:
         return Resized(self.stored, self.merged)

@@ -99,6 +99,12 @@ class Server:
                 return Reply(tokens=None, text=PART_OF_A_CHARACTER)
             raise
 
+    def complete_with_defaults(self, ids: Sequence[int], new_tokens: int) -> Reply:
+        """Continue the ids greedily, and leave every penalty as the server has it."""
+        request = {"model": self.model, "max_tokens": new_tokens, "temperature": 0}
+        request |= self._dialect.for_ids | self._scored() | {"prompt": list(ids)}
+        return self._reply(_COMPLETIONS, request)
+
     def answer(self, prompt: str | list[int] | list[Json], new_tokens: int) -> Reply:
         """Continue a text, ids or a chat. Tokens come back as the server spells them."""
         request = self._greedy(new_tokens) | self._dialect.for_prompt_ids

@@ -1,5 +1,6 @@
 """The checks on what a server computes, and on whether they could have told a wrong model apart."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +23,7 @@ _FEWEST_SCORED = 16  # positions with log-probabilities
 _FEWEST_CLEAR = 32  # or else, positions that are not near-ties
 _FEWEST_TELLING = 4  # positions where the base without the adapter would clearly fail
 _TOO_UNSURE = 0.5  # as a tolerance on the adapter's share
+_FEWEST_AGREEING = 0.5  # whatever --max-kl is; a lower share would check nothing
 _SCORE_CHECKS = ("nonfinite_positions", "kl", "kl_decode", "max_logit_error")
 _ADAPTER_CHECK = "adapter_missing_in_logits"
 _NO_LOGPROBS = "the server gave no log-probabilities"
@@ -114,6 +116,32 @@ def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings
     return bounds
 
 
+def closest_model_told_apart(
+    evidence: Evidence, bounds: ServerBounds, options: ValidateOptions
+) -> str:
+    """Say how close to the reference another model must be to pass as well."""
+    if evidence.scored.any():
+        kl = given_or(options.max_kl, bounds.whole.kl(evidence.scored))
+        return f"a model within a KL of {kl:.1g} would pass too"
+    share = _fewest_agreeing(evidence, bounds, options) if evidence.covered.any() else 0
+    return f"a model that picks {share:.0%} of the same tokens could pass too"
+
+
+def _fewest_agreeing(evidence: Evidence, bounds: ServerBounds, options: ValidateOptions) -> float:
+    """Return the bound on top-1 agreement. With --max-kl, it allows for noise of that KL."""
+    golden, rows = evidence.golden, evidence.covered
+    fewest = replace(bounds.whole, slack=1).top1_agreement(rows)
+    if options.max_kl is not None and bounds.whole.slack > 1:
+        # Noise of variance v in each logit costs a KL of about v * (1 - sum of p squared) / 2.
+        logprobs = log_probabilities(golden.traces[EXACT], golden.top)[rows, : golden.top]
+        variance = 2 * options.max_kl / (1 - np.exp(2 * logprobs).sum(axis=1)).mean()
+        leads = (logprobs[:, :1] - logprobs[:, 1:4]) / (2 * np.sqrt(variance))
+        flips = (1 - np.prod(1 - np.vectorize(math.erfc)(leads) / 2, axis=1)).sum()
+        allowed = (flips + 3 * np.sqrt(flips) + 1) / rows.sum()
+        fewest = min(fewest, max(_FEWEST_AGREEING, float(1 - allowed)))
+    return given_or(options.min_top1, fewest)
+
+
 def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBounds:
     """Return float16's bounds if the server meets them, and otherwise bfloat16's.
 
@@ -178,7 +206,7 @@ def _check_outputs(
         findings.skip("top1_agreement", "greedy_margin", because="no token could be read")
         return
     agreement = 1 - len(evidence.differing) / int(covered.sum())
-    fewest = given_or(options.min_top1, bounds.whole.top1_agreement(covered))
+    fewest = _fewest_agreeing(evidence, bounds, options)
     findings.at_least("top1_agreement", agreement, fewest, "--min-top1")
     choices = {row: evidence.best[row] for row in evidence.differing}
     check_greedy_margin(bounds.whole, choices, options, findings)
@@ -268,7 +296,7 @@ def _doubt_thin_evidence(
     elif not evidence.decoded.any():
         cause = "No answer got past its first token, so decoding was not tested."
         findings.doubts.append((cause, "pass other --prompts"))
-    if options.max_kl is None and not (kl := _dtype_kl(bounds)) <= TOO_NOISY_KL:
+    if not (kl := _dtype_kl(bounds)) <= max(TOO_NOISY_KL, options.max_kl or 0):
         cause = f"In {bounds.dtype}, transformers itself differs from float32 by a KL of {kl:.2g}"
         fix = "serve the model in a finer dtype, or set the bound with --max-kl"
         findings.doubts.append((f"{cause}, which is too noisy to judge.", fix))

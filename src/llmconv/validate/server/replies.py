@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 PART_OF_A_CHARACTER = "\ufffd"
 _SPELLED_ID = re.compile(r"token_id:([0-9]{1,9})")
+_ALL_OF_IT = 0.9999
 _IMPOSSIBLE = -9999  # what servers write for the logarithm of zero
 _ROUNDING = 1e-3  # how far above zero a log-probability may be
 
@@ -163,8 +164,10 @@ def _name(text: str, stated_id: int | None = None) -> Name:
 def _token(name: Name, logprob: float | None, listed: dict[Name, float | None]) -> Token:
     """Return a Token, with NaN for an invalid log-probability. Servers write a NaN as null."""
     rivals = {n: value for n, value in listed.items() if value is not None and value > _IMPOSSIBLE}
-    if logprob is None or not all(
-        _IMPOSSIBLE < v <= _ROUNDING for v in (logprob, *rivals.values())
-    ):
+    # A token of probability zero is null too. That can be right only if the others take it all.
+    has_all = sum(math.exp(min(value, 0)) for value in rivals.values()) > _ALL_OF_IT
+    has_nan = any(not has_all if v is None else math.isnan(v) for v in listed.values())
+    values = (logprob, *rivals.values())
+    if has_nan or not all(v is not None and _IMPOSSIBLE < v <= _ROUNDING for v in values):
         return Token(name, math.nan)
     return Token(name, logprob, rivals)

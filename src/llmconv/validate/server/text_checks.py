@@ -6,7 +6,7 @@ server must answer the text as it answers the reference's ids, within its own ru
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 
 from llmconv.files.documents import Json
@@ -100,10 +100,14 @@ def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
     if ids is not None and isinstance(sample, TextSample):
         return _Outcome(_id_fault(sample, ids, golden))
     # Send a chat even if its ids are known: a gateway may add to it on the chat route alone.
-    reply = server.answer(prompt, _ANSWER_TOKENS if ids is None else 1)
+    reply = server.answer(prompt, _ANSWER_TOKENS)
     if (ids := reply.prompt_ids or ids) is not None:
         count = reply.prompt_length or len(ids)
-        return _Outcome(_id_fault(sample, ids, golden) or _count_fault(count, len(ids)))
+        fault = _id_fault(sample, ids, golden) or _count_fault(count, len(ids))
+        if fault or isinstance(sample, TextSample):
+            return _Outcome(fault)
+        # Right ids do not show that it is the model which answers on this route.
+        return replace(_compare_answers(ids, prompt, reply, server), judged_by=None)
     if reply.prompt_length is None:
         return _Outcome(doubt="the server does not count a prompt's tokens")
     if fault := _count_fault(reply.prompt_length, len(sample.ids)):

@@ -82,6 +82,37 @@ def open_modelopt(folder: Folder) -> tuple[StoredModel, Decoded] | None:
     return StoredModel(folder, config, files), _StaticFP8(files, scheme_of(settings))
 
 
+def header_contradictions(folder: Folder) -> list[str]:
+    """Some loaders read config.json and others hf_quant_config.json, so the two must agree."""
+    inline = folder.optional_json("config.json").get("quantization_config")
+    beside = folder.optional_json(_SETTINGS).get("quantization")
+    if not inline or not beside:
+        return []
+    inline = inline if isinstance(inline, dict) else {}
+    groups = list((inline.get("config_groups") or {}).values())
+    formats = [
+        group.get(part) or {} for group in groups for part in ("weights", "input_activations")
+    ]
+    cache = inline.get("kv_cache_scheme") or inline.get("kv_cache_quant_algo")
+    agreements = {
+        "method": inline.get("quant_method") == "modelopt",
+        "algorithm": inline.get("quant_algo", beside.get("quant_algo")) == beside.get("quant_algo"),
+        "number format": all(
+            (each.get("num_bits"), each.get("type"), bool(each.get("dynamic")))
+            == (8, "float", False)
+            for each in formats
+        ),
+        "KV cache": bool(cache) == bool(beside.get("kv_cache_quant_algo")),
+        "ignored modules": set(inline.get("ignore") or ())
+        == set(beside.get("exclude_modules") or ()),
+    }
+    return [
+        f"config.json and {_SETTINGS} disagree on the quantization's {part}"
+        for part, agrees in agreements.items()
+        if not agrees
+    ]
+
+
 def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:
     return replace(stored, files=cast(WeightFiles, weights))  # a running model only reads them
 

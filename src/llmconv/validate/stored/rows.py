@@ -30,6 +30,8 @@ class StoredMatrix:
     read: Callable[[Array], Tensor]  # returns the values of these rows, given in rising order
     coded_in: tuple[Decoded, ...] = ()  # its shards, if they hold it as codes and scales
     terms: tuple[RankTerms, ...] = ()  # by shard: a run-time adapter's terms, already added in
+    zero_columns: int = 0  # counted only in a quantized matrix
+    is_only_a_sketch: bool = False  # of the floats behind the quantized values that `read` gives
 
 
 @dataclass(frozen=True)
@@ -97,5 +99,7 @@ def sketch_stored(
     bare = [shard.inner if isinstance(shard, WithTerms) else shard for shard in shards]
     dtype = FLOAT_NAMES.get(bare[0].tensors[name].dtype, "float32")
     coded = tuple(shard for shard in bare if isinstance(shard, Decoded) and shard.holds_codes(name))
-    sketch = sketcher.sketch()
-    return StoredMatrix(name, tuple(ranks), dtype, shape[1], sketch, *sizes, read, coded, terms)
+    sketch, zeros = sketcher.sketch(), sketcher.zero_columns if coded else 0
+    return StoredMatrix(
+        name, tuple(ranks), dtype, shape[1], sketch, *sizes, read, coded, terms, zeros
+    )

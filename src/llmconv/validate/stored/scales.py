@@ -44,6 +44,11 @@ class StaticScale:
     def limit(self) -> float:
         return float(self.scale) * (LARGEST_FP8 if self.format.is_float else 127)
 
+    def is_a_copy_of(self, other: "StaticScale") -> bool:
+        """Return whether this is the other scale, perhaps on another rank. K and V share one."""
+        same_module = self.name.partition(" ")[0] == other.name.partition(" ")[0]
+        return self.limit == other.limit and (same_module or (self.of_cache and other.of_cache))
+
     def met_the_same_as(self, other: "StaticScale") -> bool:
         return self.peak > 0 and (self.peak, self.energy) == (other.peak, other.energy)
 

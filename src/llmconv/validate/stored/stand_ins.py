@@ -55,6 +55,13 @@ class Restored(_StandIn):
         return block
 
 
+class Dequantized(_StandIn):
+    """The decoded weights as plain floats, so that no activation is rounded."""
+
+    def _matrix(self, name: str, rows: range) -> Tensor:
+        return self._decoded.decode(name.removesuffix(".weight"), rows)
+
+
 class Dithered(_StandIn):
     """The decoded weights, with seeded noise that is as large as rounding's."""
 

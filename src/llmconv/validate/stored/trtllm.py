@@ -20,6 +20,7 @@ from llmconv.validate.stored.decoded import Decoded, fp8_steps
 from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale, to_fp8
 from llmconv.weights.torch_io import read_tensor
 
+_SMALLEST_FLOAT16 = 2**-24
 _SMALLEST_ROWWISE_SCALE = 1 / (LARGEST_FP8 * 512)
 
 
@@ -101,7 +102,9 @@ class _Groupwise(_Rank):
     def steps(self, module: str, weights: Tensor) -> Tensor:
         prequant, size = self._prequant(module).abs(), self.settings.group_size
         largest: Tensor = (weights / prequant).abs().unflatten(1, (-1, size)).amax(-1)
-        return (largest / 7).repeat_interleave(size, 1).mul_(prequant)
+        # The scales of a row of tiny weights are subnormal in float16, and so coarsely spaced.
+        coarseness = _SMALLEST_FLOAT16 if self.config.dtype == "float16" else 0
+        return (largest / 7 + coarseness).repeat_interleave(size, 1).mul_(prequant)
 
     def _prequant(self, module: str) -> Tensor:
         name = f"{module}.{PREQUANT}"

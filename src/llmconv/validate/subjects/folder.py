@@ -15,7 +15,7 @@ from llmconv.store.manifest import Manifest
 from llmconv.text import listing
 from llmconv.trtllm.lora import LoadedAdapter
 from llmconv.validate.golden.facts import ModelFacts
-from llmconv.validate.golden.file import HALF_DTYPES, RECORD_AGAIN, Coverage, Golden
+from llmconv.validate.golden.file import EXACT, HALF_DTYPES, RECORD_AGAIN, Coverage, Golden
 from llmconv.validate.golden.measures import Distance, distance
 from llmconv.validate.golden.prompts import LengthLimits, untested
 from llmconv.validate.golden.trace import SubjectOutput, shared_length, site_of
@@ -23,8 +23,10 @@ from llmconv.validate.judge import adapter, checks, diagnosis, lora, origin, qua
 from llmconv.validate.judge.bounds import Bounds, too_noisy
 from llmconv.validate.judge.contents import StoredFindings, check_adapter
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.served_configs import check_other_readers
 from llmconv.validate.judge.settings import Settings, check_settings, check_tanh_gelu
-from llmconv.validate.judge.tokenizer import check_tokenizer
+from llmconv.validate.judge.tokenizer import check_tokenizer, served_folders
+from llmconv.validate.judge.triton_files import check_triton_files
 from llmconv.validate.subjects.base import Comparison, Observation, Subject
 
 
@@ -126,6 +128,7 @@ class FolderSubject(Subject):
         stored = self.check_weights(comparison, precision, findings)
         if self.lora:
             lora.check_loader(self.lora, not stored.pairings, findings)
+            check_triton_files(self.lora, f"{lora.EXPORT}, with --triton", findings)
         self._check_settings(golden, precision, findings)
 
         runs = self.runs(comparison, precision, stored, findings)
@@ -134,7 +137,8 @@ class FolderSubject(Subject):
         apart = distance(bounds.expected, output.trace, golden.top)
         # With a simulation, these two options set the budget, and not what counts as faithful.
         limits = replace(options, max_kl=None, min_top1=None) if runs.is_simulated else options
-        checks.check_logits(bounds, apart, compared, limits, findings)
+        whole = distance(golden.traces[EXACT], runs.own.trace, golden.top)
+        checks.check_logits(bounds, apart, whole, compared, limits, findings)
         layers = self.check_run(runs, limits, findings)
 
         choices, covered = checks.token_choices(golden, output)
@@ -146,8 +150,8 @@ class FolderSubject(Subject):
             if not stored.faults:  # wrong weights make later activations wrong too
                 quantization.explain_scales(runs.wrong_scales, findings)
             self._explain(golden, stored, shares, symptoms, findings)
-        noisy = too_noisy(golden, self.noise_dtypes(golden.facts), precision)
-        if noisy and options.max_kl is None:
+        noisy = too_noisy(golden, self.noise_dtypes(golden.facts), precision, options.max_kl)
+        if noisy:
             findings.doubts.append(noisy)
 
         best = runs.own.trace.best
@@ -196,6 +200,8 @@ class FolderSubject(Subject):
     def _check_settings(self, golden: Golden, precision: str, findings: Findings) -> None:
         longest = self.limits(golden.facts).max_total
         check_settings(golden, self.settings(), longest, self.make_again, findings)
+        served = served_folders(self.folder)[0]
+        check_other_readers(golden, served, self.manifest is not None, findings)
         if self.is_trtllm_graph:
             check_tanh_gelu(golden, self.dtype, findings)
         if not self.scheme and (kl := golden.kl_from_exact(golden.with_weights(precision))):

@@ -27,7 +27,7 @@ from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.stored.decoded import Decoded
-from llmconv.validate.stored.modelopt import open_modelopt, with_weights
+from llmconv.validate.stored.modelopt import header_contradictions, open_modelopt, with_weights
 from llmconv.validate.stored.rows import Pairing, sketch_stored
 from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.subjects.readable import Readable
@@ -76,9 +76,10 @@ class MergedSubject(Readable):
 
     def settings(self) -> Settings:
         own, model = self._model.facts, self._model
+        dropped = [_HEAD_IS_DROPPED] if model.stored.is_tied_only_in_config else []
         return Settings(
-            contradictions=(_HEAD_IS_DROPPED,) if model.stored.is_tied_only_in_config else (),
-            architecture=architecture_of(model.config),
+            contradictions=(*dropped, *header_contradictions(self.folder)),
+            architecture=architecture_of(model.config) or None,
             caps={name: own.caps.get(name) for name in ("attention", "logits", "qkv")},
             unmasked_window=own.unmasked_window,
             positions=own.positions,

@@ -58,7 +58,12 @@ class Opaque(FolderSubject):
     def runs(
         self, comparison: Comparison, precision: str, stored: StoredFindings, findings: Findings
     ) -> Runs:
-        bounds = gpu_bounds(comparison.golden, self.dtype, precision)
+        bounds, settings = gpu_bounds(comparison.golden, self.dtype, precision), self.settings()
+        if self.is_trtllm_graph and settings is None:
+            cause = (
+                "The settings could not be compared, and short prompts may not show a wrong one."
+            )
+            findings.doubts.append((cause, "build the engine from a checkpoint that llmconv wrote"))
         if self._twin:
             on_cpu, simulated = compare(self._twin, comparison)
             assert simulated.trace is not None

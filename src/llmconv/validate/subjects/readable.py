@@ -7,16 +7,18 @@ from llmconv.errors import InputError
 from llmconv.options import ValidateOptions
 from llmconv.results import LayerError
 from llmconv.validate.golden.facts import ModelFacts
-from llmconv.validate.golden.file import HALF_DTYPES, Coverage, Golden
+from llmconv.validate.golden.file import HALF_DTYPES, OLDER_GOLDEN, Coverage, Golden
 from llmconv.validate.golden.prompts import LengthLimits
 from llmconv.validate.golden.trace import SubjectOutput
 from llmconv.validate.judge import adapter, checks, contents, origin, quantization
-from llmconv.validate.judge.bounds import cpu_bounds
+from llmconv.validate.judge.bounds import Bounds, cpu_bounds
 from llmconv.validate.judge.contents import PairedWeights, StoredFindings
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.settings import check_same_arithmetic
+from llmconv.validate.judge.source import open_sketches
 from llmconv.validate.stored.decoded import Decoded
 from llmconv.validate.stored.rows import Pairing
-from llmconv.validate.stored.stand_ins import Dithered, Restored
+from llmconv.validate.stored.stand_ins import Dequantized, Dithered, Restored
 from llmconv.validate.subjects.base import Comparison, Observation
 from llmconv.validate.subjects.folder import FolderSubject, Runs, require_sketches
 from llmconv.weights.dtypes import Array
@@ -72,8 +74,6 @@ class Readable(FolderSubject):
                     "a golden file cannot tell an unmerged adapter from quantization noise",
                     fix="pass --model-dir and --adapter-dir instead of --golden",
                 )
-            if self.scheme.group_size or not live:
-                origin.doubt_other_origin(golden, self.manifest, findings)
         if not findings.supports("wrong_weight_rows"):
             samples = adapter.probed_samples(golden, self.probed_rows(golden), precision)
             return StoredFindings(shares=adapter.shares_in_weights(samples))
@@ -84,8 +84,17 @@ class Readable(FolderSubject):
             rounding=origin.own_rounding(golden, self.manifest, precision),
             has_lora=self.lora is not None,
             must_fold=self.is_trtllm_graph,
+            sketches=open_sketches(self.folder, self.manifest),
+            same_base=origin.has_same_base(golden, self.manifest),
         )
-        return contents.check_weights(golden, weights, live, findings)
+        stored = contents.check_weights(golden, weights, live, findings)
+        if stored.blind_spot or (stored.slack and not self.holds_codes):
+            origin.doubt_other_origin(golden, self.manifest, findings)
+        if stored.blind_spot:
+            findings.limits.append(
+                f"weights that differ by less than {stored.blind_spot:.0%} could pass too"
+            )
+        return stored
 
     def runs(
         self, comparison: Comparison, precision: str, stored: StoredFindings, findings: Findings
@@ -108,9 +117,28 @@ class Readable(FolderSubject):
                 golden, precision, [*map(Dithered, ranks)], "measuring quantization noise"
             )
             judged = own
+            self._check_arithmetic(bounds, precision, stored, findings)
             bounds = quantization.with_quantization_noise(bounds, own.trace, noisy.trace)
         is_restored = self.holds_codes and live is not None
         return Runs(bounds, judged, own, True, is_restored, wrong_scales)
+
+    def _check_arithmetic(
+        self, bounds: Bounds, precision: str, stored: StoredFindings, findings: Findings
+    ) -> None:
+        """Check the settings whose effect could hide in the quantization noise."""
+        from llmconv.validate.reference.on_subject import run_on_subjects_weights
+
+        golden, files = bounds.golden.first_prompt(), bounds.golden.description.files
+        if files is None:
+            findings.skip("settings_logit_error", because=OLDER_GOLDEN)
+            findings.limits.append("a wrong activation or scale could pass with this golden file")
+        elif stored.faults or stored.is_unfolded:
+            findings.skip("settings_logit_error", because="the weights are not the reference's")
+        else:
+            floats = [*map(Dequantized, self.decoded)]
+            found = self.run_with(golden, precision, floats, "checking its settings").trace
+            expected = run_on_subjects_weights(golden, files.config, stored.pairings)
+            check_same_arithmetic(bounds, expected, found, self.make_again, findings)
 
     def check_run(
         self, runs: Runs, options: ValidateOptions, findings: Findings

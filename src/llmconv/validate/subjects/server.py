@@ -13,7 +13,13 @@ from llmconv.validate.judge.findings import DESCRIPTIONS, Findings
 from llmconv.validate.judge.topics import TOKENIZER_PARTS
 from llmconv.validate.server.address import Address, api_key
 from llmconv.validate.server.client import Server, connect
-from llmconv.validate.server.model_checks import Evidence, ServerBounds, check_model
+from llmconv.validate.server.default_checks import check_defaults
+from llmconv.validate.server.model_checks import (
+    Evidence,
+    ServerBounds,
+    check_model,
+    closest_model_told_apart,
+)
 from llmconv.validate.server.positions import observe
 from llmconv.validate.server.stop_checks import check_stops
 from llmconv.validate.server.text_checks import TEMPLATE, TOKENIZER, check_texts
@@ -59,6 +65,7 @@ class ServerSubject(Subject):
         self._near_tie = None if findings.failed else near_tie(bounds.whole, options)
         findings.notes += [_method(evidence, server, bounds), *observed.notes]
         findings.notes += untested(golden.facts, observed.lengths or [0])
+        findings.limits.append(closest_model_told_apart(evidence, bounds, options))
         hidden = ("wrong_weight_rows", "wrong_settings", "hidden_error")
         findings.skip(*hidden, because="a server shows only its outputs")
         scored, steps = np.flatnonzero(evidence.scored).tolist(), observed.steps
@@ -78,6 +85,9 @@ class ServerSubject(Subject):
         with task("server: tokenizer, chat template and stop ids", 1):
             check_texts(comparison.golden, self._server, findings)
             check_stops(comparison.golden, self._server, self._observed, self._near_tie, findings)
+            check_defaults(
+                comparison.golden, self._server, self._observed, self._near_tie, findings
+            )
 
     def place(self, observed: Observation) -> str:
         return f"at {observed.url}"
