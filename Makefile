@@ -55,6 +55,7 @@ bench: setup $(MODELOPT)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/validation.py $(ARGS)
 	$(BIN)/python benchmarks/rounding.py
+	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 	$(BIN)/python benchmarks/quantization.py --modelopt-python $(MODELOPT)/bin/python $(ARGS)
 

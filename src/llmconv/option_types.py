@@ -107,6 +107,8 @@ class Options:
                 continue
             if value == declared.default and declared.type is not FOLDER:
                 continue
+            if declared.type is NAMES:
+                value = ",".join(value)
             for item in value if isinstance(value, tuple | list) else [value]:
                 words += [declared.flag] if declared.flag.startswith("-") else []
                 words += [item] if declared.type.metavar else []
@@ -170,6 +172,14 @@ def _path(value: object) -> Path:
     return path
 
 
+def _names(value: Any) -> tuple[str, ...]:
+    """Parse a list of names, or one text with commas between them."""
+    parts = value.split(",") if isinstance(value, str) else value
+    if not (names := tuple(_text(name).strip() for name in parts)) or not all(names):
+        raise ValueError
+    return names
+
+
 def _location(value: object) -> str | Path:
     """Return a path as a Path and text as text, because only text may be a Hub id."""
     return _path(value) if isinstance(value, os.PathLike) else os.path.expanduser(_text(value))
@@ -198,6 +208,7 @@ BOUND = number("X", "give 0 or more", ge=0, le=1e30)
 FRACTION = number("X", "give a fraction from 0 to 1", ge=0, le=1)
 GIBIBYTES = ValueType("GB", _gibibytes, "give a size above zero, such as 80, 80GB or 24GiB")
 TEXT = ValueType("TEXT", _text, "give it as text")
+NAMES = ValueType("NAME,...", _names, "give names with commas between them")
 URL = ValueType("URL", _text, "give it as text, such as http://localhost:8000")
 FILE = ValueType("FILE", _path, "give the path of a file, with no name over 255 bytes")
 FOLDER = ValueType("DIR", _path, "give the path of a folder, with no name over 255 bytes")

@@ -19,6 +19,7 @@ from llmconv.option_types import (
     FOLDER_OR_ID,
     FRACTION,
     GIBIBYTES,
+    NAMES,
     REQUIRED,
     SECONDS,
     SWITCH,
@@ -83,8 +84,18 @@ def _group_size() -> Any:
 
 
 def _calibration(scope: Scope) -> Any:
-    text = "Samples of your own data, in the forms of --prompts; by default a built-in text."
+    text = "The data that the model was trained on, or a part of it; by default a built-in text."
     return option(None, FILE, text, scope)
+
+
+def _columns(flag: str, scope: Scope) -> Any:
+    text = f"The columns of {flag} to use, in order, if they do not have the usual names."
+    return option(None, NAMES, text, scope)
+
+
+def _check_columns(file: Path | None, columns: tuple[str, ...] | None, flag: str) -> None:
+    if columns and not file:
+        raise InputError(f"{flag}-columns needs {flag}", fix="add that, or leave it out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,10 +147,12 @@ class QuantizationOptions(Options):
     group_size: int | None = _group_size()
     kv_cache_dtype: str | None = option(None, one_of(*KV_CACHES), "Quantize the KV cache.")
     calibration: Path | None = _calibration(RECIPE)
+    calibration_columns: tuple[str, ...] | None = _columns("--calibration", RECIPE)
     device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", RECIPE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_columns(self.calibration, self.calibration_columns, "--calibration")
         if self.group_size and not self.scheme.group_sizes:
             raise InputError(
                 f"--group-size applies only to --quantize {listing(_GROUPED)}",
@@ -184,6 +197,7 @@ class MergeOptions(FineTuneOptions):
         None, one_of(*KV_CACHES), "Quantize the KV cache too.", COMMAND
     )
     calibration: Path | None = _calibration(COMMAND)
+    calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
     device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", COMMAND)
     dry_run: bool = _dry_run()
     threads: int | None = _threads()
@@ -191,6 +205,7 @@ class MergeOptions(FineTuneOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_columns(self.calibration, self.calibration_columns, "--calibration")
         if not self.quantize and (self.calibration or self.kv_cache_dtype):
             flag = "--calibration" if self.calibration else "--kv-cache-dtype"
             needed = f"--quantize {DEFAULT_SCHEME}"
@@ -301,12 +316,17 @@ class ReferenceOptions(FineTuneOptions):
     """What transformers runs as the reference, and where."""
 
     prompts: Path | None = option(
-        None, FILE, "Lines of text, or JSON Lines of text, chat messages or token ids."
+        None, FILE, "Prompts to compare on: lines of text, or a data set such as the training file."
     )
+    prompts_columns: tuple[str, ...] | None = _columns("--prompts", RECIPE)
     device: str = option("cpu", one_of("cpu", "cuda"), "Where transformers runs.")
     no_cache: bool = option(
         False, SWITCH, "Run the reference anew, and keep it out of the cache.", RECIPE
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_columns(self.prompts, self.prompts_columns, "--prompts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -323,6 +343,7 @@ class CompareOptions(ReferenceOptions):
 
     group_size: int | None = _group_size()
     calibration: Path | None = _calibration(COMMAND)
+    calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
 
 
 @dataclass(frozen=True, kw_only=True)

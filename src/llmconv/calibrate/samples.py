@@ -3,20 +3,23 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+import random
 from dataclasses import dataclass
 from typing import Any
 
 from llmconv.calibrate.text import CHATS, DOCUMENTS
+from llmconv.data.rows import Sample
+from llmconv.data.samples import DataSet, SampleTokens
 from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.files.documents import Json
-from llmconv.hf.prompt_file import PromptEntry, token_ids
 from llmconv.text import counted
 
 _LONGEST = 512
 _FEWEST_TOKENS = 256
 _MOST_TOKENS = 1 << 16  # their hidden states stay in memory, and more would change little
+# In characters. A data set beyond the first size is tokenized in parts of the second.
+_TOKENIZED_WHOLE, _PART_CHARACTERS = 6 * _MOST_TOKENS, 2000
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,35 @@ class Samples:
         return {"source": self.source, **sizes, "digest": digest}
 
 
-def users_samples(
-    source: str, entries: Sequence[PromptEntry], tokenizer: Any, vocab_size: int, positions: int
-) -> Samples:
-    every = []
-    for entry in entries:
-        every.append(ids := token_ids(entry, tokenizer))
-        if not ids or not all(0 <= token < vocab_size for token in ids):
-            raise InputError(
-                f"{entry.where} has no tokens, or ids outside the vocabulary of {vocab_size}",
-                fix="tokenize it with this model's tokenizer",
-            )
-    whole = Samples(source, _in_pieces(every, positions))
-    used = Samples(source, whole.ids[:: math.ceil(whole.tokens / _MOST_TOKENS)])
-    share = f", spread evenly over its {whole.tokens:,}" if used.tokens < whole.tokens else ""
-    note(f"calibrating on {counted(used.tokens, 'token')} of {source}{share}")
+def users_samples(data: DataSet, tokenizer: Any, vocab_size: int, positions: int) -> Samples:
+    """Return all the tokens of a small data set, or a seeded random choice of a larger one's.
+
+    Each part of each row is as likely to be chosen as any other.
+    """
+    rows = [SampleTokens(sample, tokenizer, vocab_size) for sample in data.samples]
+    sizes = [sample.characters for sample in data.samples]
+    width = _PART_CHARACTERS if sum(sizes) > _TOKENIZED_WHOLE else _TOKENIZED_WHOLE
+    counts = [math.ceil(size / width) for size in sizes]
+    parts = [(row, index) for row, count in enumerate(counts) for index in range(count)]
+    chance = random.Random(0)
+    chance.shuffle(parts)
+    pieces: dict[tuple[int, int, int], list[int]] = {}
+    tokens = 0
+    for row, index in parts:
+        ids = rows[row].part(index, counts[row])
+        pieces |= {(row, index, n): piece for n, piece in enumerate(_in_pieces([ids], positions))}
+        tokens += len(ids)
+        if tokens >= _MOST_TOKENS and width == _PART_CHARACTERS:
+            break
+    for place in chance.sample(sorted(pieces), len(pieces)):
+        if tokens > _MOST_TOKENS:
+            tokens -= len(pieces.pop(place))
+    used = Samples(data.label, [pieces[place] for place in sorted(pieces)])
+    if not used.ids:
+        raise InputError(f"{data} gives no tokens", fix="check that it is the file you meant")
+    used_rows = len({row for row, _, _ in pieces})
+    share = f"{used_rows:,} of {counted(data.rows, 'row')}"
+    note(f"calibrating on {counted(tokens, 'token')} from {share} of {data}")
     if used.tokens < _FEWEST_TOKENS:  # they may still do; `validate` finds scales that overrun
         warn("so few tokens give scales that other text will overrun; use a few thousand")
     return used
@@ -75,7 +92,7 @@ def built_in_samples(tokenizer: Any, vocab_size: int, positions: int) -> Samples
 def _chat(question: str, answer: str, tokenizer: Any) -> list[int]:
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     try:
-        return token_ids(PromptEntry("", messages=messages), tokenizer)
+        return SampleTokens(Sample("", messages=messages), tokenizer, len(tokenizer)).part()
     except InputError:  # it has no chat template
         return list(tokenizer.encode(f"{question}\n\n{answer}"))
 

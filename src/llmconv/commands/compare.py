@@ -32,7 +32,7 @@ class CompareJob(Job[CompareResult]):
     def __init__(self, options: CompareOptions) -> None:
         self.options, self._reference = options, LiveReference(options)
         self._fine_tune = self._reference.fine_tune
-        self._calibration = Calibration(options.calibration, options.device)
+        self._calibration = Calibration(options)
         self._peaks: list[LayerStatistics] = []
         self._plan(Scheme())  # refuses a model that cannot be converted at all
 
@@ -57,7 +57,10 @@ class CompareJob(Job[CompareResult]):
         for scheme, refusal in refusals.items():
             why = refusal.found or refusal.message
             rows[scheme] = SchemeSummary(name=str(scheme), flags=_flags(scheme), refused=why)
-        converting = self._fine_tune.as_options() | {"calibration": self.options.calibration}
+        converting = self._fine_tune.as_options() | {
+            "calibration": self.options.calibration,
+            "calibration_columns": self.options.calibration_columns,
+        }
         return CompareResult(
             schemes=tuple(rows[scheme] for scheme in wanted),
             reference=str(self._reference),

@@ -43,7 +43,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         self._family = model.model_type
         self.plan = plan_checkpoint(model, after or self._fine_tune.named, options)
         self.nbytes = self.plan.nbytes
-        self._calibration = Calibration(options.calibration, options.device)
+        self._calibration = Calibration(options)
 
     @cached_property
     def _fine_tune(self) -> FineTune:

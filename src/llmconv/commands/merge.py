@@ -39,7 +39,7 @@ class MergeJob(PlannedJob[MergeResult]):
         self._given, self.options = options, _with_defaults(options, self._fine_tune)
         model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
         self._plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
-        self._calibration = Calibration(options.calibration, options.device)
+        self._calibration = Calibration(options)
         self._quantized = _quantized_modules(model, self.options) if options.quantize else None
         if self._quantized:
             self._plan = self._quantized.planned_in(self._plan)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from llmconv.build.plan import BuildPlan
 from llmconv.commands import Job
 from llmconv.convert.plan import Plan
+from llmconv.data.samples import read_data
 from llmconv.events import remembering_warnings, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
-from llmconv.hf.prompt_file import read_prompts
 from llmconv.inputs.fine_tune import FineTune
-from llmconv.inputs.reference import LiveReference, PromptReader
+from llmconv.inputs.reference import DataReader, LiveReference
 from llmconv.option_types import Scope
 from llmconv.options import ValidateOptions
 from llmconv.results import ValidationResult
@@ -52,7 +52,7 @@ class ValidateJob(Job[ValidationResult]):
         options: ValidateOptions,
         fine_tune: FineTune | None = None,
         after: Plan | BuildPlan | None = None,
-        read: PromptReader = read_prompts,
+        read: DataReader = read_data,
     ) -> None:
         """In a recipe, `after` is the plan of the checkpoint or engine that is not yet written."""
         self.options, self._after = options, after
@@ -71,8 +71,8 @@ class ValidateJob(Job[ValidationResult]):
     def record_also_for(self, later: "ValidateJob") -> None:
         """Record the reference once, for this job and for a later one that checks an engine."""
         mine, theirs = (
-            (job.options.golden, job.options.prompts, job.options.device, job.options.no_cache)
-            for job in (self, later)
+            (each.golden, each.prompts, each.prompts_columns, each.device, each.no_cache)
+            for each in (self.options, later.options)
         )
         if mine == theirs and not self.options.no_cache and isinstance(later._after, BuildPlan):
             limits = later._after.limits

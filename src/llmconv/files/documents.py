@@ -100,10 +100,10 @@ def _decoded(data: bytes, encoding: str, where: object) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
-        raise _not_utf8(where, error) from error
+        raise not_utf8(where, error) from error
 
 
-def _not_utf8(where: object, error: UnicodeDecodeError) -> InputError:
+def not_utf8(where: object, error: UnicodeDecodeError) -> InputError:
     line = error.object.count(b"\n", 0, error.start) + 1
     return InputError(
         f"{where} is not UTF-8 text",
@@ -124,7 +124,7 @@ def parse_json(text: str | bytes, where: object) -> Any:
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:
-        raise _not_utf8(where, error) from error
+        raise not_utf8(where, error) from error
     except ValueError as error:
         raise InputError(
             f"{where} is not valid JSON", found=str(error), fix="correct it, or fetch it again"

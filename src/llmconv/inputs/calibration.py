@@ -1,15 +1,15 @@
 """The calibration that `convert`, `merge` and `compare` share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmconv.calibrate.samples import Samples, built_in_samples, users_samples
+from llmconv.data.samples import read_data
 from llmconv.events import task
 from llmconv.files.documents import Json
 from llmconv.hf.model import Model
-from llmconv.hf.prompt_file import digest_of, read_prompts
 from llmconv.inputs.fine_tune import FineTune
+from llmconv.options import CompareOptions, ConvertOptions, MergeOptions
 from llmconv.quantize.types import LinearGroup, QuantizedLayer
 from llmconv.schemes import Scheme
 from llmconv.weights.source import TensorSource
@@ -23,15 +23,16 @@ if TYPE_CHECKING:
 class Calibration:
     """Creating one reads the file, so that its faults show before any work."""
 
-    def __init__(self, file: Path | None, device: str) -> None:
-        self._file, self._device = file, device
-        self._entries = read_prompts(file) if file else []
+    def __init__(self, options: MergeOptions | ConvertOptions | CompareOptions) -> None:
+        file, columns = options.calibration, options.calibration_columns or ()
+        self._device = options.device
+        self._data = read_data(file, columns, "--calibration") if file else None
         self._samples: Samples | None = None
 
     @property
     def settings(self) -> Json:
         """What decides the output. The file counts by its contents."""
-        return {"calibration": self._file and digest_of(self._entries), "device": self._device}
+        return {"calibration": self._data and self._data.digest, "device": self._device}
 
     @property
     def record(self) -> Json | None:
@@ -48,11 +49,11 @@ class Calibration:
             config = readable_config(model.config, model.config_label)
             text = load_config(config, model.config_label).get_text_config()
             sizes = text.vocab_size, positions_of(text)
-            if not self._entries or not all(entry.ids for entry in self._entries):
+            if self._data is None or self._data.needs_tokenizer:
                 folders = [fine_tune.base_folder, *fine_tune.adapter_folders]
                 tokenizer = load_tokenizer(model.config, folders)
-            if self._file:
-                self._samples = users_samples(str(self._file), self._entries, tokenizer, *sizes)
+            if self._data:
+                self._samples = users_samples(self._data, tokenizer, *sizes)
             else:
                 self._samples = built_in_samples(tokenizer, *sizes)
         require_device(self._device)

@@ -6,26 +6,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llmconv.data.samples import DataSet, read_data
 from llmconv.errors import MachineError
 from llmconv.events import note
 from llmconv.hf.model import Model, own_class, own_class_refusal
-from llmconv.hf.prompt_file import PromptEntry, digest_of, read_prompts
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.inputs.fine_tune import FineTune
 from llmconv.options import ReferenceOptions
 from llmconv.store.manifest import Provenance, unchanged
+from llmconv.text import counted
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import cache
 from llmconv.validate.golden.facts import ModelFacts, refuse_classifier
 from llmconv.validate.golden.file import Coverage, Golden
-from llmconv.validate.golden.prompts import LengthLimits, PromptPlan
+from llmconv.validate.golden.prompts import LengthLimits, PromptPlan, prompt_count
 
 if TYPE_CHECKING:
     from llmconv.validate.reference.variants import Reference
 
 # What a subject needs of a reference with these facts. It raises if the two cannot be compared.
 Needs = Callable[[ModelFacts], tuple[LengthLimits, Coverage]]
-PromptReader = Callable[[Path], list[PromptEntry]]
+DataReader = Callable[[Path, tuple[str, ...]], DataSet]
 
 # Their versions decide a recording. The last four decide how much of a tokenizer works.
 _LIBRARIES = (
@@ -39,10 +40,12 @@ class LiveReference:
         self,
         options: ReferenceOptions,
         fine_tune: FineTune | None = None,
-        read: PromptReader = read_prompts,
+        read: DataReader = read_data,
     ) -> None:
         self._options = options
-        self._entries = read(options.prompts) if options.prompts else None
+        self._data = (
+            read(options.prompts, options.prompts_columns or ()) if options.prompts else None
+        )
         self.fine_tune = fine_tune or FineTune(options)
         model = self.fine_tune.merged
         refuse_classifier(model.config)
@@ -66,7 +69,7 @@ class LiveReference:
     def key(self) -> str:
         """Covers all that decides a recording."""
         settings = {
-            "prompts": digest_of(self._entries or ()),
+            "prompts": self._data and self._data.digest,
             "device": self._options.device,
             "trained_on": self.fine_tune.trained_on,
             "packages": [package_version(name) for name in _LIBRARIES],
@@ -74,6 +77,9 @@ class LiveReference:
         return Provenance("reference", self.fine_tune.snapshots, settings).key
 
     def golden(self, needs: Needs) -> Golden:
+        if self._data:
+            share = f"{prompt_count(self._data):,} of {counted(self._data.rows, 'row')}"
+            note(f"the prompts are {share} of {self._data}")
         with unchanged(*self.fine_tune.snapshots):
             key = self.key
             if not self._options.no_cache and (cached := self._from_cache(key, needs)):
@@ -103,7 +109,7 @@ class LiveReference:
             limits, coverage = needs(self.model.facts)
             require_device(self._options.device)
             inputs = [snapshot.record() for snapshot in self.fine_tune.snapshots]
-            return record(self.model, self._entries, limits, coverage, inputs)
+            return record(self.model, self._data, limits, coverage, inputs)
 
     def _from_cache(self, key: str, needs: Needs) -> Golden | None:
         for path, golden in cache.recordings(key):
@@ -122,14 +128,14 @@ class LiveReference:
 
     def _serves(self, golden: Golden, limits: LengthLimits, coverage: Coverage) -> bool:
         """Whether it has the runs that are needed, on the prompts that would be chosen now."""
-        held, built_in = golden.description.coverage, not self._entries
+        held, built_in = golden.description.coverage, not self._data
         plan = PromptPlan(golden.facts, limits, held.brief)
         recorded = [(len(prompt.ids), len(prompt.continuation)) for prompt in golden.rows.prompts]
         lengths = plan.built_in_lengths() if built_in else [length for length, _ in recorded]
         wanted = [(length, plan.new_tokens(length, built_in)) for length in lengths]
-        return (
-            held.includes(coverage) and recorded == wanted and max(lengths) <= plan.longest_prompt
-        )
+        cut_to = golden.description.prompts_cut_to
+        fits = max(lengths) <= plan.longest_prompt and cut_to in (None, plan.longest_prompt)
+        return held.includes(coverage) and recorded == wanted and fits
 
 
 def refuse_own_class(model: Model) -> None:

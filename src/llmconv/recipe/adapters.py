@@ -112,7 +112,7 @@ class ServedAdapters:
             self._recipe.fine_tune | inputs | subject | self._settings(job, stage)
         )
         checking = options.ValidateOptions(**values, lora_dir=job.options.output_dir)
-        return ValidateJob(checking, read=self._recipe.read_prompts)
+        return ValidateJob(checking, read=self._recipe.read_data)
 
     def _settings(self, job: ExportJob, stage: str) -> dict[str, Any]:
         """Return the stage's settings for one adapter: its own reports, and no golden file.

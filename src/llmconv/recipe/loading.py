@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from llmconv import options
+from llmconv.data.samples import DataSet, read_data
 from llmconv.errors import InputError
 from llmconv.files.documents import Json, document_text, read_document
-from llmconv.hf.prompt_file import PromptEntry, read_prompts
 from llmconv.option_types import (
     FOLDER,
     FOLDER_OR_ID,
@@ -69,7 +69,7 @@ class Recipe:
     build_is_optional: bool
     serve_adapters: tuple[str | Path, ...]
     # Several validations may name one file, and a pipe can be read only once.
-    read_prompts: Callable[[Path], list[PromptEntry]]
+    read_data: Callable[[Path, tuple[str, ...]], DataSet]
 
     def reports(self, stage: str) -> tuple[Path, ...]:
         return tuple(self.sections[stage.replace("-", "_")].get("report", ()))
@@ -103,7 +103,7 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
     served = top.pop("serve_adapters", ())
     optional = sections["build"].pop("optional", False)
-    return Recipe(top, output, sections, optional, served, cache(read_prompts))
+    return Recipe(top, output, sections, optional, served, cache(read_data))
 
 
 def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:

@@ -155,14 +155,14 @@ def _prepare(
         served = ServedAdapters(recipe, checkpoint, convert.plan, fine_tune.merged)
     if "validate" in wanted:
         checking = validating("validate", checkpoint_dir=checkpoint)
-        jobs["validate"] = ValidateJob(checking, fine_tune, convert.plan, recipe.read_prompts)
+        jobs["validate"] = ValidateJob(checking, fine_tune, convert.plan, recipe.read_data)
     if "build" in wanted:
         building = options.BuildOptions(checkpoint_dir=checkpoint, **writing("build", engine))
         building = replace(building, lora_dir=tuple(served.folders if served else ()))
         jobs["build"] = build = BuildJob(building, convert.plan, served.demand if served else None)
     if "validate-engine" in wanted:
         checking = validating("validate_engine", engine_dir=engine)
-        jobs["validate-engine"] = ValidateJob(checking, fine_tune, build.plan, recipe.read_prompts)
+        jobs["validate-engine"] = ValidateJob(checking, fine_tune, build.plan, recipe.read_data)
     return jobs, served
 
 

@@ -11,7 +11,7 @@ from support.models import (
 )
 
 import llmconv
-from llmconv.hf.prompt_file import read_prompts
+from llmconv.data.samples import read_data
 from llmconv.validate.golden.loading import load_golden
 
 
@@ -58,7 +58,14 @@ def test_no_continuation_crosses_longropes_original_length(tmp_path):
 )
 def test_prompt_files_as_people_save_them(name, data):
     Path(name).write_bytes(data)
-    assert [entry.text for entry in read_prompts(Path(name))] == ["the a", "w1 w2"]
+    assert [sample.text for sample in read_data(Path(name)).samples] == ["the a", "w1 w2"]
+
+
+def test_a_long_prompt_is_cut_to_what_fits(base):
+    Path("p.jsonl").write_text(json.dumps([1] * 400))
+    result = llmconv.validate(model_dir=base, merged_dir=base, prompts="p.jsonl")
+    assert (result.verdict, result.prompt_positions) == ("verified", 159)
+    assert "cut to the 159 tokens" in result.notes[0]
 
 
 def test_text_chat_and_ids(base):
@@ -91,15 +98,14 @@ def test_text_chat_and_ids(base):
     [
         (b"\n", "no prompts"),
         (b"[1]\n{oops", "line 2 is not valid JSON"),
-        (b'[1]\n{"txt": "a"}', "line 2 is not a prompt"),
+        (b'[1]\n{"txt": "a"}', "cannot tell which columns of p.jsonl line 2"),
         (b"[1]\n[131]", "outside the vocabulary"),
-        (json.dumps([1] * 160).encode(), "at most 159 fit"),
         (b'{"text": "a"}', "no tokenizer"),
-        (b'{"messages": [{"role": "user", "content": "a"}], "tools": 5}', "tools: Input should"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "tools": 5}', "tools is not a list"),
         (b"caf\xe9", "not UTF-8"),
         ("[1]".encode("utf-16"), "save it as UTF-8"),
-        (b'{"prompt": "a"}', "line 1 is not a prompt"),
-        (b'{"messages": [{"content": "a"}]}', "needs a role"),
+        (b'{"text": ["a"]}', "line 1 is not a prompt"),
+        (b'{"messages": [{"content": "a"}]}', "each have a role"),
     ],
 )
 def test_bad_prompts(refused, base, data, said):

@@ -97,6 +97,7 @@ class Description(Document):
     continuations: list[list[int]]
     token_texts: dict[int, str]
     notes: list[str]
+    prompts_cut_to: int | None = None  # set if a user's prompt was too long for the subject
     top_tokens: PositiveInt = 128
     coverage: Coverage = Field(default_factory=Coverage)
     weights: list[WeightEntry] = Field(default_factory=list)

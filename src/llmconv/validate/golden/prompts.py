@@ -2,15 +2,20 @@
 
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from typing import Any
 
+from llmconv.data.samples import DataSet, SampleTokens
 from llmconv.errors import InputError
-from llmconv.hf.prompt_file import PromptEntry, token_ids
 from llmconv.validate.golden.facts import ModelFacts
 from llmconv.validate.golden.passages import PASSAGES
 
+# A file with more rows than the first number is taken for a data set, and sampled.
+_MOST_PROMPTS, _SAMPLED_PROMPTS = 64, 16
+_SAMPLED_TOKENS, _SAMPLED_CHARACTERS = 512, 2000
+_MOST_CHARACTERS_PER_TOKEN = 32
 _PAST_THE_THRESHOLD = 64
 # The most that one long prompt may cost: about two minutes on two cores, 2**28 attention scores.
 _AFFORDABLE_FLOPS = 2e13
@@ -22,6 +27,7 @@ _MANY_PARAMETERS = 2e9  # each new token reads all weights, so such a model gets
 class Request:
     ids: tuple[int, ...]
     new_tokens: int
+    is_cut: bool = False  # to the longest prompt that the subject takes
 
 
 @dataclass(frozen=True)
@@ -69,32 +75,45 @@ class PromptPlan:
     def longest_prompt(self) -> int:
         return min(self.limits.max_prompt, self.limits.max_total - 1)
 
-    def requests(self, entries: list[PromptEntry] | None, tokenizer: Any) -> list[Request]:
-        if entries:
-            prompts = [self._checked_ids(entry, tokenizer) for entry in entries]
-        else:
+    def requests(self, data: DataSet | None, tokenizer: Any) -> list[Request]:
+        if data is None:
             lengths = enumerate(self.built_in_lengths())
-            prompts = [_passage(self.facts, tokenizer, *numbered) for numbered in lengths]
-        return [Request(ids, self.new_tokens(len(ids), not entries)) for ids in prompts]
+            passages = [_passage(self.facts, tokenizer, *numbered) for numbered in lengths]
+            return [Request(ids, self.new_tokens(len(ids), built_in=True)) for ids in passages]
+        requests, longest = [], self.longest_prompt
+        for ids in _users_prompts(data, tokenizer, self.facts.vocab_size, longest):
+            new_tokens = self.new_tokens(min(len(ids), longest), built_in=False)
+            requests.append(Request(tuple(ids[:longest]), new_tokens, len(ids) > longest))
+        return requests
 
     def _most_new_tokens(self, built_in: bool) -> int:
         most, total = 4 if self.brief else 16, self.limits.max_total
         total = min(total, self.facts.longrope_length or total)
         return max(1, min(most, total // 4)) if built_in else most
 
-    def _checked_ids(self, entry: PromptEntry, tokenizer: Any) -> tuple[int, ...]:
-        ids, vocab_size = tuple(token_ids(entry, tokenizer)), self.facts.vocab_size
-        if not ids or not all(0 <= token < vocab_size for token in ids):
-            raise InputError(
-                f"{entry.where} has no tokens, or ids outside the vocabulary of {vocab_size}",
-                fix="tokenize the prompt with this model's tokenizer",
-            )
-        if len(ids) > self.longest_prompt:
-            raise InputError(
-                f"{entry.where} has {len(ids)} tokens, and at most {self.longest_prompt} fit",
-                fix="shorten the prompt",
-            )
-        return ids
+
+def prompt_count(data: DataSet) -> int:
+    return len(data.samples) if len(data.samples) <= _MOST_PROMPTS else _SAMPLED_PROMPTS
+
+
+def _users_prompts(
+    data: DataSet, tokenizer: Any, vocab_size: int, longest: int
+) -> Iterator[list[int]]:
+    """Yield each row of a file of prompts. Of a whole data set, yield one part of a few rows."""
+    chance, is_sampled = random.Random(0), prompt_count(data) < len(data.samples)
+    for number in sorted(chance.sample(range(len(data.samples)), prompt_count(data))):
+        sample = data.samples[number]
+        width = _SAMPLED_CHARACTERS if is_sampled else _MOST_CHARACTERS_PER_TOKEN * longest
+        row, parts = (
+            SampleTokens(sample, tokenizer, vocab_size),
+            math.ceil(sample.characters / width),
+        )
+        index = chance.randrange(parts) if is_sampled else 0
+        # Without the token that begins every text, many models are far noisier.
+        start = tokenizer.encode("")[:1] if index and not sample.ids else []
+        if not (ids := start + row.part(index, parts)):
+            raise InputError(f"{sample.where} has no tokens", fix="remove it")
+        yield ids[:_SAMPLED_TOKENS] if is_sampled else ids
 
 
 def untested(facts: ModelFacts, lengths: list[int]) -> list[str]:

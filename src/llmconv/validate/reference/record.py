@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from llmconv.data.samples import DataSet
 from llmconv.errors import InputError
 from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.weights import TORCH_DTYPES
-from llmconv.hf.prompt_file import PromptEntry
 from llmconv.store.manifest import InputRecord, timestamp
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import file as golden
@@ -41,7 +41,7 @@ _NO_TOKENIZER = "The model has no tokenizer that loads, so the prompts are seede
 
 def record(
     reference: Reference,
-    entries: list[PromptEntry] | None,
+    data: DataSet | None,
     limits: prompts.LengthLimits,
     coverage: Coverage,
     inputs: list[InputRecord],
@@ -56,7 +56,9 @@ def record(
     facts, folders = reference.facts, [reference.base.folder]
     folders += [adapter.folder for adapter in reference.adapters]
     tokenizer = load_tokenizer(reference.config, folders)
-    requests = prompts.PromptPlan(facts, limits, coverage.brief).requests(entries, tokenizer)
+    plan = prompts.PromptPlan(facts, limits, coverage.brief)
+    requests = plan.requests(data, tokenizer)
+    cut_to = plan.longest_prompt if any(request.is_cut for request in requests) else None
     stop_ids, serving = reference_stop_ids(folders, tokenizer), None
     if coverage.serving and tokenizer is not None:
         longest = min(limits.max_prompt, limits.max_total - max(r.new_tokens for r in requests))
@@ -79,7 +81,8 @@ def record(
         coverage = coverage.model_copy(update={"run_dtypes": golden.HALF_DTYPES})  # for its bound
     runs.add_16_bit(coverage.run_dtypes)
 
-    has_text = entries or tokenizer is not None
+    notes = [] if data or tokenizer is not None else [_NO_TOKENIZER]
+    notes += [f"Long prompts were cut to the {cut_to} tokens that fit."] if cut_to else []
     packages = {name: package_version(name) or "" for name in ("torch", "transformers", "peft")}
     description = Description(
         format=golden.FORMAT,
@@ -91,7 +94,8 @@ def record(
         prompts=[list(prompt.ids) for prompt in runs.rows.prompts],
         continuations=[list(prompt.continuation) for prompt in runs.rows.prompts],
         token_texts=_token_texts(tokenizer, runs.rows, runs.columns[:, : runs.top]),
-        notes=[] if has_text else [_NO_TOKENIZER],
+        notes=notes,
+        prompts_cut_to=cut_to,
         top_tokens=TOP_TOKENS,
         coverage=coverage,
         weights=[tensor.entry for tensor in weights],

@@ -1,0 +1,1 @@
+"""Data sets for --calibration and --prompts, read as the trainers read them."""

@@ -1,0 +1,215 @@
+"""Turns a row of a data set into a sample: text, a chat, or token ids.
+
+The column names are those that TRL, Axolotl, Unsloth and LLaMA-Factory train on.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmconv.data.files import Row
+from llmconv.errors import InputError
+from llmconv.files.documents import Json
+from llmconv.text import in_words
+
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question")
+_CONTEXTS = ("input", "context")
+_ANSWERS = ("completion", "chosen", "output", "response", "answer")
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_CHARACTERS_PER_TOKEN = 4
+_FORMS = (
+    'write {"text": "..."}, {"messages": [{"role": "user", "content": "..."}]} '
+    'or {"input_ids": [1, 2, 3]} in each row'
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row, as text, messages or token ids."""
+
+    where: str  # its place in the file, for errors
+    columns: tuple[str, ...] = ()  # those that it was made from
+    text: str | None = None
+    messages: list[Json] | None = None
+    tools: list[Any] | None = None  # for the chat template
+    ids: list[int] | None = None
+
+    @property
+    def characters(self) -> int:
+        """About how long it is as text."""
+        if self.ids:
+            return len(self.ids) * _CHARACTERS_PER_TOKEN
+        return len(self.text or "") + sum(len(m["content"]) + 1 for m in self.messages or ())
+
+
+def sample_of(row: Row, chosen: Sequence[str], flag: str) -> Sample | None:
+    """Return the row's sample, or None if it is empty. `flag` is how a user chooses columns."""
+    columns = row.columns
+    if isinstance(columns, str | list):  # a row may be just its text, its messages or its ids
+        of_list = "messages" if _is_chat(columns) else "input_ids"
+        columns = {"text" if isinstance(columns, str) else of_list: columns}
+    if not isinstance(columns, dict):
+        raise _malformed(row, "it is not a JSON object")
+    names = {str(name).strip().lower(): name for name in columns}
+    filled = {key: columns[name] for key, name in names.items() if _is_filled(columns[name])}
+    if chosen:
+        if lacking := [name for name in chosen if name.lower() not in names]:
+            raise InputError(
+                f"{row.where} has no column {lacking[0]}",
+                found=f"its columns are {in_words(list(columns)[:40])}",
+                fix=f"name some of those with {flag}",
+            )
+        filled = {name.lower(): filled[name.lower()] for name in chosen if name.lower() in filled}
+    try:
+        sample = _by_name(row.where, filled)
+        if chosen and (sample is None or set(sample.columns) != set(filled)):
+            return _by_value(row.where, filled)
+    except (ValueError, TypeError) as error:
+        raise _malformed(row, str(error)) from error
+    is_blank_text = "text" in names or "input_ids" in names or not names.keys().isdisjoint(_CHATS)
+    if sample is None and filled and not is_blank_text:
+        raise InputError(
+            f"llmconv cannot tell which columns of {row.where} the model was trained on",
+            found=f"its columns are {in_words(list(columns)[:40])}",
+            fix=f"name them in order with {flag}, such as {flag} {','.join(list(filled)[-2:])}",
+        )
+    return sample if sample and sample.characters else None
+
+
+def _by_name(where: str, row: Json) -> Sample | None:
+    """Return the sample of a row whose columns have the usual names, and None for any other."""
+
+    def first(names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in row][:1]
+
+    if "input_ids" in row:
+        ids, names = _ids(row["input_ids"]), ("input_ids", *first(["attention_mask"]))
+        mask = _ids(row["attention_mask"]) if "attention_mask" in row else [1] * len(ids)
+        if len(mask) != len(ids):
+            raise ValueError("input_ids and attention_mask differ in length")
+        return Sample(where, names, ids=[token for token, on in zip(ids, mask, strict=True) if on])
+    prompt, answer = first(_PROMPTS), first(_ANSWERS)
+    if chat := first(_CHATS):
+        is_open = _messages(row[chat[0]], chat[0])[-1]["role"] != "assistant"
+        return _as_chat(where, row, chat + (answer if is_open else []))
+    if "text" in row:
+        return Sample(where, ("text",), text=_text(row["text"], "text"))
+    if not prompt and answer != ["chosen"]:
+        return _as_text(where, row, ["input", *answer]) if "input" in row and answer else None
+    if answer and _is_chat(row[answer[0]]):
+        # A chosen answer often repeats its prompt.
+        is_whole = _messages(row[answer[0]], answer[0])[0]["role"] != "assistant"
+        return _as_chat(where, row, answer if is_whole else prompt + answer)
+    used = prompt + first(_CONTEXTS) + answer
+    if not answer and any(_is_prose(row[name]) for name in row.keys() - {*used, "system"}):
+        return None  # that column may be the answer
+    if _is_chat(row[used[0]]):
+        return _as_chat(where, row, prompt + answer)
+    if used in (["prompt", "completion"], ["prompt", "chosen"]) and "system" not in row:
+        return _as_text(where, row, used, joint="")  # TRL puts nothing between the two
+    return _as_text(where, row, first(["system"]) + used)
+
+
+def _by_value(where: str, row: Json) -> Sample | None:
+    """Return the sample of columns that the user chose, whatever their names."""
+    values = [_parsed(value) for value in row.values()]
+    if len(values) == 1 and isinstance(values[0], list) and not _is_chat(values[0]):
+        return Sample(where, tuple(row), ids=_ids(values[0]))
+    if any(map(_is_chat, values)):
+        return _as_chat(where, row, [name for name in row if name not in ("system", "tools")])
+    return _as_text(where, row, list(row)) if row else None
+
+
+def _as_text(where: str, row: Json, names: list[str], joint: str = "\n\n") -> Sample:
+    return Sample(where, tuple(names), text=joint.join(_text(row[name], name) for name in names))
+
+
+def _as_chat(where: str, row: Json, names: list[str]) -> Sample:
+    """Join these columns into one chat. A column of plain text is the next turn."""
+    messages: list[Json] = []
+    for name in names:
+        if _is_chat(row[name]) or name in _CHATS:
+            messages += _messages(row[name], name)
+        else:
+            role = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+            messages.append({"role": role, "content": _text(row[name], name)})
+    sample = Sample(where, tuple(names), messages=messages)
+    if "system" in row and messages[0]["role"] != "system":
+        system = {"role": "system", "content": _text(row["system"], "system")}
+        sample = replace(sample, columns=("system", *names), messages=[system, *messages])
+    if "tools" in row and (tools := _parsed(row["tools"])):
+        if not isinstance(tools, list):
+            raise ValueError("tools is not a list")
+        tools = _without_nulls(list(map(_parsed, tools)))
+        sample = replace(sample, columns=(*sample.columns, "tools"), tools=tools)
+    return sample
+
+
+def _messages(value: Any, name: str) -> list[Json]:
+    """Return a chat in the form that chat templates take. ShareGPT's is translated."""
+    if not _is_chat(value):
+        raise ValueError(f"{name} is not a list of messages that each have a role")
+    messages, value = [], _parsed(value)
+    for message in map(_parsed, value if isinstance(value, list) else [value]):
+        others = _without_nulls(message)
+        role = others.pop("role", None) or others.pop("from", None)
+        content = others.pop("content" if "content" in others else "value", None)
+        if not isinstance(role, str) or (content is None and "tool_calls" not in others):
+            raise ValueError(f"each message in {name} needs a role, and content or tool_calls")
+        if isinstance(content, list):  # in parts, of which images and sound are left out
+            content = "".join(p.get("text", "") if isinstance(p, dict) else p for p in content)
+        messages.append(
+            {"role": _ROLES.get(role, role), "content": _text(content or "", name)} | others
+        )
+    return messages
+
+
+def _is_chat(value: Any) -> bool:
+    value = _parsed(value)
+    first = _parsed(value[0]) if isinstance(value, list) and value else value
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def _ids(value: Any) -> list[int]:
+    ids = _parsed(value)
+    if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
+        raise ValueError("token ids must be a list of whole numbers")
+    return ids
+
+
+def _text(value: Any, name: str) -> str:
+    if isinstance(value, list | dict):
+        raise ValueError(f"{name} is not text")
+    return str(value)
+
+
+def _parsed(value: Any) -> Any:
+    """CSV files and some data sets hold a list or an object as a string of JSON."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the others' keys, as nulls that a template would print."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
+
+
+def _is_prose(value: Any) -> bool:
+    return _is_chat(value) or (isinstance(value, str) and " " in value.strip())
+
+
+def _malformed(row: Row, cause: str) -> InputError:
+    return InputError(
+        f"{row.where} is not a prompt", found=f"{row.columns!s:.100}", cause=cause, fix=_FORMS
+    )
