@@ -1,15 +1,14 @@
-"""The runner double's adapters, loaded apart from llmconv's own reading of them."""
+"""Applies an adapter at run time as TensorRT-LLM's loader does, with its silent omissions."""
 
 import json
+import re
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file
 
-from llmconv.weights.source import TensorInfo, TensorSource
-from llmconv.weights.torch_io import read_tensor
-
-TARGETS = {
+_TARGETS = {
     "q_proj": "attn_q",
     "k_proj": "attn_k",
     "v_proj": "attn_v",
@@ -18,36 +17,36 @@ TARGETS = {
     "up_proj": "mlp_gate",
     "down_proj": "mlp_4h_to_h",
 }
-MATRICES = {
-    "o_proj": "attention.dense",
-    "gate_proj": "mlp.fc",
-    "up_proj": "mlp.gate",
-    "down_proj": "mlp.proj",
-}
+_GATED_MLP = {"mlp_h_to_4h", "mlp_gate"}
 
 
-class Adapted(TensorSource):
-    def __init__(self, inner, folder, built, rank, config):
-        self.inner, self.tensors, self.values = inner, dict(inner.tensors), {}
-        settings = json.loads((Path(folder) / "adapter_config.json").read_text())
-        factors, ranks = (
-            load_file(Path(folder) / "adapter_model.safetensors"),
-            config.mapping.tp_size,
-        )
-        for key in (key for key in factors if ".layers." in key and ".lora_A." in key):
-            layer, module = key.split(".")[4], key.split(".")[6]
-            down, up = factors[key], factors[key.replace("lora_A", "lora_B")]
+def read_adapter(folder, built):
+    """Return A and the scaled B of each module that an engine with this lora_config applies."""
+    settings = json.loads(Path(folder, "adapter_config.json").read_text())
+    stored = load_file(Path(folder, "adapter_model.safetensors"))
+    applied = set(built["lora_target_modules"])
+    if not applied >= _GATED_MLP:  # the MLP applies both, or neither
+        applied -= _GATED_MLP
+    factors = {}
+    for key, down in stored.items():
+        if found := re.search(r"\.(layers\.\d+\.\w+\.(\w+))\.lora_A\.", key):
             assert len(down) <= built["max_lora_rank"]
-            if TARGETS[module] in built["lora_target_modules"]:
-                term = up @ down * settings["lora_alpha"] / len(down)
-                term = term.chunk(ranks, dim=int(module in ("o_proj", "down_proj")))[rank]
-                name = f"transformer.layers.{layer}.{MATRICES.get(module, 'attention.qkv')}.weight"
-                whole = self.values.setdefault(name, read_tensor(inner, name).float())
-                first = {"k_proj": len(whole) - 2 * len(term), "v_proj": len(whole) - len(term)}
-                whole[first.get(module, 0) :][: len(term)] += term
-                self.tensors[name] = TensorInfo("F32", tuple(whole.shape))
+            # Each matrix has its own rank, but alpha_pattern is ignored.
+            scale = settings["lora_alpha"] / len(down) ** (0.5 if settings.get("use_rslora") else 1)
+            if _TARGETS[found[2]] in applied:
+                factors[f"model.{found[1]}"] = down, stored[key.replace("lora_A", "lora_B")] * scale
+    return factors
 
-    def read(self, name, rows):
-        if name not in self.values:
-            return self.inner.read(name, rows)
-        return torch.clone(self.values[name][rows.start : rows.stop]).numpy()
+
+@contextmanager
+def adapted(model, factors):
+    """The model's matrices are the ranks' shards joined, so the factors need no cutting."""
+    with ExitStack() as hooks:
+        for name, pair in factors.items():
+            add = partial(_add_term, *(factor.float() for factor in pair))
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(add))
+        yield
+
+
+def _add_term(down, up, _module, inputs, output):
+    return output + inputs[0] @ down.T @ up.T

@@ -5,12 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.forked import run_forked
 from support.models import edit_json, lora, make_adapter, read_json
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
-from llmconv.validate.subjects import launch
 
 RECIPE = """
 model_dir: base
@@ -23,8 +21,7 @@ build: {gather_context_logits: true}
 
 
 @pytest.fixture(autouse=True)
-def _two_adapters(monkeypatch):
-    monkeypatch.setattr(launch, "run_logged", run_forked)
+def _two_adapters(forked):
     base = make_quantizable(Path("base").absolute())
     make_adapter(Path("alice"), base, lora(target_modules=["q_proj", "v_proj"]))
     make_adapter(Path("bob"), base, lora(r=8), strength=0.05)
