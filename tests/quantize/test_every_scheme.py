@@ -1,0 +1,160 @@
+"""Every scheme in every container. A new row in the tables of schemes.py joins these tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.models import edited_tensors, make_adapter, make_model
+from support.quantized import make_quantizable, write_samples
+
+import llmconv
+from llmconv.calibrate.groups import find_linears
+from llmconv.commands.convert import ConvertJob
+from llmconv.convert.quantized import checkpoint_groups
+from llmconv.convert.scheme_fit import quantized_linears
+from llmconv.files.folders import local_folder
+from llmconv.hf.families import FAMILIES
+from llmconv.inputs.fine_tune import FineTune
+from llmconv.options import ConvertOptions
+from llmconv.schemes import CHECKPOINT_SCHEMES, FOLDER_SCHEMES, SCHEMES
+from llmconv.validate.subjects.checkpoint import CheckpointSubject
+from llmconv.validate.subjects.merged import MergedSubject
+from llmconv.weights.torch_io import read_tensor
+
+
+@dataclass(frozen=True)
+class Container:
+    schemes: tuple[str, ...]
+    write: Callable
+    subject: type
+    option: str  # by which validate takes it
+    file: str
+    module: str  # the one to damage, in layer 1
+
+
+CONTAINERS = {
+    "checkpoint": Container(
+        CHECKPOINT_SCHEMES,
+        llmconv.convert,
+        CheckpointSubject,
+        "checkpoint_dir",
+        "rank0.safetensors",
+        "transformer.layers.1.mlp.proj",
+    ),
+    "folder": Container(
+        FOLDER_SCHEMES,
+        llmconv.merge,
+        MergedSubject,
+        "merged_dir",
+        "model.safetensors",
+        "model.layers.1.mlp.down_proj",
+    ),
+}
+CASES = [(kind, scheme) for kind, container in CONTAINERS.items() for scheme in container.schemes]
+LARGEST_ERROR = {8: 0.04, 4: 0.25}  # of a matrix's norm, by the bits of a weight
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A fine-tune, and what each container holds of it in floats."""
+    folder = tmp_path_factory.mktemp("schemes")
+    make_adapter(folder / "lora", make_quantizable(folder / "base"), strength=0.04)
+    write_samples(folder / "samples")
+    write_samples(folder / "prompts", [list(range(5, 45))])
+    for kind, container in CONTAINERS.items():
+        container.write(adapter_dir=folder / "lora", output_dir=folder / kind)
+    return folder
+
+
+def test_every_scheme_has_a_container():
+    assert {scheme for _, scheme in CASES} == set(SCHEMES)
+
+
+@pytest.mark.parametrize(("kind", "name"), CASES)
+def test_a_scheme_is_written_decoded_and_verified_but_not_with_a_fault(made, kind, name):
+    container, scheme, tuned = CONTAINERS[kind], SCHEMES[name], {"adapter_dir": made / "lora"}
+    samples = {"calibration": made / "samples"} if scheme.is_calibrated else {}
+    container.write(**tuned, **samples, quantize=name, output_dir="out")
+
+    (decoded,) = container.subject(local_folder("out")).decoded
+    stated = scheme.in_groups_of(decoded.scheme.group_size)
+    assert (decoded.scheme.weights, decoded.scheme.inputs) == (stated.weights, stated.inputs)
+    floats = load_file(made / kind / container.file)
+    matrices = {key for key, tensor in floats.items() if ".layers." in key and tensor.ndim == 2}
+    assert decoded.matrices == matrices
+    for key in matrices:
+        error = (read_tensor(decoded, key) - floats[key]).norm() / floats[key].float().norm()
+        assert 0 < error < LARGEST_ERROR[scheme.weights.bits], key
+
+    def validate(**bounds):
+        subject = {container.option: "out"}
+        return llmconv.validate(**tuned, **subject, prompts=made / "prompts", **bounds)
+
+    result = validate()
+    assert (result.verdict, result.faithful) == ("verified", True)
+    assert 0 < result.quantization.kl < scheme.kl_budget
+
+    file = Path("out", container.file)
+    right = file.read_bytes()
+    for key in (key for key in load_file(file) if key.startswith(f"{container.module}.")):
+        with edited_tensors(file) as tensors:
+            damage(tensors[key], is_scale="scal" in key)
+        result = validate(max_kl=100)
+        assert (result.verdict, result.faithful) == ("mismatch", False), key
+        assert result.first_divergence.layer == 1, key
+        file.write_bytes(right)
+
+
+def damage(tensor, is_scale):
+    if is_scale:
+        tensor.copy_(tensor.float() / 8)
+    else:
+        rows = tensor.view(torch.uint8)
+        rows[[3, 4]] = rows[[4, 3]]
+
+
+@pytest.mark.parametrize("family", [name for name, f in FAMILIES.items() if not f.has_experts])
+def test_a_familys_rules_and_transformers_give_the_same_groups(family):
+    options = ConvertOptions(model_dir=make_quantizable(Path("base"), family), quantize="fp8")
+    plan = ConvertJob(options).plan
+    spec, rules = plan.spec, quantized_linears(plan.spec)
+
+    def described(group, modules):
+        """A checkpoint has one matrix where transformers may have three, so compare the sums."""
+        outputs, inputs = zip(*group.shapes.values(), strict=True)
+        assert any(module.endswith(f".{group.input_module}") for module in modules)
+        return sorted(modules), sum(outputs), set(inputs)
+
+    def modules_of(group, number):
+        names = (module for name in group.shapes for module in rules[name].module_names(spec.sizes))
+        return {f"{spec.layer_prefix}.{number}.{module}" for module in names}
+
+    from_rules = [
+        sorted(described(group, modules_of(group, number)) for group in groups)
+        for number, groups in enumerate(checkpoint_groups(plan))
+    ]
+    from_transformers = [
+        sorted(described(group, group.shapes) for group in groups)
+        for groups in find_linears(FineTune(options).merged).layers
+    ]
+    assert from_rules == from_transformers
+    assert [len(groups) for groups in from_rules] == [4, 4]
+
+
+@pytest.mark.parametrize("family", ["olmo2", "smollm3"])
+def test_a_model_without_an_engine_family_merges_to_fp8(made, family):
+    assert family not in FAMILIES
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
+    base = make_model(Path("base").absolute(), family, std=0.07, **sizes)
+    make_adapter(Path("lora"), base, strength=0.04)
+    llmconv.merge(adapter_dir="lora", quantize="fp8", calibration=made / "samples")
+    stored = load_file("merged-fp8/model.safetensors")
+    dtypes = [tensor.dtype for name, tensor in stored.items() if name.endswith("_proj.weight")]
+    assert dtypes == [torch.float8_e4m3fn] * 14
+    subject = {"merged_dir": "merged-fp8", "prompts": made / "prompts"}
+    result = llmconv.validate(adapter_dir="lora", **subject)
+    assert (result.verdict, result.faithful) == ("verified", True)
+    assert llmconv.validate(model_dir=base, max_kl=100, **subject).verdict == "mismatch"
