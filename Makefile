@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINNED := .venv-pinned
 MODELOPT := .venv-modelopt
+PIP_FLAGS ?=
 ADAPTER := out/demo/adapter/adapter_config.json
 
 # Beside an installed TensorRT-LLM, use it and the versions that it came with.
@@ -14,14 +15,18 @@ CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
 WORKERS := -n 2 --dist worksteal
 OFFLINE := not gpu and not hub and not server
 
-.PHONY: test test-slow test-pinned test-hub test-server test-gpu lint demo
-.PHONY: bench bench-server bytecode setup setup-pinned
+.PHONY: test test-slow test-all test-pinned test-hub test-server test-gpu lint demo
+.PHONY: bench bench-server bytecode constraints setup setup-pinned
 
 test: bytecode
 	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and not slow' $(ARGS)
 
 test-slow: bytecode
 	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and slow' $(ARGS)
+
+# Both of those in one run, in which a module's quick and slow cases share their fixtures.
+test-all: bytecode
+	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE)' $(ARGS)
 
 test-pinned: bytecode setup-pinned
 	LLMCONV_OTHER_PYTHON="$(abspath $(BIN))/python" \
@@ -65,17 +70,23 @@ bench-server: test-server  # after make demo
 bytecode: setup
 	$(BIN)/python -m compileall -q src
 
+# After you add or upgrade a package in the venv.
+constraints:
+	$(BIN)/python .ci/constraints.py > $(VENV)/constraints.txt
+	mv $(VENV)/constraints.txt constraints.txt
+
 setup: $(VENV)/.installed
 setup-pinned: $(PINNED)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
-	$(BIN)/python -m pip install --quiet $(CONSTRAINTS) --editable '.[dev,mpi]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) $(CONSTRAINTS) --editable '.[dev,mpi]'
 	touch $@
 
 $(PINNED)/.installed: pyproject.toml constraints-trtllm.txt
 	$(PYTHON) -m venv $(PINNED)
-	$(PINNED)/bin/python -m pip install --quiet -c constraints-trtllm.txt --editable '.[dev,mpi]'
+	$(PINNED)/bin/python -m pip install --quiet $(PIP_FLAGS) -c constraints-trtllm.txt \
+		--editable '.[dev,mpi]'
 	touch $@
 
 # NVIDIA's quantizer, which the benchmark compares with, needs an older transformers.
