@@ -8,6 +8,8 @@ import os
 import runpy
 import sys
 
+import torch
+
 from llmconv.trtllm.environment import child_environment
 from support.processes import TESTS
 
@@ -20,6 +22,8 @@ def run_forked(arguments, log, timeout, folder):
     log.write_text("$ a fork\n")
 
     def child(rank):
+        # A fork loses torch's thread pool, and transformers' threads would race to renew it.
+        torch.set_num_threads(1)
         environment = child_environment()
         os.environ.clear()
         os.environ.update(environment)
