@@ -95,7 +95,7 @@ def test_wrapped_keys_for_a_base_whose_keys_are_plain(base, renamed):
 
 def test_a_mistral_with_layer_types_as_published_and_as_saved_again():
     """transformers may rename its type to ministral."""
-    published = make_model(Path("published"), "mistral")
+    published = make_model(Path("published"), "mistral", head_dim=16)
     edit_json(published / "config.json", layer_types=["full_attention", "sliding_attention"])
     load(published).save_pretrained("again")
     for folder in ("published", "again"):
