@@ -267,3 +267,10 @@ def test_tritons_arrays_hold_pefts_terms(made, refused):
         down, up = row[: rank * inputs], row[rank * inputs :][: outputs * rank]
         found = up.reshape(outputs, rank) @ down.reshape(rank, inputs)
         assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+    assert validate(made, "trt_ckpt", folder).verified
+    damages = {"weights": lambda a: a * np.float16(1.01), "config": lambda a: a[:, ::-1]}
+    for part, damage in damages.items():
+        right = np.load(path := folder / f"model.lora_{part}.npy")
+        np.save(path, damage(right))
+        assert "Triton would get another adapter" in validate(made, "trt_ckpt", folder).causes[0]
+        np.save(path, right)

@@ -47,7 +47,7 @@ def check(folder, cli):
 def test_the_merged_model_is_verified(folder, check, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sesame")
     result, _ = check(folder / "merged.gguf", "--api-key", "sesame", code=0)
-    assert result["summary"].endswith("by its log-probabilities")
+    assert "by its log-probabilities; a model within" in result["summary"]
     assert result["ran_on"] == "llama.cpp"
     assert {"kl_decode", "adapter_missing_in_logits", "wrong_chat_template", "wrong_stop_ids"} <= {
         check["name"] for check in result["checks"]

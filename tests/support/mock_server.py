@@ -83,6 +83,7 @@ class Mock:
     template: str | None = None  # instead of the tokenizer's
     adapters: dict = field(default_factory=dict)  # more models, by name
     context: int = 256
+    default_penalty: float = 1  # on repeated tokens, unless a request sets its own
     prefix: tuple = ()  # put before every prompt
     # Given the route, the request and the right reply, returns (status, body, headers) or None.
     intercept: Callable = lambda route, request, reply: None
@@ -152,7 +153,9 @@ class Mock:
         logits_after, ids, steps = self.adapters.get(request["model"], self.logits), [*prompt], []
         for _ in range(request["max_tokens"]):
             logits = logits_after(ids, len(prompt))
-            biased = logits.numpy().copy()
+            biased, seen = logits.numpy().copy(), sorted(set(ids))
+            penalty = request.get("repetition_penalty", self.default_penalty)
+            biased[seen] *= [1 / penalty if value > 0 else penalty for value in biased[seen]]
             for token, bias in request.get("logit_bias", {}).items():
                 biased[int(token)] += bias
             ids.append(int(biased.argmax()))

@@ -184,6 +184,7 @@ def _load_table(path: Path, kind: str, scratch: Path) -> Any:
         sep=separator,
         converters=as_text,
         index_col=False,
+        skipinitialspace=f"{separator} " in header,
         na_filter=False,
     )
 

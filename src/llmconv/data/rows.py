@@ -69,8 +69,10 @@ def sample_of(row: Row, chosen: Sequence[str], flag: str) -> Sample | None:
             return _by_value(row.where, filled)
     except (ValueError, TypeError) as error:
         raise _malformed(row, str(error)) from error
-    is_blank_text = "text" in names or "input_ids" in names or not names.keys().isdisjoint(_CHATS)
-    if sample is None and filled and not is_blank_text:
+    has_whole_text = not names.keys().isdisjoint(("text", "input_ids", *_CHATS))
+    has_prose = any(map(_is_prose, filled.values()))
+    is_blank = has_whole_text or (not has_prose and not names.keys().isdisjoint(_PROMPTS))
+    if sample is None and filled and not is_blank:
         raise InputError(
             f"llmconv cannot tell which columns of {row.where} the model was trained on",
             found=f"its columns are {in_words(list(columns)[:40])}",
@@ -97,15 +99,15 @@ def _by_name(where: str, row: Json) -> Sample | None:
         return _as_chat(where, row, chat + (answer if is_open else []))
     if "text" in row:
         return Sample(where, ("text",), text=_text(row["text"], "text"))
-    if not prompt and answer != ["chosen"]:
-        return _as_text(where, row, ["input", *answer]) if "input" in row and answer else None
+    used = prompt + first(_CONTEXTS) + answer
+    # Where the prompt or the answer is missing, another column of prose may hold it.
+    others = row.keys() - {*used, "system", "rejected"}
+    if not (prompt and answer) and (not used or any(_is_prose(row[name]) for name in others)):
+        return None
     if answer and _is_chat(row[answer[0]]):
         # A chosen answer often repeats its prompt.
         is_whole = _messages(row[answer[0]], answer[0])[0]["role"] != "assistant"
         return _as_chat(where, row, answer if is_whole else prompt + answer)
-    used = prompt + first(_CONTEXTS) + answer
-    if not answer and any(_is_prose(row[name]) for name in row.keys() - {*used, "system"}):
-        return None  # that column may be the answer
     if _is_chat(row[used[0]]):
         return _as_chat(where, row, prompt + answer)
     if used in (["prompt", "completion"], ["prompt", "chosen"]) and "system" not in row:

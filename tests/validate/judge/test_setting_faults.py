@@ -152,7 +152,7 @@ def swap_two_ids(folder):
 
 def with_the_bases_files(folder):
     for file in Path("base").iterdir():
-        if file.suffix != ".safetensors":
+        if file.suffix != ".safetensors" and file.name != "config.json":
             shutil.copy(file, folder)
 
 

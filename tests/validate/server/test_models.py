@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.chat_model import (
     END_OF_TEXT,
 )
 from support.mock_server import FLAVOURS
+from support.models import edit_json
 from support.server_world import KINDS, failed, make_world, noisy, value
 
 import llmconv
@@ -30,7 +32,8 @@ def test_the_right_model_is_verified(world, flavour):
     result = world.check(flavour)
     assert result.verified, (result.causes, result.checks)
     has_logprobs = FLAVOURS[flavour].most_logprobs > 0
-    assert result.summary.endswith("log-probabilities" if has_logprobs else "greedy tokens only")
+    basis = "log-probabilities; a model within a KL of" if has_logprobs else "greedy tokens only; a"
+    assert basis in result.summary
     ran = {check.name for check in result.checks}
     assert ran >= {
         "greedy_margin",
@@ -99,6 +102,31 @@ def test_a_server_that_adds_to_the_ids(world):
     assert "it was sent" in world.check(prefix=(END_OF_TEXT,)).causes[0]
 
 
+@pytest.mark.parametrize("flavour", KINDS)
+def test_a_default_penalty(world, flavour):
+    result = world.check(flavour, default_penalty=1.5)
+    assert result.verdict == "mismatch"
+    assert "wrong_generation_settings" in failed(result) or "text only" in flavour
+
+
+def test_the_references_own_penalty_is_no_fault(world, tmp_path):
+    base = shutil.copytree(world.folder / "base", tmp_path / "base")
+    edit_json(base / "generation_config.json", repetition_penalty=1.5)
+    golden = world.record(tmp_path / "golden", base=base)
+    for penalty, verdict in ((1.5, "verified"), (1, "verified"), (4, "mismatch")):
+        assert world.check(golden=golden, default_penalty=penalty).verdict == verdict
+
+
+@pytest.mark.parametrize("broken", [math.nan, None])
+def test_a_nan_among_the_listed_log_probabilities(world, broken):
+    def poisoned(route, request, reply):
+        if route == "/v1/completions" and (scores := reply["choices"][0]["logprobs"]):
+            for chosen, top in zip(scores["tokens"], scores["top_logprobs"], strict=True):
+                top.update({name: broken for name in top if name != chosen})
+
+    assert "nonfinite_positions" in failed(world.check(intercept=poisoned))
+
+
 def test_max_kl_admits_a_quantized_server_and_still_not_the_base(world):
     quantized = noisy(world.tuned, 0.15)
     refused = world.check(logits=quantized)
@@ -108,6 +136,9 @@ def test_max_kl_admits_a_quantized_server_and_still_not_the_base(world):
     admitted = world.check(logits=quantized, options=options)
     assert admitted.verified, admitted.checks
     assert "bounds overridden: --max-kl" in admitted.summary
+    for max_kl in (0.1, 1000):
+        checks = world.check(options={"max_kl": max_kl}).checks
+        assert next(check.bound for check in checks if check.name == "top1_agreement") >= 0.5
     for max_kl in (options["max_kl"], 1000):
         assert not world.check(logits=world.base, options={"max_kl": max_kl}).verified
 
@@ -137,7 +168,7 @@ def test_log_probabilities_of_the_greedy_sampler_are_not_believed(world):
             choice["logprobs"]["token_logprobs"] = [0.0] * len(choice["logprobs"]["tokens"])
 
     result = world.check("trtllm, no gathered logits", intercept=certain)
-    assert result.summary.endswith("by its greedy tokens only"), result.causes
+    assert "by its greedy tokens only;" in result.summary, result.causes
 
 
 def test_the_kl_from_a_few_tokens_is_below_the_whole_one_and_near_it(world):

@@ -61,10 +61,21 @@ def test_a_wrong_chat_template_of_the_right_length(world, flavour):
         assert result.verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("flavour", ["vllm", "trtllm"])
+def test_a_chat_route_that_answers_with_an_error_text(world, flavour):
+    def fallback(route, request, reply):
+        if "chat" in route:
+            choice = {"message": {"content": "Service unavailable"}, "finish_reason": "stop"}
+            return 200, {"choices": [choice]}, {}
+        return None
+
+    assert not world.check(flavour, intercept=fallback).verified
+
+
 def test_a_missing_chat_template_and_a_missing_chat_route(world):
     assert "is missing" in world.check("trtllm", template="").causes[0]
     result = world.check(intercept=lambda route, *_: (404, {}, {}) if "chat" in route else None)
-    assert result.summary.endswith("not checked: chat template")
+    assert "; not checked: chat template;" in result.summary
 
 
 def test_a_template_that_prints_the_date(world):
@@ -164,7 +175,7 @@ def test_a_live_reference_records_samples_only_for_a_server(world):
     assert [golden.description.serving for _, golden in cache.recordings("*")] == [None]
     with serving(world.mock(logits=world.base)) as url:
         result = llmconv.validate(**inputs, url=url)
-    assert result.summary.endswith("by its log-probabilities")
+    assert "by its log-probabilities; a model" in result.summary
 
 
 @pytest.mark.parametrize(("flavour", "note"), [("vllm", "too short"), ("trtllm", "server refused")])

@@ -163,12 +163,20 @@ def test_int4_with_an_adapter_that_the_reference_lacks_is_not_verified(made, dou
     make_adapter(Path("faint"), made / "base", strength=0.01)
     llmconv.convert(adapter_dir="faint", quantize="int4", calibration=made / "samples")
     result = llmconv.validate(model_dir=made / "base", checkpoint_dir="trt_ckpt")
-    assert result.verdict == "inconclusive"
-    assert "faint" in result.causes[0]
+    assert result.verdict == "mismatch"
+    assert "was quantized from other weights" in result.causes[0]
+    assert "faint" in result.causes[-1]
     llmconv.build()
     result = llmconv.validate(model_dir=made / "base", engine_dir="trt_engine")
-    assert result.verdict == "inconclusive"
+    assert result.verdict == "mismatch"
     assert any("faint" in cause for cause in result.causes)
+    # As an earlier llmconv wrote it, the manifest is all that shows the adapter.
+    manifest = read_json(Path("trt_ckpt/llmconv.json"))
+    del manifest["files"]["llmconv.sketches"]
+    edit_json(Path("trt_ckpt/llmconv.json"), **manifest)
+    result = llmconv.validate(model_dir=made / "base", checkpoint_dir="trt_ckpt")
+    assert result.verdict == "inconclusive"
+    assert "faint" in result.causes[0]
 
 
 def test_a_mismatch_names_the_adapter_that_the_reference_lacks(made):

@@ -298,7 +298,8 @@ def explain_loss(
             f"Rounding to {rounded_to} lost the adapter: {left:.0%} of its change is left{where}."
         )
         return [cause], "merge with `llmconv merge`, whose rounding keeps a faint adapter"
-    if abs(value) < 0.1 and size < 0.2:
+    noise = max(0.1, float(np.median([share.tolerance for share in lost])) - TOLERANCE)
+    if abs(value) < noise and size < 0.2:
         tail = where or ": this is the bare base, or rounding erased the change"
         return [f"The adapter is missing{tail}."], "merge or convert again, with --adapter-dir"
     if value > 0.5 * size or not size:

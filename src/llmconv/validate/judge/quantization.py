@@ -97,6 +97,7 @@ def keep_only_given_bounds(options: ValidateOptions, findings: Findings) -> None
     }
     unknown = [c.name for c in findings.checks if c.name in given and given[c.name] is None]
     findings.checks = [check for check in findings.checks if check.name not in unknown]
+    findings.limits.append("without its checkpoint, it was held only to the bounds that you gave")
     findings.skip(*unknown, because="without its checkpoint, the engine has no expected values")
     if not any(check.name in ("kl", "greedy_margin") for check in findings.checks):
         findings.doubts.append(

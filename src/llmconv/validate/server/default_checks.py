@@ -29,7 +29,8 @@ def check_defaults(
     stated = files.generation.get("repetition_penalty") if files else None
     # A server may apply the reference's own penalty, or ignore generation_config.json.
     penalties = {1.0, float(stated)} if isinstance(stated, int | float) and stated > 0 else {1.0}
-    for row, name in _first_differences(golden, server, observed, tie):
+    answered = list(_tokens_by_default(golden, server, observed, tie))
+    for row, name in answered:
         meanings = spelling.meanings(row, name, keeps_spaces=False)
         if not any(_is_near_best(golden, row, meanings, p, tie) for p in penalties):
             expected = golden.text(int(golden.traces[EXACT].best[row]))
@@ -43,13 +44,16 @@ def check_defaults(
             else:  # this golden file does not say whether the reference has a penalty too
                 findings.doubts.append((cause, RECORD_AGAIN))
             return
-    findings.count(_CHECK, [], _FIX)
+    if answered:
+        findings.count(_CHECK, [], _FIX)
+    else:
+        findings.skip(_CHECK, because="no answer with the server's defaults could be read")
 
 
-def _first_differences(
+def _tokens_by_default(
     golden: Golden, server: Server, observed: Observed, tie: float
 ) -> Iterator[tuple[int, Name]]:
-    """Yield each row, with its token, at which the defaults lead away from the reference's text."""
+    """Yield rows with the server's token, for as long as it stays on the reference's text."""
     rows, spelling, best = golden.rows, Spelling(golden), golden.traces[EXACT].best
     agreed = {row for row, step in observed.steps.items() if step.token == best[row]}
     # Whole answers show the penalties on generated tokens, and single tokens those on the prompt.
@@ -65,8 +69,8 @@ def _first_differences(
             if reply.tokens is None and count == 1 and reply.text:
                 names = [reply.text]
             for row, name in zip(range(first, first + count), names, strict=False):
+                yield row, name
                 if best[row] not in spelling.meanings(row, name, keeps_spaces=False):
-                    yield row, name
                     break
 
 
