@@ -13,9 +13,9 @@ CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
 
 # Each worker starts with whole files, so few of a module's fixtures are made twice.
 WORKERS := -n 2 --dist worksteal
-OFFLINE := not gpu and not hub and not server
+OFFLINE := not gpu and not hub and not server and not vllm
 
-.PHONY: test test-slow test-all test-pinned test-hub test-server test-gpu lint demo
+.PHONY: test test-slow test-all test-pinned test-hub test-server test-vllm test-gpu lint demo
 .PHONY: bench bench-server bytecode constraints setup setup-pinned
 
 test: bytecode
@@ -37,6 +37,10 @@ test-hub: setup
 
 test-server: setup $(ADAPTER)
 	VENV=$(VENV) .ci/test-server $(ARGS)
+
+# Needs `vllm` on the PATH.
+test-vllm: setup $(ADAPTER)
+	$(BIN)/pytest -m vllm $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu tests/end_to_end/test_gpu.py $(ARGS)

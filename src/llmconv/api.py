@@ -185,6 +185,8 @@ def validate(
     lora_dir: Location | None = None,
     url: str | None = None,
     served_model: str | None = None,
+    served_dir: Location | None = None,
+    concurrency: int | None = None,
     prompts: Location | None = None,
     prompts_columns: str | Sequence[str] | None = None,
     report: Location | Sequence[Location] | None = None,

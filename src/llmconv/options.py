@@ -355,13 +355,25 @@ class ValidateOptions(ReferenceOptions):
     checkpoint_dir: Path | None = option(None, FOLDER, "Check a checkpoint, on the CPU.", COMMAND)
     engine_dir: Path | None = option(None, FOLDER, "Check an engine, on its GPUs.", COMMAND)
     lora_dir: Path | None = option(
-        None, FOLDER, "An adapter that the checkpoint or engine applies at run time.", COMMAND
+        None,
+        FOLDER,
+        "An adapter that the checkpoint, engine or server applies at run time.",
+        COMMAND,
     )
     url: str | None = option(
         None, URL, "Check a running OpenAI-compatible server: http://HOST:PORT.", COMMAND
     )
     served_model: str | None = option(
         None, TEXT, "The model's name on that server; by default the only one there.", COMMAND
+    )
+    served_dir: str | Path | None = option(
+        None,
+        FOLDER_OR_ID,
+        "The quantized folder, checkpoint or engine that the server runs. It sets the bounds.",
+        COMMAND,
+    )
+    concurrency: int | None = option(
+        None, COUNT, "Requests that are sent to the server at once; by default 4.", COMMAND
     )
     report: tuple[Path, ...] = option(
         None, repeated(FILE), "Write a .json, .xml (JUnit), .md or .html report, or several."
@@ -391,13 +403,15 @@ class ValidateOptions(ReferenceOptions):
                 "validate takes exactly one subject",
                 fix="pass one of --merged-dir, --checkpoint-dir, --engine-dir and --url",
             )
-        if self.lora_dir and not (self.checkpoint_dir or self.engine_dir):
+        if self.lora_dir and self.merged_dir:
             raise InputError(
-                "--lora-dir applies only to --checkpoint-dir and --engine-dir",
-                fix="leave it out; for a vLLM server, name the adapter with --served-model",
+                "--lora-dir applies only to --checkpoint-dir, --engine-dir and --url",
+                fix="leave it out",
             )
-        if self.served_model is not None and self.url is None:
-            raise InputError("--served-model applies only to --url", fix="leave it out")
+        for name in ("served_model", "served_dir", "concurrency"):
+            if getattr(self, name) is not None and self.url is None:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{flag} applies only to --url", fix="leave it out")
         if self.max_hidden_error is not None and self.url is not None:
             raise InputError(
                 "--max-hidden-error does not apply to --url",
