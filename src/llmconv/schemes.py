@@ -15,8 +15,9 @@ class Format:
 
     number_type: Literal["int", "fp"]
     bits: int
-    # What shares one scale. For inputs, a row is a token, and its scale is computed at run time.
-    scale_per: Literal["tensor", "row", "group"] = "tensor"
+    # What shares one scale. A group is a part of a row, and a block is a square of `group_size`.
+    # For inputs, a row is a token, and the scales of rows and groups are computed at run time.
+    scale_per: Literal["tensor", "row", "group", "block"] = "tensor"
     group_size: int | None = None  # None until one is chosen
 
     @property
@@ -27,14 +28,20 @@ class Format:
     def is_float(self) -> bool:
         return self.number_type == "fp"
 
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one stored scale covers the whole tensor. In FP4, it scales the groups' own."""
+        return self.scale_per == "tensor" or self.name == "fp4"
+
     def gpu_bytes(self, rows: int, columns: int) -> int:
-        """Return the size of a matrix in GPU memory, counting 16 bits for each scale."""
+        """Return the size of a matrix in GPU memory. Scales per tensor or block are negligible."""
         groups = columns // (self.group_size or columns)
-        scales = 0 if self.scale_per == "tensor" else rows * groups
-        return rows * columns * self.bits // 8 + 2 * scales
+        scales = rows * groups if self.scale_per in ("row", "group") else 0
+        return rows * columns * self.bits // 8 + (1 if self.name == "fp4" else 2) * scales
 
 
-FP8, INT8, INT4 = Format("fp", 8), Format("int", 8), Format("int", 4)
+FP8, FP4, INT8, INT4 = Format("fp", 8), Format("fp", 4), Format("int", 8), Format("int", 4)
+NVFP4 = replace(FP4, scale_per="group", group_size=16)
 
 
 @dataclass(frozen=True)
@@ -67,24 +74,29 @@ class Scheme:
         return self.rounding == "gptq"
 
     @property
+    def has_input_scales(self) -> bool:
+        return self.inputs is not None and self.inputs.has_tensor_scale
+
+    @property
     def is_calibrated(self) -> bool:
-        has_input_scales = self.inputs is not None and self.inputs.scale_per == "tensor"
-        return has_input_scales or self.needs_hessians or self.kv_cache is not None
+        return self.has_input_scales or self.needs_hessians or self.kv_cache is not None
 
     def in_groups_of(self, size: int | None) -> "Scheme":
-        """Return the scheme with this group size. A scheme without groups is unchanged."""
-        if self.weights is None or self.weights.scale_per != "group":
+        """Return the scheme with this group size. A scheme with no choice of one is unchanged."""
+        if self.weights is None or self.weights.scale_per != "group" or self.weights == NVFP4:
             return self
         return replace(self, weights=replace(self.weights, group_size=size))
 
     def as_options(self) -> dict[str, Any]:
         """Return the options that ask for this scheme."""
         cache = self.kv_cache.name if self.kv_cache else None
-        return {"quantize": self.name, "group_size": self.group_size, "kv_cache_dtype": cache}
+        size = self.group_size if self.group_sizes else None
+        return {"quantize": self.name, "group_size": size, "kv_cache_dtype": cache}
 
     def __str__(self) -> str:
         """The short name, such as "int4 in groups of 64 and fp8 KV cache"."""
-        weights = f"{self.name} in groups of {self.group_size}" if self.group_size else self.name
+        is_chosen = self.weights and self.weights.group_size and not self.weights.is_float
+        weights = f"{self.name} in groups of {self.group_size}" if is_chosen else self.name
         cache = f"{self.kv_cache.name} KV cache" if self.kv_cache else None
         return listing(filter(None, (weights, cache))) or "16 bits"
 
@@ -94,7 +106,7 @@ class Scheme:
         text = self.name
         if weights := self.weights:
             text = f"{weights.name.upper()} weights"
-            text += f" in groups of {weights.group_size}" if weights.group_size else ""
+            text += f" in {weights.scale_per}s of {size}" if (size := weights.group_size) else ""
             if inputs := self.inputs:
                 own_type = "" if inputs.name == weights.name else f"{inputs.name.upper()} "
                 text += " by row" if weights.scale_per == "row" else ""
@@ -107,6 +119,18 @@ class Scheme:
 # The schemes that llmconv writes, from the most faithful to the least.
 _WRITTEN = (
     Scheme("int8", replace(INT8, scale_per="row"), rounding="build", kl_budget=0.02),
+    Scheme(
+        "fp8-block",
+        replace(FP8, scale_per="block", group_size=128),
+        inputs=replace(FP8, scale_per="group", group_size=128),
+        kl_budget=0.1,
+    ),
+    Scheme(
+        "fp8-dynamic",
+        replace(FP8, scale_per="row"),
+        inputs=replace(FP8, scale_per="row"),
+        kl_budget=0.1,
+    ),
     Scheme("fp8", FP8, inputs=FP8, kl_budget=0.1),
     Scheme(
         "int4",
@@ -115,6 +139,7 @@ _WRITTEN = (
         group_sizes=(128, 64),
         kl_budget=0.4,
     ),
+    Scheme("nvfp4", NVFP4, inputs=NVFP4, rounding="gptq", kl_budget=0.8),
 )
 SCHEMES = {str(scheme.name): scheme for scheme in _WRITTEN}
 KV_CACHES = {FP8.name: FP8}
