@@ -45,6 +45,8 @@ def refuse_gaps(
             return _is_in_chosen_layers(module, settings)
         # In transformers 5, experts and routers are plain parameters, so target_modules skips them.
         is_no_module = (".experts." in name and not adapts_experts) or name.endswith(".gate.weight")
+        if base.loader and ".experts." not in name:
+            is_no_module |= module not in base.loader.adaptable
         if kind != "weight" or len(tensors[name].shape) != 2 or is_no_module:
             return False
         prefix = _layer_list_of(module)

@@ -41,6 +41,11 @@ class ModuleKeys:
     keys: dict[str, str]  # from a role in _ROLES to the tensor's key
 
     @property
+    def wrapped_module(self) -> str:
+        """The module's path, without the levels that PEFT adds for several target_parameters."""
+        return self.module.replace(".base_layer", "")
+
+    @property
     def spellings(self) -> tuple[str, ...]:
         """The module's path and, if the model was wrapped, the longer path that PEFT saw."""
         key, last = next(iter(self.keys.values())), self.module.rpartition(".")[2]

@@ -1,12 +1,13 @@
 """Apply adapters to a base model lazily: each row is merged when it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from llmconv.adapters import experts
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.gaps import refuse_gaps
-from llmconv.adapters.keys import sort_keys
+from llmconv.adapters.keys import ModuleKeys, sort_keys
+from llmconv.adapters.loaded import AsLoaded
 from llmconv.adapters.names import NameIndex, is_conv1d
 from llmconv.adapters.settings import Settings, read_settings
 from llmconv.adapters.terms import Overlay, Stored, Term
@@ -24,16 +25,8 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
     if base.head_is_embedding and base.head and base.embedding:
         terms[base.head] = terms[base.embedding]
-    # An unknown family may lay out its stacked experts differently, so they are not split. An
-    # adapter on them then matches nothing, and is refused.
-    parts = by_expert(base.weights.tensors) if base.family.has_experts else {}
-    as_stored = terms
-    if parts:
-        terms = experts.unstacked(terms, parts)
     for adapter in adapters:
-        terms = _apply(base, terms, adapter, has_experts=bool(parts))
-    if parts:
-        terms = experts.restacked(terms, parts, as_stored)
+        terms = _apply_as_loaded(base, terms, adapter)
     config = base.config
     if base.embedding:
         config = _with_vocabulary(base, terms[base.embedding], terms[base.head or base.embedding])
@@ -43,6 +36,45 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
         weights=Overlay(terms),
         head_is_embedding=_still_tied(base, terms),
     )
+
+
+def _apply_as_loaded(base: Model, stored: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
+    """Apply an adapter to the parameters that transformers loads, if its keys name those.
+
+    An adapter from another release of transformers may have the stored names instead.
+    """
+    if (loader := base.loader) is None:
+        return _apply_by_expert(base, stored, adapter, base.family.has_experts)
+    loaded, entries = AsLoaded(stored, loader), sort_keys(adapter)[0]
+
+    def strangers(names: Collection[str]) -> list[ModuleKeys]:
+        index = NameIndex({name.rpartition(".")[0] for name in names}, known_family=False)
+        return [entry for entry in entries if not index.find(entry.wrapped_module)]
+
+    if len(strangers(stored)) < len(unknown := strangers(loaded.terms)):
+        return _apply_by_expert(replace(base, loader=None), stored, adapter, False)
+    ends = {"embedding": base.embedding and loader.embedding, "head": base.head and loader.head}
+    # transformers 4 has a module for each expert, where the adapter may have a stack.
+    splits = any(map(experts.is_on_a_stack, unknown))
+    model = replace(
+        base,
+        **ends,
+        weights=Renamed(
+            Overlay(loaded.terms), {n: n for n in loaded.terms if n not in loaded.ignored}
+        ),
+    )
+    return loaded.stored_again(_apply_by_expert(model, loaded.terms, adapter, splits))
+
+
+def _apply_by_expert(
+    base: Model, before: dict[str, Term], adapter: Adapter, splits: bool
+) -> dict[str, Term]:
+    """Apply an adapter. With `splits`, it sees each expert's matrix under its standard name."""
+    if not splits:
+        return _apply(base, before, adapter, has_experts=False)
+    parts = by_expert(Overlay(before).tensors)
+    after = _apply(base, experts.unstacked(before, parts), adapter, has_experts=True)
+    return experts.restacked(after, parts, before)
 
 
 def _apply(
@@ -58,6 +90,14 @@ def _apply(
     def find(name: str, key: str) -> str:
         if found := index.find(usual_name(name) if has_experts else name):
             return found
+        if ".experts." in key and not (base.family.is_known or base.loader):
+            raise InputError(
+                f"llmconv cannot find the experts that {adapter.folder.label} adapts",
+                found=key,
+                cause=f"{trained_on(adapter)}; or the installed transformers has no "
+                f"{base.model_type} model, which would show how the experts are stored",
+                fix="check --model-dir, or install the transformers that trained the adapter",
+            )
         raise InputError(
             f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
             found=key,
@@ -79,15 +119,24 @@ def _apply(
     for name in saved_whole.tensors:
         if not is_old_buffer(name, base.family.is_known):
             put(find(name, others.get(name, name)), Stored(saved_whole, name))
+    stacks, loader = [], base.loader
+    loaded_modules = NameIndex(loader.parameters if loader else (), known_family=False)
     for entry in modules:
+        edit = ModuleEdit(adapter, settings, entry, is_conv1d=False)
         if has_experts and experts.is_on_a_stack(entry):
-            experts.apply_to_stack(ModuleEdit(adapter, settings, entry, is_conv1d=False), terms)
+            stacks.append(experts.on_split_experts(edit, terms))
             continue
+        if loader and (path := loaded_modules.find(entry.wrapped_module)):
+            parameter = experts.targeted_parameter(entry, loader.parameters[path], settings)
+            name = parameter and find(parameter, entry.keys["up"])
+            if parameter and name and len(terms[name].info.shape) == 3:
+                stacks.append(experts.on_whole_stack(edit, parameter, name, loader))
+                continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
         if is_old_buffer(f"{entry.module}.{part}", base.family.is_known):
             continue
         module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
-        edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))
+        edit = replace(edit, is_conv1d=is_conv1d(module, base.model_type))
         edit.check_roles()
         if edits.setdefault(module, edit) is not edit:
             raise InputError(
@@ -97,6 +146,7 @@ def _apply(
         for role in ("weight", "bias"):
             if saved := edit.saved(role):
                 put(find(f"{module}.{role}", saved.name), saved)
+    experts.apply_to_stacks(stacks, terms)
 
     covered = {name for name in before if terms[name] is not before[name]}
     covered |= {
@@ -107,7 +157,8 @@ def _apply(
         for ours, e in edits.items()
         if e.entry.keys.keys() - {"weight", "bias"}
     }
-    refuse_gaps(base, adapter, settings, {n: t.info for n, t in before.items()}, covered, adapted)
+    tensors = base.weights.tensors if loader and not has_experts else Overlay(before).tensors
+    refuse_gaps(base, adapter, settings, tensors, covered, adapted)
 
     tied = _still_tied(base, before)
     pair = [

@@ -18,6 +18,18 @@ KEY_PREFIX = "base_model.model."
 _FOREIGN_KEYS = {
     r"\.lora_[ab]$": ("MLX", "merge it with mlx_lm.fuse, and pass the result to `llmconv convert`"),
     r"\.linear_(in|out)\.weight$": ("NeMo", "export it with NeMo, as a Hugging Face PEFT adapter"),
+    r"\.(unembed_tokens|experts\.w[123])\.lora_[AB]\.": (
+        "Tinker",
+        "merge it with tinker_cookbook.weights.build_hf_model()",
+    ),
+    r"\.experts\.(gate_up|gate|up|down)_proj\.lora_[AB]\.": (
+        "Megatron",
+        "merge it with Megatron Bridge's merge_lora.py, into a Hugging Face folder",
+    ),
+    r"\.lora_(gate_and_up|down)_[AB]$": (
+        "NeMo AutoModel",
+        "merge it with AutoModel's tools/merge_lora.py",
+    ),
 }
 
 
@@ -73,7 +85,7 @@ def open_adapter(folder: Folder) -> Adapter:
 
 
 def _refuse_foreign_keys(folder: Folder, weights: WeightFiles) -> None:
-    """Refuse an MLX or NeMo adapter whose file was renamed to look like PEFT's."""
+    """Refuse another trainer's adapter, which has PEFT's file names but keys of its own."""
     for pattern, (framework, fix) in _FOREIGN_KEYS.items():
         if key := next(filter(re.compile(pattern).search, weights.tensors), None):
             raise InputError(

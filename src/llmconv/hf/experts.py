@@ -24,7 +24,7 @@ STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def usual_name(name: str) -> str:
-    if ".mlp." in name or ".block_sparse_moe." in name:
+    if ".mlp." in name or ".block_sparse_moe." in name or ".experts." in name:
         for old, new in _RENAMED:
             name = re.sub(old, new, name)
     return name

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from llmconv.errors import InputError
 from llmconv.files.documents import Json
@@ -12,6 +13,9 @@ from llmconv.hf.names import is_old_buffer, unwrapped
 from llmconv.hf.stored import StoredModel
 from llmconv.text import natural_order
 from llmconv.weights.source import Renamed, TensorSource
+
+if TYPE_CHECKING:
+    from llmconv.hf.loader import Loader
 
 # GPT-NeoX's head is embed_out on disk, but lm_head in a model that transformers 5 has loaded.
 HEAD_NAMES = ("lm_head", "embed_out")
@@ -42,6 +46,7 @@ class Model:
     embedding: str | None  # None if the family is unknown and no tensor's name identifies it
     head: str | None
     head_is_embedding: bool  # one stored tensor serves as both
+    loader: "Loader | None" = None  # set where the tensors' names alone do not place an adapter
 
     @property
     def family(self) -> Family:
@@ -64,19 +69,22 @@ class Model:
         return says_tied(self.config)
 
 
-def named_model(stored: StoredModel) -> Model:
+def named_model(stored: StoredModel, loader: "Loader | None" = None) -> Model:
     """Return the model with its family's standard tensor names and a portable config."""
     family = family_of(stored.config)
     config = portable_config(stored.config, stored.config_label)
     names = _usual_names(stored, family)
     embedding, head = _embedding_and_head(names, family)
+    if loader:
+        embedding, head = _ends_as_loaded(names, head, loader)
+        config = config | {"tie_word_embeddings": loader.is_tied}
     tied = False
     if embedding and says_tied(config) and (embedding in names) != (head in names):
         names[embedding] = names[head] = names.get(embedding) or names[head]
         tied = True
     weights = Renamed(stored.files, {n: names[n] for n in sorted(names, key=natural_order)})
     embedding, known_head = (name if name in names else None for name in (embedding, head))
-    return Model(stored.folder, config, weights, embedding, known_head, tied)
+    return Model(stored.folder, config, weights, embedding, known_head, tied, loader)
 
 
 def portable_config(config: Json, where: str) -> Json:
@@ -167,4 +175,13 @@ def _embedding_and_head(names: dict[str, str], family: Family) -> tuple[str | No
         return f"{family.prefix}.{family.embedding}.weight", f"{family.head}.weight"
     embeddings = [name for name in names if _EMBEDDINGS.fullmatch(name)]
     heads = [name for name in names if name.endswith("lm_head.weight")]
-    return min(embeddings, key=len, default=None), min(heads, key=len, default="lm_head.weight")
+    embedding = min(embeddings, key=len, default=None)
+    # A wrapper may store a whole causal model, such as language_model, with the head inside it.
+    inner = re.fullmatch(r"(.+\.)model\.embed_tokens\.weight", embedding or "")
+    return embedding, min(heads, key=len, default=f"{inner[1] if inner else ''}lm_head.weight")
+
+
+def _ends_as_loaded(names: dict[str, str], guess: str, loader: "Loader") -> tuple[str | None, str]:
+    """Return the stored names of the embedding and the head. A tied head may have none yet."""
+    stored_as = {loader.target_of(name)[0]: name for name in (loader.head, guess, *names)}
+    return stored_as.get(loader.embedding), stored_as[loader.head]

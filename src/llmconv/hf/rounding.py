@@ -17,10 +17,11 @@ class Rounded(Cast):
     """A model's tensors as `merge` writes them. `base` is that model before any adapter.
 
     Where a 16-bit base has a tensor in float32, such as a router's bias, it stays in float32.
+    A scalar keeps its dtype too: it may be infinite, as the bound of a clamp.
     """
 
     def __init__(self, model: Model, base: Model, dtype: str) -> None:
-        super().__init__(model.weights, dtype, _in_float32(base.weights))
+        super().__init__(model.weights, dtype, _in_float32(base.weights) | _scalars(base.weights))
         self._dtype, self._deciding = dtype, threading.Lock()
 
     @property
@@ -76,6 +77,10 @@ class Rounded(Cast):
             in_layer = _FROM_THE_LAYER_ON.search(name)
             seeds[part.tensor].append((in_layer[1] if in_layer else "", part.rows))
         return seeds
+
+
+def _scalars(base: TensorSource) -> set[str]:
+    return {name for name, info in base.tensors.items() if not info.shape}
 
 
 def _in_float32(base: TensorSource) -> set[str]:

@@ -23,6 +23,12 @@ from llmconv.weights.files import WeightFiles, find_entry, leaves_folder
 _WRAPPED = re.compile(r"\.(base_layer|lora_[ABE]|lora_embedding_A|ia3_l|modules_to_save)\b")
 BNB_REPOSITORY = re.compile(r"(.+?)(-unsloth)?-bnb-[48]bit", re.I)
 _TORCHTUNE_FILES = {"adapter_model.pt", "adapter_0.pt", "original_repo_id.json", "recipe_state.pt"}
+# By quant_method: the config class that can dequantize it, and the library that has that class.
+_DEQUANTIZERS = {
+    "mxfp4": ("Mxfp4Config", "transformers"),
+    "fp8": ("FineGrainedFP8Config", "transformers 5"),
+}
+_DEQUANTIZED = "base-bf16"
 _QUANTIZED_SUFFIX = re.compile(r"[-_](bnb|unsloth|gptq|awq|fp8|[48]bit|int[48])\b.*", re.I)
 
 
@@ -173,10 +179,38 @@ def _refuse_quantized(
             "and llmconv does not take a quantized model",
             found=found.evidence,
             cause=found.cause,
-            fix="merge the adapter into the original 16-bit model:\n"
+            fix=_dequantizing_fix(folder, config, adapters)
+            or "merge the adapter into the original 16-bit model:\n"
             + repair_command(config, adapters, folder.label if folder.commit else "")
             + _trained_on_hint(config),
         )
+
+
+def _dequantizing_fix(folder: Folder, config: Json, adapters: Sequence[str]) -> str:
+    """Return the commands for a model that may exist only quantized, as gpt-oss and DeepSeek do."""
+    settings = config.get("quantization_config")
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if (dequantizer := _DEQUANTIZERS.get(str(method))) is None:
+        return ""
+    kind, needs = dequantizer
+    auto = "ImageTextToText" if config.get("vision_config") else "CausalLM"
+    source = "sys.argv[1]" + (f', revision="{folder.commit}"' if folder.commit else "")
+    lines = [
+        "import sys, transformers as t",
+        f't.AutoModelFor{auto}.from_pretrained({source}, dtype="bfloat16", '
+        f"quantization_config=t.{kind}(dequantize=True)).save_pretrained(sys.argv[2])",
+    ]
+    if "tokenizer_config.json" in folder.names:
+        reader = "Processor" if "preprocessor_config.json" in folder.names else "Tokenizer"
+        lines.append(f"t.Auto{reader}.from_pretrained({source}).save_pretrained(sys.argv[2])")
+    words = [word for adapter in adapters or ["ADAPTER"] for word in ("--adapter-dir", adapter)]
+    return "\n".join(
+        [
+            f"unless it has a 16-bit original, dequantize it with {needs}, which loads it whole:",
+            command("python", "-c", "; ".join(lines), folder.label, _DEQUANTIZED),
+            command("llmconv", "merge", "--model-dir", _DEQUANTIZED, *words),
+        ]
+    )
 
 
 def _trained_on_hint(config: Json) -> str:

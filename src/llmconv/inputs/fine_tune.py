@@ -67,7 +67,7 @@ class FineTune:
             warn_of_other_readings(self.stored)
         if self.adapters:
             refuse_repeats(self.base_folder, self.adapters)
-            self._overlay(tie_stored_copy(self.named, compare=False))
+            self._place_adapters()
 
     def fetch(self) -> None:
         """Download the weights, and make the checks that need their values."""
@@ -116,6 +116,31 @@ class FineTune:
     def as_reference(self) -> dict[str, Any]:
         """Return the options with which to validate an output that was made from this model."""
         return traced_back(self.as_options())
+
+    def _place_adapters(self) -> None:
+        """Find the tensors that the adapters change: by name, or else by asking transformers."""
+        try:
+            self._overlay(tie_stored_copy(self.named, compare=False))
+        except InputError:
+            if not self._ask_transformers():
+                raise
+        else:
+            # An untied head must be stored, and only an adapter's key or transformers can name it.
+            keys = (key for adapter in self.adapters for key in adapter.weights.tensors)
+            is_untied = self.named.head_is_embedding and not self.merged.head_is_embedding
+            if is_untied and self.merged.head and not any(".lm_head." in key for key in keys):
+                self._ask_transformers()
+
+    def _ask_transformers(self) -> bool:
+        """Apply the adapters to the model as transformers loads it. Return False if it cannot."""
+        if self.named.family.is_known:
+            return False
+        from llmconv.hf.loader import loader_for  # it imports torch
+
+        if loader := loader_for(self.named.config):
+            self.named = named_model(self.stored, loader)
+            self._overlay(tie_stored_copy(self.named, compare=False))
+        return loader is not None
 
     def _overlay(self, base: Model) -> None:
         base = with_classifier_head(base, self.adapters)

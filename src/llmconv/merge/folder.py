@@ -42,7 +42,11 @@ class MergedFolder:
 
     @property
     def config(self) -> Json:
-        return self.base_config | ({"tie_word_embeddings": self.tied} if self.head else {})
+        tying = {"tie_word_embeddings": self.tied} if self.head else {}
+        # In a wrapper, transformers 4 obeys the text model's setting, and 5 the outer one.
+        text = self.base_config.get("text_config")
+        inner = {"text_config": text | tying} if isinstance(text, dict) else {}
+        return self.base_config | tying | inner
 
     @cached_property
     def shards(self) -> list[OutputFile]:
@@ -135,6 +139,7 @@ def _announce_untying(base: Model) -> None:
     """Report that the head and the embedding differ, or refuse if they cannot be untied."""
     names = base.config.get("architectures") or ["ForCausalLM"]
     causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    is_wrapper = not base.config.keys().isdisjoint(("text_config", "vision_config"))
     if not base.head_is_embedding:
         # For an unknown family whose config lacks the key, "tied" was only a guess.
         if base.family.is_known or "tie_word_embeddings" in base.config:
@@ -142,7 +147,7 @@ def _announce_untying(base: Model) -> None:
                 "the base's config ties its head to the embedding, but the base stores another "
                 "head; the stored head is kept"
             )
-    elif causal and not base.config.get("is_encoder_decoder"):
+    elif (causal or is_wrapper) and not base.config.get("is_encoder_decoder"):
         note("the embedding and the output head now differ, so they are no longer tied")
     else:
         raise InputError(

@@ -1,7 +1,8 @@
-"""A transformers model whose modules load their weights as they run, and drop them afterwards.
+"""A transformers model whose weights are loaded for each operation that uses them, then dropped.
 
-Large matrices are never loaded whole. A linear layer runs on one block of its rows after another,
-and the embedding gets only the rows that its tokens need. The modules' own `forward` still runs.
+Large tensors are never loaded whole. A linear layer runs on one block of its rows after another,
+an embedding gets only the rows that its tokens need, and a stack gives one expert at a time. The
+modules' own `forward` still runs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,15 +15,68 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from llmconv.files.documents import Json
-from llmconv.hf.live.experts import LazyStack, takes_one_expert_at_a_time
 from llmconv.hf.live.loading import IS_TRANSFORMERS_4, load_config, unusable
 from llmconv.hf.live.structure import decoder_layers, stored_buffers, stored_shapes
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
+from llmconv.weights.source import TensorInfo
 from llmconv.weights.torch_io import row_blocks
 
 _ONE_EXPERT_AT_A_TIME = {"experts_implementation": "eager"}
+_OF_THE_SHAPE = ("shape", "ndim", "size", "dim", "__len__")
+_NEED_NO_VALUES = ("__set__", "is_floating_point", "numel", "element_size", "requires_grad_")
+_VIEWS = ("T", "mT", "data")
+
+
+class _Unloaded(nn.Parameter):
+    """A parameter without values. An operation on it loads the rows that it needs."""
+
+    model: "StreamedModel"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, is_getter = kwargs or {}, func.__name__ == "__get__"
+        name = func.__self__.__name__ if is_getter else func.__name__
+        if name in _OF_THE_SHAPE:
+            return func(torch.empty(args[0].stored_shape, device="meta"), *args[1:], **kwargs)
+        if name in _NEED_NO_VALUES or (is_getter and name not in _VIEWS):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name == "__getitem__" and isinstance(args[0], cls) and _is_one_index(args[1]):
+            return args[0].entry(int(args[1]))
+        if name == "bmm" and isinstance(args[1], cls):  # every expert runs, as in Llama 4
+            return torch.stack([x @ args[1].entry(n).to(x.dtype) for n, x in enumerate(args[0])])
+        if name == "embedding" and isinstance(args[1], cls) and _is_large(args[1].stored_shape):
+            tokens, places = args[0].unique(return_inverse=True)
+            return functional.embedding(places, torch.stack([args[1][n] for n in tokens.tolist()]))
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.model.shapes[self.model.name_of(self)]
+
+    def whole(self) -> Tensor:
+        return self.model.values_of(self, self.stored_shape)
+
+    def entry(self, index: int) -> Tensor:
+        """Load self[index]: one expert of a stack, or one row of a matrix."""
+        count, *inner = self.stored_shape
+        shape = tuple(inner) if len(inner) > 1 else (1, *inner)
+        first_row = range(count)[index] * TensorInfo("F32", shape).rows
+        return self.model.values_of(self, shape, first_row).view(inner)
+
+
+def _is_one_index(index: object) -> bool:
+    is_scalar = isinstance(index, Tensor) and not index.ndim and index.dtype != torch.bool
+    return is_scalar or type(index) is int
+
+
+def _is_large(shape: tuple[int, ...]) -> bool:
+    return len(next(row_blocks(shape))) < TensorInfo("F32", shape).rows
 
 
 class StreamedModel:
@@ -36,9 +90,9 @@ class StreamedModel:
         self.layers = decoder_layers(module)
         self.shapes = stored_shapes(module)
         for name, buffer in stored_buffers(module).items():  # they are small, and stay in memory
-            buffer.copy_(weights.load(name, self.shapes[name]))
+            values = weights.load(name, self.shapes[name])
+            buffer.copy_(values if buffer.is_floating_point() else values.round())
         self.order_of_use: dict[str, None] = {}  # the parameters that have been needed so far
-        self._embedding = module.get_input_embeddings()
         self._streamed = {parameter: name for name, parameter in module.named_parameters()}
 
     def keep(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -49,68 +103,41 @@ class StreamedModel:
     def name_of(self, parameter: nn.Parameter) -> str:
         return str(self._streamed[parameter])
 
-    def is_unloaded(self, parameter: nn.Parameter) -> bool:
-        return parameter in self._streamed and not parameter.numel()
-
     def stream(self, device: str) -> "StreamedModel":
-        """Empty the streamed parameters, and make each module load its own when it runs."""
+        """Empty the streamed parameters. From now on, each is loaded whenever it is used."""
         for parameter in self._streamed:
             parameter.data = parameter.new_empty(0)
         self.device = torch.device(device)
         self.module.to(self.device).eval()
-        for unit in _modules_with_weights(self.module):
-            unit.forward = partial(self._forward, unit, unit.forward)
+        for parameter in self._streamed:
+            parameter.__class__, parameter.model = _Unloaded, self
+        for unit in self.module.modules():
+            if _is_plain_linear(unit):
+                unit.forward = partial(self._linear, unit, unit.forward)
+            elif type(unit).__name__ == "ParamWrapper":  # PEFT's, which swaps the parameter itself
+                unit.forward = partial(self._with_loaded, unit.get_param(), unit.forward)
         return self
+
+    def values_of(self, parameter: Any, shape: tuple[int, ...], first_row: int = 0) -> Tensor:
+        name = self._streamed[parameter]
+        self.order_of_use[name] = None
+        return self._placed(self.weights.load(name, shape, first_row), parameter)
 
     @contextmanager
     def loaded(self, parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-        wanted = list(filter(self.is_unloaded, parameters))
-        try:
-            for parameter in wanted:
-                name = self._streamed[parameter]
-                self.order_of_use[name] = None
-                parameter.data = self._placed(self.weights.load(name, self.shapes[name]), parameter)
+        """Keep these parameters in memory for the duration of the `with` block."""
+        with holding({p: p.whole() for p in parameters if isinstance(p, _Unloaded)}):
             yield
-        finally:
-            for parameter in wanted:
-                parameter.data = parameter.new_empty(0)
 
-    def _forward(self, unit: Any, forward: Any, *arguments: Any, **keywords: Any) -> Any:
-        splits = unit is self._embedding or isinstance(unit, nn.Linear)
-        if splits and len(arguments) == 1 and not keywords and self.is_unloaded(unit.weight):
-            name = self._streamed[unit.weight]
-            if len(list(row_blocks(self.shapes[name]))) > 1:
-                self.order_of_use[name] = None
-                run = self._look_up if unit is self._embedding else self._multiply
-                with self.loaded(p for p in unit.parameters() if p is not unit.weight):
-                    return run(unit, forward, name, arguments[0])
-        with self._lazy_stacks(unit) as others, self.loaded(others):
+    def _with_loaded(self, parameter: Any, forward: Any, *arguments: Any, **keywords: Any) -> Any:
+        with self.loaded([parameter]):
             return forward(*arguments, **keywords)
 
-    @contextmanager
-    def _lazy_stacks(self, unit: Any) -> Iterator[list[nn.Parameter]]:
-        """Make stacks of experts load lazily, and yield the module's other parameters.
-
-        A whole stack may take gigabytes.
-        """
-        own = unit.named_parameters(recurse=False) if takes_one_expert_at_a_time(unit) else ()
-        stacks = {
-            attribute: parameter
-            for attribute, parameter in own
-            if self.is_unloaded(parameter) and len(self.shapes[self._streamed[parameter]]) == 3
-        }
-        try:
-            for attribute, parameter in stacks.items():  # this hides the parameter of that name
-                vars(unit)[attribute] = LazyStack(partial(self._expert, parameter))
-            yield [p for p in unit.parameters() if all(p is not s for s in stacks.values())]
-        finally:
-            for attribute in stacks:
-                del vars(unit)[attribute]
-
-    def _expert(self, stack: nn.Parameter, expert: int) -> Tensor:
-        name = self._streamed[stack]
-        shape = self.shapes[name][1:]
-        return self._placed(self.weights.load(name, shape, expert * shape[0]), stack)
+    def _linear(self, linear: Any, forward: Any, x: Tensor) -> Any:
+        if not (is_unloaded(linear.weight) and _is_large(linear.weight.stored_shape)):
+            return self._with_loaded(linear.weight, forward, x)
+        self.order_of_use[name := self._streamed[linear.weight]] = None
+        return self._with_loaded(linear.bias, self._multiply, linear, forward, name, x)
 
     def _multiply(self, linear: Any, forward: Any, name: str, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:-1], self.shapes[name][0])
@@ -123,28 +150,27 @@ class StreamedModel:
                 out[..., part] = forward(x)
         return out
 
-    def _look_up(self, embedding: Any, forward: Any, name: str, ids: Tensor) -> Any:
-        tokens, places = ids.unique(return_inverse=True)
-        rows = torch.cat([self.weights.read(name, range(n, n + 1)) for n in tokens.tolist()])
-        embedding.padding_idx = None  # it affects only training, and indexes the full table
-        with holding({embedding.weight: self._placed(rows, embedding.weight)}):
-            return forward(places)
-
     def _placed(self, values: Tensor, parameter: nn.Parameter) -> Tensor:
         return values.to(self.device, parameter.dtype)
+
+
+def is_unloaded(value: object) -> bool:
+    return isinstance(value, _Unloaded)
 
 
 @contextmanager
 def holding(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
     """Replace the parameters' values for the duration of the `with` block."""
-    before = {parameter: parameter.data for parameter in values}
+    before = []
     try:
         for parameter, value in values.items():
+            kind, parameter.__class__ = type(parameter), nn.Parameter
+            before.append((parameter, parameter.data, kind))
             parameter.data = value
         yield
     finally:
-        for parameter, value in before.items():
-            parameter.data = value
+        for parameter, value, kind in before:
+            parameter.data, parameter.__class__ = value, kind
 
 
 def is_plain_lora(module: Any) -> bool:
@@ -154,15 +180,9 @@ def is_plain_lora(module: Any) -> bool:
     return is_lora and not module.lora_variant and isinstance(module.base_layer, nn.Linear)
 
 
-def _modules_with_weights(module: nn.Module) -> Iterator[Any]:
-    """Yield the outermost modules that use weights directly. Each loads its children's too."""
-    # PEFT's other wrappers read their base layer's weight without calling it.
-    reads_within = type(module).__module__.startswith("peft.") and not is_plain_lora(module)
-    if reads_within or next(module.parameters(recurse=False), None) is not None:
-        yield module
-    else:
-        for child in module.children():
-            yield from _modules_with_weights(child)
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Return whether each output depends on one row alone. A router may be an nn.Linear too."""
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
 
 
 def skeleton(

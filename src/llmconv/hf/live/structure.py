@@ -3,18 +3,28 @@
 import re
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from llmconv.hf.live.loading import IS_TRANSFORMERS_4
 from llmconv.hf.names import is_old_buffer, unwrapped
 
+_MLPS = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
+# In a class's name: a state-space layer, linear attention or a short convolution.
+_RECURRENT = ("Mixer", "Mamba", "DeltaNet", "Conv", "Recurrent")
+_COUNTERS = ("position_ids", "num_batches_tracked")  # buffers that a file may leave out
+
 
 def decoder_layers(model: Any) -> Any:
-    count = model.config.get_text_config().num_hidden_layers
-    lists = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == count), nn.ModuleList())
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m)]
+    counted = [layers for layers in lists if len(layers) == count]
+    # Some configs count each half of a layer.
+    others = [layers for layers in lists if isinstance(layers[0], GradientCheckpointingLayer)]
+    return next(iter(counted + others), nn.ModuleList())
 
 
 def positions_of(text_config: Any) -> int:
@@ -28,14 +38,54 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
     return next((child for child in layer.children() if _is_a("Attention", child)), None)
 
 
+def mixer_of(layer: nn.Module) -> nn.Module | None:
+    """Return the module that mixes tokens: attention, or what a hybrid model has in its place."""
+    recurrent = (m for m in layer.children() if any(_is_a(kind, m) for kind in _RECURRENT))
+    return attention_of(layer) or next((m for m in recurrent if list(m.children())), None)
+
+
 def mlp_of(layer: nn.Module) -> nn.Module | None:
     """Return the layer's MLP. OPT has no MLP module, so there it is the last linear layer."""
-    others = (m for m in layer.children() if not _is_a("Attention", m) and not _is_a("Norm", m))
-    return next((m for m in reversed(list(others)) if list(m.parameters())), None)
+    children, mixer = dict(layer.named_children()), mixer_of(layer)
+    named = [children[name] for name in _MLPS if name in children]
+    others = [
+        m
+        for m in reversed(children.values())
+        if not (m is mixer or _is_a("Attention", m) or _is_a("Norm", m)) and list(m.parameters())
+    ]
+    candidates = (m for m in named + others if not isinstance(m, nn.ModuleList))
+    return next(candidates, None)
+
+
+def routers_of(module: nn.Module) -> list[nn.Module]:
+    """Return the modules inside this one that choose experts: whole mixtures, or their routers."""
+    found = []
+    for name, child in module.named_children():
+        is_mixture = "experts" in dict(getattr(child, "original_module", child).named_children())
+        found += [child] if name == "router" or is_mixture else routers_of(child)
+    return found
 
 
 def name_of(module: nn.Module, model: nn.Module) -> str:
     return next(str(name) for name, candidate in model.named_modules() if candidate is module)
+
+
+def ends_of(model: Any) -> tuple[str, str]:
+    """Return the names of the embedding's weight and the head's."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return f"{name_of(embedding, model)}.weight", f"{name_of(head, model)}.weight"
+
+
+def ties_of(model: Any, config: Any) -> dict[str, str]:
+    """Map each parameter that this config ties, such as the head, to the one that it is tied to."""
+    deciding = config.get_text_config(decoder=True) if IS_TRANSFORMERS_4 else config
+    if not getattr(deciding, "tie_word_embeddings", False):
+        return {}
+    embedding, head = ends_of(model)
+    if IS_TRANSFORMERS_4:
+        return {head: embedding}
+    with mock.patch.object(model.config, "tie_word_embeddings", True):
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
 
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -44,7 +94,7 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: buffer
         for name, buffer in model.named_buffers()
-        if name in saved and buffer.is_floating_point() and not is_old_buffer(name, True)
+        if name in saved and not is_old_buffer(name, True) and not name.endswith(_COUNTERS)
     }
 
 
@@ -61,19 +111,26 @@ def transposed_weights(model: nn.Module) -> set[str]:
 
 def live_namer(model: Any) -> Callable[[str], str]:
     """Return a function that maps a tensor's name in a file to its name in this model."""
-    modules = {name for name, _ in model.named_modules()}
     head, rename = name_of(model.get_output_embeddings(), model), _renaming_on_load(model)
-
-    def unknown_parts(name: str) -> int:
-        parts = name.split(".")
-        return sum(".".join(parts[:end]) not in modules for end in range(1, len(parts) + 1))
+    unknown_parts = stranger_counter(model)
 
     def live_name(stored: str) -> str:
         # GPT-NeoX's head is embed_out in transformers 4, and lm_head in 5.
         name = re.sub(r"^(lm_head|embed_out)\b", head, unwrapped(stored))
-        return min((rename(name), name, f"{model.base_model_prefix}.{name}"), key=unknown_parts)
+        return min((name, rename(name), f"{model.base_model_prefix}.{name}"), key=unknown_parts)
 
     return live_name
+
+
+def stranger_counter(model: Any) -> Callable[[str], int]:
+    """Return a function that counts the parts of a dotted name that this model does not have."""
+    known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
+
+    def unknown_parts(name: str) -> int:
+        parts = name.split(".")
+        return sum(".".join(parts[:end]) not in known for end in range(1, len(parts) + 1))
+
+    return unknown_parts
 
 
 def _renaming_on_load(model: Any) -> Callable[[str], str]:

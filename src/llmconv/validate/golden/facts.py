@@ -41,7 +41,7 @@ class ModelFacts(Document):
     fold: str | None = None  # see reference/known_differences.py
     norms_add_one: bool = False  # Gemma's norms multiply by 1 + w, and a checkpoint stores that sum
     caps: dict[str, float] = {}  # noqa: RUF012  (as in Graph.caps)
-    experts_per_token: int = 0  # of a mixture whose routing is recorded
+    experts_per_token: int = 0  # of a mixture that TensorRT-LLM has a class for
     architectures: list[str] = []  # noqa: RUF012  (its class, and the names in its config)
     unmasked_window: int | None = None  # a sliding_window that no mask applies, but a KV cache may
 

@@ -120,7 +120,7 @@ class Golden:
     columns: Array  # [rows, columns]: the token ids whose logits every trace keeps
     traces: dict[str, Trace]
     weights: list[ReferenceTensor]
-    # For experts, by prompt: [layers, fed tokens, experts per token], as EXACT chose them.
+    # By prompt, the routers' choices in the run EXACT; see reference/routing.py.
     routing: dict[int, Array] = field(default_factory=dict)
     probes: Sequence[Probe] = ()  # the only evidence on weights, in a recording without `weights`
     gaps: Gaps = Gaps()
@@ -214,7 +214,8 @@ def assemble(description: Description, tensors: dict[str, Array]) -> Golden:
     facts = description.facts
     columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
     weights = list(unpack(description.weights, facts.heads, tensors))
-    routed = range(len(description.prompts) if facts.experts_per_token else 0)
+    is_routed = facts.experts_per_token or "routing.0" in tensors
+    routed = range(len(description.prompts) if is_routed else 0)
     routing = {index: tensors[f"routing.{index}"] for index in routed}
     golden = Golden(description, columns, traces_in(tensors), weights, routing)
     by_adapter = []

@@ -90,8 +90,9 @@ def _is_whole(golden: Golden) -> bool:
         needed <= golden.traces.keys()
         and all(prompt.ids and prompt.continuation for prompt in rows.prompts)
         and all(
-            chosen.shape == (facts.layers, len(rows.prompts[index].fed), facts.experts_per_token)
-            and chosen.min() >= 0
+            chosen.shape[:-1] == (facts.layers, len(rows.prompts[index].fed))
+            and facts.experts_per_token in (0, chosen.shape[-1])
+            and chosen.min() >= (0 if facts.experts_per_token else -1)
             for index, chosen in golden.routing.items()
         )
         and 0 <= tokens.min() <= tokens.max() < facts.vocab_size

@@ -22,6 +22,11 @@ def direction(length: int) -> Tensor:
     return torch.from_numpy(uniform + np.copysign(0.75, uniform)).float()
 
 
+def finite_bound(scalar: Tensor) -> Tensor:
+    """Return a scalar as it is sketched. It may be infinite, as the bound of a clamp."""
+    return scalar.nan_to_num(nan=torch.nan, posinf=2.0**15, neginf=-(2.0**15))
+
+
 class Sketcher:
     """Sketches a matrix from its blocks of rows, in order."""
 

@@ -73,7 +73,7 @@ def check_hidden(
     if options.max_hidden_error is not None:
         bounds = replace(bounds, expected=bounds.golden.traces[EXACT])
     if not (layers := layer_errors(bounds, found, options.max_hidden_error)):
-        findings.skip("hidden_error", because="not every layer has an attention and an MLP module")
+        findings.skip("hidden_error", because="the outputs of this model's layers cannot be read")
         return []
     errors = [math.inf if site.error is None else site.error for site in layers]
     ratios = [error / max(site.bound, 1e-30) for error, site in zip(errors, layers, strict=True)]

@@ -40,6 +40,8 @@ class Settings:
     # only the caps that the subject can express
     caps: dict[str, float | None] = field(default_factory=dict)
     contradictions: tuple[str, ...] = ()  # among its own settings and stored tables
+    # Each other setting that differs: its name, the subject's value and the reference's.
+    others: tuple[tuple[str, object, object], ...] = ()
 
 
 def check_settings(
@@ -122,7 +124,7 @@ def _wrong_settings(golden: Golden, own: Settings, longest: int) -> list[str]:
     for name, ours, theirs in compared:
         if ours and theirs and not _close(ours, theirs):
             found.append(_differs(name, listing(ours), listing(theirs)))
-    return found
+    return found or [_differs(name, f"{a!s:.80}", f"{b!s:.80}") for name, a, b in own.others]
 
 
 def _wrong_rotary(facts: ModelFacts, own: Settings) -> list[str]:

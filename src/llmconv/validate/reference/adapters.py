@@ -2,37 +2,45 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from packaging.version import Version
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import ModulesToSaveWrapper
 from torch.nn import functional
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
-from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora
+from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora, is_unloaded
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import is_old_buffer, unwrapped
-from llmconv.validate.reference.stack_adapters import AdaptedStacks, unwrap_stacks
+from llmconv.validate.reference.stack_adapters import AdaptedStacks, fit_to_file, unwrap_stacks
+from llmconv.validate.reference.trained_class import class_trained_in
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
 # PEFT's dictionaries that are keyed by adapter name. A raw state dict has that name in its keys.
 _SLOTS = r"\.(?:lora_\w+|ia3_l|trainable_tokens_\w+|ranknum)"
+_IN_AN_EXPERT = re.compile(r"\.experts\.\d")
 _TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
 
 def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
-    head = name_of(model.module.get_output_embeddings(), model.module)
-    state = _as_peft_saves_it(adapter, live_namer(model.module))
+    own_head = name_of(model.module.get_output_embeddings(), model.module)
+    trained = class_trained_in(model.module, adapter)
+    head = name_of(trained.get_output_embeddings(), trained)
+    state = _as_peft_saves_it(adapter, live_namer(trained))
     try:
-        wrapped = peft.get_peft_model(model.module, _config(adapter, head))
+        wrapped = peft.get_peft_model(trained, _config(adapter, head, trained, state))
+        if trained is not model.module:  # the two share every module, but each holds the head
+            model.module.set_submodule(own_head, trained.get_submodule(head))
+        in_file = fit_to_file(wrapped, state, _NAME)
         before = {parameter: parameter._version for parameter in model.module.parameters()}
         outcome = peft.set_peft_model_state_dict(wrapped, state)
     except Exception as error:  # PEFT has no error type of its own
@@ -42,7 +50,7 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
         raise _unloadable(adapter, f"PEFT would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
-    unwrap_stacks(model, adapter, _NAME)
+    unwrap_stacks(model, adapter, _NAME, in_file)
 
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
@@ -84,10 +92,10 @@ class PeftMerged(Weights):
 
     def read(self, name: str, rows: range) -> torch.Tensor:
         owner, kind = self._owner(name)
-        if not isinstance(owner, BaseTunerLayer) and self._model.is_unloaded(getattr(owner, kind)):
+        if not isinstance(owner, BaseTunerLayer) and is_unloaded(getattr(owner, kind)):
             return self._model.weights.read(name, rows)
         by_rows = kind == "weight" and is_plain_lora(owner) and not owner.lora_bias[_NAME]
-        if by_rows and self._model.is_unloaded(weight := owner.get_base_layer().weight):
+        if by_rows and is_unloaded(weight := owner.get_base_layer().weight):
             block = self._model.weights.read(name, rows).to(self._model.device)
             up = owner.lora_B[_NAME].weight
             with holding({weight: block, up: up.data[rows.start : rows.stop]}):
@@ -97,7 +105,7 @@ class PeftMerged(Weights):
         return functional.pad(held, (0, 0, 0, len(rows) - len(held))).clone()
 
     def _merge_whole(self, name: str) -> torch.Tensor:
-        merged = self._merged(*self._owner(name))
+        merged = self._merged(*self._owner(name)).float()
         return merged.reshape(-1, merged.shape[-1] if merged.ndim > 1 else 1)
 
     def _merged(self, owner: Any, kind: str) -> torch.Tensor:
@@ -106,7 +114,7 @@ class PeftMerged(Weights):
             return self._merged(layer.token_adapter, kind).add(owner.get_delta_weight(_NAME).cpu())
         parameters = list(layer.parameters(recurse=False))
         # PEFT merges in place, so the parameters that stay in memory are copied first.
-        copies = {p: p.data.clone() for p in parameters if not self._model.is_unloaded(p)}
+        copies = {p: p.data.clone() for p in parameters if not is_unloaded(p)}
         with holding(copies), self._model.loaded(parameters):
             if layer is not owner:
                 _merge_layer(owner)
@@ -116,9 +124,12 @@ class PeftMerged(Weights):
         *path, kind = name.split(".")
         module = self._model.module
         for part in path:
-            module = getattr(module, part)
+            inner = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+            module = getattr(inner, part)
             if isinstance(module, ModulesToSaveWrapper):
                 module = module.modules_to_save[_NAME]
+        while getattr(module, "parameter_name", kind) != kind:  # PEFT wraps once for each parameter
+            module = module.base_layer
         return getattr(module, "token_adapter", module), kind
 
 
@@ -127,7 +138,7 @@ def _merge_layer(layer: Any) -> None:
     layer.merged_adapters.clear()  # the merged weights are dropped, so it must stay "unmerged"
 
 
-def _config(adapter: Adapter, head: str) -> Any:
+def _config(adapter: Adapter, head: str, model: Any, keys: Collection[str]) -> Any:
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.config["peft_type"]]
     known = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     values = {k: v for k, v in adapter.config.items() if k in known and v is not None}
@@ -139,13 +150,40 @@ def _config(adapter: Adapter, head: str) -> Any:
         values[key] = {unwrapped(pattern): value for pattern, value in values[key].items()}
     if "init_lora_weights" in known:
         values["init_lora_weights"] = True  # other initialisations read weights that are not loaded
-    return kind(**values | {"task_type": None, "inference_mode": True})
+    config = kind(**values | {"task_type": None, "inference_mode": True})
+    _name_targets_in_full(config, model, keys)
+    return config
+
+
+def _name_targets_in_full(config: Any, model: Any, keys: Collection[str]) -> None:
+    """List the target modules one by one, where PEFT would misread their short names.
+
+    In Gemma 4's towers, q_proj only contains the linear layer, and PEFT refuses it. Beside
+    target_parameters, PEFT takes gate_proj to mean transformers 4's experts, and changes the rank.
+    """
+    if not config.target_modules:
+        return
+    matched = {
+        n: m for n, m in model.named_modules() if n and check_target_module_exists(config, n)
+    }
+    adapted = {key.removeprefix(KEY_PREFIX).rpartition(".lora_")[0] for key in keys}
+    containers = {n for n, m in matched.items() if list(m.children()) and not hasattr(m, "weight")}
+    has_stacks = getattr(config, "target_parameters", None) and not any(
+        map(_IN_AN_EXPERT.search, keys)
+    )
+    if containers or (matched and has_stacks):
+        inside = {name for name in adapted if name.rpartition(".")[0] in containers}
+        config.target_modules = (matched.keys() - containers) | inside
+        config.layers_to_transform = config.layers_pattern = None
 
 
 def _unloadable(adapter: Adapter, found: str) -> InputError:
+    fix = "use the merged folder as --model-dir, without --adapter-dir"
+    if adapter.peft_release != Version(peft.__version__).release[:2]:
+        stated = adapter.config.get("peft_version") or "before 0.18"
+        fix = f"install the PEFT ({stated}) and transformers that trained the adapter; or {fix}"
     return InputError(
         f"PEFT {peft.__version__} cannot load {adapter.folder.label}, so there is no reference",
         found=" ".join(found.split())[:300],
-        fix="install the PEFT version that trained the adapter, or validate against the merged "
-        "folder",
+        fix=fix,
     )

@@ -41,10 +41,10 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
         is_routed = is_known and _has_experts(layers)
         return ModelFacts(
             model_type=model.config.model_type,
-            dtype=FLOAT_NAMES[main_dtype(weights.matrices.tensors)],
+            dtype=FLOAT_NAMES[main_dtype(weights.loaded.tensors)],
             vocab_size=final_config.get_text_config().vocab_size,
             hidden_size=config.hidden_size,
-            layers=config.num_hidden_layers,
+            layers=len(layers) or config.num_hidden_layers,
             heads=getattr(config, "num_attention_heads", 1),
             positions=positions,
             parameters=sum(parameter.numel() for parameter in model.parameters()) - shared,
@@ -107,10 +107,11 @@ def _windows(model: Any) -> list[int | None]:
     """Return each layer's window. Sets it to two tokens, and sees which layers mask a third."""
     config = model.config.get_text_config()
     if size := getattr(config, "sliding_window", None):
-        with mock.patch.object(config, "sliding_window", 2):
-            masks = [inputs.get("attention_mask") for inputs in attention_inputs(model, range(3))]
+        config.sliding_window = 2  # it may be a property, which mock could not restore
+        masks = [inputs.get("attention_mask") for inputs in attention_inputs(model, range(3))]
+        config.sliding_window = size
         hidden = [mask is not None and bool(mask[0, 0, 2, 0]) for mask in masks]
-        return [size if hides else None for hides in hidden or [True] * config.num_hidden_layers]
+        return [size if hides else None for hides in hidden or [True] * len(decoder_layers(model))]
     # GPT-Neo masks inside its attention.
     kinds = [getattr(attention_of(layer), "attention_type", "") for layer in decoder_layers(model)]
     return [config.window_size if kind == "local" else None for kind in kinds]
@@ -129,14 +130,12 @@ def _rotary(model: Any, positions: int) -> Json:
     rotary = next((module for name, module in modules if name.endswith("rotary_emb")), None)
     if rotary is None or getattr(config, "alibi", False):
         return _by_layer([])
-    short: list[Any]
-    long: list[Any]
     short, long = (
-        [inputs.get("position_embeddings") for inputs in attention_inputs(model, [0, 1, last])]
+        [_cos_and_sin(inputs) for inputs in attention_inputs(model, [0, 1, last])]
         for last in (2, positions - 1)
     )
     facts: Json = {}
-    if short and None not in short:
+    if short and None not in short + long:
         pairs = zip(short, long, strict=True)
         facts = _by_layer([tuple(_table_at_position_1(*end) for end in pair) for pair in pairs])
     if not isinstance(kind := getattr(rotary, "rope_type", None), str):
@@ -151,6 +150,15 @@ def _rotary(model: Any, positions: int) -> Json:
         length = stated.get("original_max_position_embeddings")
         return facts | {"rotary_style": "long_rope", "longrope_length": length}
     return facts | {"rotary_scaling": None if kind == "default" else kind}
+
+
+def _cos_and_sin(inputs: Json) -> Any:
+    """Return the rotary table among an attention's inputs, or None if it has an unknown form."""
+    table = inputs.get("position_embeddings")
+    if isinstance(table, torch.Tensor) and table.is_complex():  # one number for each channel pair
+        return table.real.repeat_interleave(2, -1), table.imag.repeat_interleave(2, -1)
+    is_pair = isinstance(table, tuple) and len(table) == 2
+    return table if is_pair and all(isinstance(part, torch.Tensor) for part in table) else None
 
 
 def _by_layer(tables: list[Any]) -> Json:

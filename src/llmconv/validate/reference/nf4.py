@@ -1,7 +1,7 @@
 """The reference's base weights for --trained-on, rounded to NF4 by bitsandbytes itself."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,8 +20,10 @@ _GROUP, _SCALES_PER_GROUP = 64, 256
 class NF4Weights(StoredWeights):
     """Every linear but the head is quantized to NF4 and back, as in a 4-bit transformers load."""
 
-    def __init__(self, stored: StoredModel, model: Any, says_tied: bool, double: bool) -> None:
-        super().__init__(stored, model, says_tied)
+    def __init__(
+        self, stored: StoredModel, model: Any, ties: Mapping[str, str], double: bool
+    ) -> None:
+        super().__init__(stored, model, ties)
         self._double = double
         self._scales: dict[str, Tensor] = {}  # these two hold only the matrix that is being read
         self._whole: dict[str, Tensor] = {}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from llmconv.files.documents import Json
-from llmconv.hf.live.experts import matrices_in
+from llmconv.hf.live.experts import matrices_in, transposed_stacks
 from llmconv.hf.live.loading import quietly, readable_config
 from llmconv.hf.live.streaming import StreamedModel, skeleton
 from llmconv.hf.live.structure import live_namer, stored_shapes, transposed_weights
@@ -40,7 +40,7 @@ def run_on_subjects_weights(golden: Golden, config: Json, pairings: Sequence[Pai
         if facts.adopts_tanh_gelu:
             use_tanh_gelu(module)
         model = StreamedModel(module, _SubjectsWeights(module, facts, pairings)).stream("cpu")
-        routing = Routing(facts.experts_per_token, golden.routing) if golden.routing else None
+        routing = Routing(golden.routing) if golden.routing else None
         score(model, recorder, facts.longrope_length, "reference: with the same weights", routing)
     return recorder.trace()
 
@@ -51,6 +51,7 @@ class _SubjectsWeights(Weights):
     def __init__(self, module: Any, facts: ModelFacts, pairings: Sequence[Pairing]) -> None:
         self._facts, self._shapes = facts, stored_shapes(module)
         self._transposed, live_name = transposed_weights(module), live_namer(module)
+        self._transposed_stacks = transposed_stacks(module)
         self._whole = lru_cache(maxsize=1)(self._read_transposed)
         self._pairings: dict[str, list[Pairing]] = defaultdict(list)
         for pairing in pairings:
@@ -62,7 +63,8 @@ class _SubjectsWeights(Weights):
         if name in self._transposed:
             return self._whole(name)[rows.start : rows.stop].clone()
         block = torch.zeros(len(rows), TensorInfo("F32", self._shapes[name]).columns)
-        for matrix, part in matrices_in(name, self._shapes[name]).items():
+        matrices = matrices_in(name, self._shapes[name], transposed=name in self._transposed_stacks)
+        for matrix, part in matrices.items():
             self._fill(block, matrix, rows.start - part.rows.start)
         return block
 

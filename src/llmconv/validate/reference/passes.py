@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from llmconv.events import task
 from llmconv.hf.live.long_inputs import in_parts
-from llmconv.hf.live.streaming import StreamedModel
-from llmconv.hf.live.structure import attention_of, mlp_of
+from llmconv.hf.live.streaming import StreamedModel, is_unloaded
+from llmconv.hf.live.structure import attention_of, mixer_of, mlp_of
 from llmconv.validate.golden.trace import Recorder, batches, site_of
 from llmconv.validate.reference.routing import Routing, routed
 
@@ -39,7 +39,8 @@ class _WideProducts(TorchFunctionMode):
         if getattr(func, "__name__", "") not in _PRODUCTS:
             return func(*args, **kwargs)
         dtype = next(value.dtype for value in (*args, *kwargs.values()) if _is_float(value))
-        wide_args = [value.float() if _is_float(value) else value for value in args]
+        # A stack of experts is loaded and widened one expert at a time.
+        wide_args = [v.float() if _is_float(v) and not _is_stack(v) else v for v in args]
         wide_kwargs = {
             key: value.float() if _is_float(value) else value for key, value in kwargs.items()
         }
@@ -48,6 +49,10 @@ class _WideProducts(TorchFunctionMode):
 
 def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _is_stack(value: torch.Tensor) -> bool:
+    return is_unloaded(value) and value.ndim == 3
 
 
 def score(
@@ -92,9 +97,12 @@ def decode(
     routing: Routing | None = None,
 ) -> None:
     """Continue each prompt through transformers' KV cache."""
-    groups = []
-    for count in sorted(set(steps)):  # all the prompts of a batch take the same number of steps
-        same = [index for index, wanted in enumerate(steps) if wanted == count]
+    # A batch's prompts take the same number of steps. Padding would enter a recurrent state, and
+    # shift the chunks of chunked attention, so there they also have the same length.
+    may_pad, groups = _has_only_plain_attention(model), []
+    kinds = [(count, 0 if may_pad else len(ids)) for count, ids in zip(steps, prompts, strict=True)]
+    for kind in sorted(set(kinds)):
+        same = [index for index, own in enumerate(kinds) if own == kind]
         for places in batches([len(prompts[index]) for index in same], longrope_length):
             groups.append([same[place] for place in places])
     model.module.generation_config = transformers.GenerationConfig()  # no penalties, no stop token
@@ -117,6 +125,13 @@ def decode(
                 )
 
 
+def _has_only_plain_attention(model: StreamedModel) -> bool:
+    kinds = getattr(model.module.config.get_text_config(), "layer_types", None) or ()
+    is_plain = set(kinds) <= {"full_attention", "sliding_attention"}
+    is_recurrent = getattr(model.module, "_is_stateful", False)
+    return is_plain and not is_recurrent and all(map(attention_of, model.layers))
+
+
 def _steering(
     batch: list[int], width: int, choose: Chooser, advance: Callable[[float], None]
 ) -> Any:
@@ -137,8 +152,10 @@ def _watch(
     hooks: ExitStack,
     advance: Callable[[float], None],
 ) -> None:
+    length = max(len(recorder.rows.prompts[index].fed) for index in batch)
+
     def sketch(site: int, states: Any) -> None:
-        by_prompt = states.reshape(len(batch), -1, states.shape[-1]).float().cpu().numpy()
+        by_prompt = states.reshape(len(batch), length, -1).float().cpu().numpy()
         for index, rows in zip(batch, by_prompt, strict=True):
             recorder.add_hidden(site, index, rows)
 
@@ -163,7 +180,9 @@ def _watch(
         if number == 0:
             hooks.enter_context(layer.register_forward_pre_hook(embedded, with_kwargs=True))
         hooks.enter_context(layer.register_forward_hook(lambda *_: advance(1)))
-        for part, module in (("attention", attention_of(layer)), ("mlp", mlp_of(layer))):
-            if module is not None:
+        for part, module in (("attention", mixer_of(layer)), ("mlp", mlp_of(layer))):
+            if module is None:  # a hybrid's layer may have only one of the two
+                sketch(site_of(number, part), torch.zeros(len(batch), length, 1))
+            else:
                 hook = partial(branch, site_of(number, part))
                 hooks.enter_context(module.register_forward_hook(hook))

@@ -113,7 +113,7 @@ def record(
         runs.columns,
         runs.traces,
         weights,
-        routing=runs.routing.chosen if runs.routing else {},
+        routing=runs.routing.chosen,
         by_adapter=by_adapter,
     ).as_stored()
 
@@ -127,8 +127,7 @@ class _Runs:
         self._reference, self.rows = reference, rows
         self.top = min(TOP_TOKENS, reference.facts.vocab_size - 1)
         self.traces: dict[str, Trace] = {}
-        top_k = reference.facts.experts_per_token
-        self.routing = Routing(top_k) if top_k else None
+        self.routing = Routing()
 
     def add(self, name: str, model: StreamedModel, label: str, hidden: bool = False) -> None:
         """Record a run that is routed to the same experts as the first run."""
@@ -194,7 +193,7 @@ class _Runs:
             if not np.isfinite(self.traces[name].rest).all():
                 # Eager attention has 16-bit scores, which can overflow where fused ones do not.
                 self._add(name, self._reference.computed_in(dtype, fused=True), label, None)
-            if self.routing:  # a GPU may hit a router near-tie that this run did not
+            if self.routing.chosen:  # a GPU may hit a router near-tie that this run did not
                 margin = _NEAR_TIE_STEPS * torch.finfo(TORCH_DTYPES[dtype]).eps
                 tipped = replace(self.routing, tipped_within=margin)
                 self._add(golden.tipped(dtype), self._reference.exact, f"{dtype} near ties", tipped)

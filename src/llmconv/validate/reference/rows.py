@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmconv.hf.live.experts import matrices_in
+from llmconv.hf.live.experts import matrices_of
 from llmconv.hf.live.loading import quietly
-from llmconv.hf.live.structure import stored_shapes, transposed_weights
+from llmconv.hf.live.structure import transposed_weights
 from llmconv.hf.live.weights import Weights
 from llmconv.validate.golden.weights import WeightEntry
 from llmconv.validate.reference.known_differences import AsInCheckpoint
@@ -48,11 +48,7 @@ class ReferenceRows:
     @cached_property
     def _places(self) -> dict[str, Part]:
         """Where each matrix lies. An expert's may be some rows of a stack."""
-        return {
-            name: part
-            for whole, shape in stored_shapes(self._reference.skeleton).items()
-            for name, part in matrices_in(whole, shape).items()
-        }
+        return matrices_of(self._reference.skeleton)
 
     def merged(self, entry: WeightEntry, rows: Array, dtype: str = "float32") -> Tensor:
         """Return rows with the adapters merged, rounded as in a checkpoint of this dtype."""

@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from llmconv.errors import InputError
 from llmconv.events import task
 from llmconv.files.documents import Json
-from llmconv.hf.live.experts import matrices_in
+from llmconv.hf.live.experts import matrices_in, matrices_of, transposed_stacks
 from llmconv.hf.live.streaming import StreamedModel
-from llmconv.hf.live.structure import attention_of, name_of, stored_shapes, transposed_weights
+from llmconv.hf.live.structure import mixer_of, name_of, transposed_weights
 from llmconv.hf.live.weights import Weights
-from llmconv.validate.golden.sketch import Sketcher, direction
+from llmconv.validate.golden.sketch import Sketcher, direction, finite_bound
 from llmconv.validate.golden.weights import Kind, ReferenceTensor, Sketch, WeightEntry
 from llmconv.validate.reference.changes import ChangedRows, RoundingErrors
 from llmconv.validate.reference.known_differences import AsInCheckpoint, adds_one, fold_factor
@@ -35,12 +35,14 @@ def sketch_reference(
     `ran` is a model without PEFT's wrappers that has already run. Tensors come in its order of use.
     """
     transposed, tensors = transposed_weights(ran.module), []
+    stacks = transposed_stacks(ran.module)
     errors = [RoundingErrors(dtype) for dtype in dtypes]
     roles = list(_roles(ran))
     with task("reference: sketching the weights", len(roles)) as advance:
         for role in roles:
             parameter = role["name"]
-            for name, part in matrices_in(parameter, ran.shapes[parameter]).items():
+            matrices = matrices_in(parameter, ran.shapes[parameter], transposed=parameter in stacks)
+            for name, part in matrices.items():
                 matrix = _Matrix(parameter, part.shape, parameter in transposed, part.rows.start)
                 tensors.append(_plain(reference, matrix, role | {"name": name}, errors))
             if role["is_text"] and (factor := fold_factor(reference.facts, matrix.name)):
@@ -59,11 +61,10 @@ def sample_each_adapter(
     """
     if len(reference.adapters) < 2:
         return []
-    shapes, transposed = stored_shapes(reference.skeleton), transposed_weights(reference.skeleton)
+    transposed = transposed_weights(reference.skeleton)
     matrices = {
-        name: _Matrix(parameter, part.shape, parameter in transposed, part.rows.start)
-        for parameter, shape in shapes.items()
-        for name, part in matrices_in(parameter, shape).items()
+        name: _Matrix(part.tensor, part.shape, part.tensor in transposed, part.rows.start)
+        for name, part in matrices_of(reference.skeleton).items()
     }
     sampled: list[list[ReferenceTensor]] = [[] for _ in reference.adapters]
     for tensor in tensors:
@@ -100,7 +101,8 @@ class _Matrix:
         return (self._read(weights, rows) for rows in row_blocks(self._stored_shape))
 
     def _read(self, weights: Weights, rows: range) -> Tensor:
-        return weights.read(self.name, range(self._first + rows.start, self._first + rows.stop))
+        block = weights.read(self.name, range(self._first + rows.start, self._first + rows.stop))
+        return block if self._stored_shape else finite_bound(block)
 
     def sketch(self, weights: Weights, heads: int) -> Sketch:
         sketcher = Sketcher(self.shape, heads)
@@ -178,7 +180,7 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
     """Yield each parameter's role, in order of use. Those that no token reached come last."""
     model = ran.module
     layer_of = {module: n for n, layer in enumerate(ran.layers) for module in layer.modules()}
-    attentions = filter(None, map(attention_of, ran.layers))
+    attentions = filter(None, map(mixer_of, ran.layers))
     in_attention = {module for attention in attentions for module in attention.modules()}
     is_multimodal = model.config.get_text_config() is not model.config
     of_text = set((model.get_decoder() if is_multimodal else model).modules())
@@ -194,8 +196,7 @@ def _roles(ran: StreamedModel) -> Iterator[Json]:
             part = "attention" if is_first_norm or module in in_attention else "mlp"
         is_text = module in of_text or path == head
         first_row = getattr(module, "offset", 0) if kind == "positions" else 0
-        # Skip scalars: one may be an infinite clamp bound, which has no sketch. Logits cover them.
-        if ran.shapes[name] and 0 not in ran.shapes[name]:
+        if 0 not in ran.shapes[name]:
             place = {"layer": layer, "part": part, "first_row": first_row, "is_text": is_text}
             yield {"name": name, "kind": kind if is_text else "other", **place}
 

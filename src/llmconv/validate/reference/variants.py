@@ -11,12 +11,13 @@ from llmconv.files.documents import Json
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.live.loading import load_config
 from llmconv.hf.live.streaming import StreamedModel, skeleton
-from llmconv.hf.live.structure import live_namer
+from llmconv.hf.live.structure import ends_of, live_namer, ties_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.stored import StoredModel
 from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.reference import known_differences
 from llmconv.validate.reference.facts import read_facts
+from llmconv.validate.reference.trained_class import class_trained_in
 from llmconv.validate.reference.weights import (
     Perturbed,
     Resized,
@@ -48,14 +49,14 @@ class Reference:
         self.stochastic_in: tuple[str, ...] = ()  # as in a golden file, once that is known
         self._where = where = base.config_label
         self.skeleton = skeleton(config, where)
-        says_tied = load_config(config, where).tie_word_embeddings
+        ties = ties_of(self.skeleton, load_config(config, where))
         if trained_on:
             from llmconv.validate.reference.nf4 import NF4Weights
 
             double = trained_on == "nf4-double"
-            self.stored: StoredWeights = NF4Weights(base, self.skeleton, says_tied, double)
+            self.stored: StoredWeights = NF4Weights(base, self.skeleton, ties, double)
         else:
-            self.stored = StoredWeights(base, self.skeleton, says_tied)
+            self.stored = StoredWeights(base, self.skeleton, ties)
         self._configs = [config]  # then one for the model after each adapter
         for adapter in adapters:
             self._configs.append(self._resized(self._configs[-1], adapter))
@@ -64,7 +65,8 @@ class Reference:
 
     def _resized(self, config: Json, adapter: Adapter) -> Json:
         """Return the config with the vocabulary size of the adapter's saved embedding or head."""
-        live_name, ends = live_namer(self.skeleton), (self.stored.embedding, self.stored.head)
+        trained = class_trained_in(self.skeleton, adapter)
+        live_name, ends = live_namer(trained), ends_of(trained)
         for key, info in adapter.weights.tensors.items():
             if _WRAPPERS.sub("", live_name(key)) in ends:
                 size = {"vocab_size": info.rows}

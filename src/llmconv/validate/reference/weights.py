@@ -1,6 +1,7 @@
 """The reference's weights: as they are stored, and the variants of them that it runs."""
 
 import zlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,71 +10,55 @@ import torch
 from torch.nn import functional
 
 from llmconv.errors import InputError
-from llmconv.hf.live.experts import matrices_in
-from llmconv.hf.live.structure import live_namer, name_of, stored_shapes
+from llmconv.hf.live.loaded import LoadedTensors
+from llmconv.hf.live.structure import ends_of, stored_shapes
 from llmconv.hf.live.weights import TORCH_DTYPES, Weights
 from llmconv.hf.stored import StoredModel
 from llmconv.validate.golden.weights import SPACING
-from llmconv.weights.source import Parts, TensorInfo, main_dtype
+from llmconv.weights.dtypes import FLOAT_NAMES
+from llmconv.weights.source import TensorInfo, main_dtype
 from llmconv.weights.torch_io import read_tensor
 
 
 class StoredWeights(Weights):
     """A model's files. Rows for tokens that an adapter added read as zeros."""
 
-    def __init__(self, stored: StoredModel, model: Any, says_tied: bool) -> None:
-        live_name = live_namer(model)
-        parts = {
-            name: part
-            for key, info in stored.files.tensors.items()
-            for name, part in matrices_in(live_name(key), info.shape, key).items()
-        }
-        modules = (model.get_input_embeddings(), model.get_output_embeddings())
-        self.embedding, self.head = ends = [f"{name_of(m, model)}.weight" for m in modules]
-        found = [parts[name].tensor for name in ends if name in parts]
-        # A stored head that differs from the embedding is used, whatever the config says.
-        self.tied = says_tied and bool(found) and (len(found) == 1 or stored.files.equal(*found))
-        self.is_tied_only_in_config = says_tied and not self.tied
-        if self.tied:
-            parts[self.embedding] = parts[self.head] = parts.get(self.embedding) or parts[self.head]
-        self.matrices = Parts(stored.files, parts)
-        self._within: dict[str, list[str]] = {}  # each parameter's matrices
+    def __init__(self, stored: StoredModel, model: Any, ties: Mapping[str, str]) -> None:
+        self.loaded = LoadedTensors(stored.files, model, ties)
         for name, shape in stored_shapes(model).items():
-            wanted = matrices_in(name, shape)
-            self._within[name] = list(wanted)
-            for matrix, part in wanted.items():
-                info = self.matrices.tensors.get(matrix)
-                if info is None or info.shape != part.shape:
-                    raise InputError(
-                        f"{stored.folder.label} lacks the tensors that its config describes",
-                        found=f"{matrix} is {info or 'missing'}, expected {list(part.shape)}",
-                        cause="a tensor is missing, the config is another model's, or this "
-                        "transformers rearranges the weights as it loads them",
-                        fix="save or fetch the model again, or use the transformers that saved it",
-                    )
+            if (info := self.loaded.tensors.get(name)) is None or info.shape != shape:
+                raise InputError(
+                    f"{stored.folder.label} lacks the tensors that its config describes",
+                    found=f"{name} is {info or 'missing'}, expected {list(shape)}",
+                    cause="a tensor is missing, the config is another model's, or this "
+                    "transformers expects the weights in another form",
+                    fix="save or fetch the model again, or use the transformers that saved it",
+                )
+        self.embedding, self.head = ends = ends_of(model)
+        says_tied = self.head in ties or self.embedding in ties
+        # A stored head that differs from the embedding is used, whatever the config says.
+        is_one = self.loaded.origins[self.embedding] is self.loaded.origins[self.head]
+        self.tied = says_tied and (is_one or self.loaded.equal(*ends))
+        self.is_tied_only_in_config = says_tied and not self.tied
 
     @cached_property
     def in_float32(self) -> set[str]:
-        """The tensors that a 16-bit model's publisher kept in float32."""
-        is_16_bit = main_dtype(self.matrices.tensors) in ("BF16", "F16")
-        return {name for name in self._within if is_16_bit and self.info(name).dtype == "F32"}
+        """The tensors that no merge may round: integers, and those that a 16-bit model's publisher
+        kept in float32."""
+        tensors = self.loaded.tensors
+        is_16_bit = main_dtype(tensors) in ("BF16", "F16")
+        kept = {name for name in tensors if is_16_bit and self.info(name).dtype == "F32"}
+        return kept | {name for name, info in tensors.items() if info.dtype not in FLOAT_NAMES}
 
     def info(self, name: str) -> TensorInfo:
-        """Return a parameter's dtype and shape. A stack of experts counts as one tall matrix."""
-        matrices = self._within[name]
-        info = self.matrices.tensors[matrices[0]]
-        stacked = TensorInfo(info.dtype, (len(matrices) * info.rows, info.columns))
-        return stacked if len(matrices) > 1 else info
+        return self.loaded.tensors[name]
 
     def read(self, name: str, rows: range) -> torch.Tensor:
-        matrices, blocks = self._within[name], []
-        height = self.matrices.tensors[matrices[0]].rows
-        first = min(rows.start // height, len(matrices) - 1)
-        for index, matrix in enumerate(matrices[first : -(-rows.stop // height)], first):
-            held = range(height)[max(0, rows.start - index * height) : rows.stop - index * height]
-            blocks.append(read_tensor(self.matrices, matrix, held).float())
-        block = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
-        added = len(rows) - len(block)
+        info = self.loaded.tensors[name]
+        if not (held := range(info.rows)[rows.start : rows.stop]):
+            return torch.zeros(len(rows), info.columns)
+        block = read_tensor(self.loaded, name, held).float()
+        added = len(rows) - len(held)
         return functional.pad(block, (0, 0, 0, added)) if added else block
 
 

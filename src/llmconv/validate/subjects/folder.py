@@ -94,6 +94,10 @@ class FolderSubject(Subject):
     def limits(self, facts: ModelFacts) -> LengthLimits:
         return LengthLimits(facts.positions, facts.positions)
 
+    def other_settings(self, golden: Golden) -> tuple[tuple[str, object, object], ...]:
+        """Return the differences from the reference that `settings` has no field for."""
+        return ()
+
     def causes_in_config(self, facts: ModelFacts) -> list[str]:
         """Return the mistakes in the config that affect every position."""
         return []
@@ -199,7 +203,9 @@ class FolderSubject(Subject):
 
     def _check_settings(self, golden: Golden, precision: str, findings: Findings) -> None:
         longest = self.limits(golden.facts).max_total
-        check_settings(golden, self.settings(), longest, self.make_again, findings)
+        own = self.settings()
+        own = own and replace(own, others=self.other_settings(golden))
+        check_settings(golden, own, longest, self.make_again, findings)
         served = served_folders(self.folder)[0]
         check_other_readers(golden, served, self.manifest is not None, findings)
         if self.is_trtllm_graph:

@@ -1,7 +1,6 @@
 """A merged folder as the subject, run by transformers in float32."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from llmconv.events import task
 from llmconv.files.folders import Folder
 from llmconv.hf.config import architecture_of
-from llmconv.hf.live.experts import matrices_in
+from llmconv.hf.live.experts import matrices_in, transposed_stacks
 from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.structure import live_namer, stored_shapes, transposed_weights
 from llmconv.hf.stored import open_stored_model
@@ -19,21 +18,24 @@ from llmconv.text import command
 from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_classifier
 from llmconv.validate.golden.file import Golden
+from llmconv.validate.golden.sketch import finite_bound
 from llmconv.validate.golden.trace import SubjectOutput
 from llmconv.validate.golden.weights import PROBE_COLUMNS
 from llmconv.validate.judge.settings import Settings
+from llmconv.validate.reference.configs import differing_settings
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.stored.decoded import Decoded
 from llmconv.validate.stored.modelopt import header_contradictions, open_modelopt, with_weights
-from llmconv.validate.stored.rows import Pairing, sketch_stored
+from llmconv.validate.stored.rows import Pairing, StoredMatrix, sketch_stored
 from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.subjects.readable import Readable
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.precision import effective_precision
-from llmconv.weights.source import TensorSource, main_dtype
+from llmconv.weights.source import Part, Parts, TensorInfo, TensorSource, main_dtype
+from llmconv.weights.torch_io import read_tensor
 
 _HEAD_IS_DROPPED = (
     "tie_word_embeddings is true, so loaders may drop the separate output head; set it to false"
@@ -61,7 +63,7 @@ class MergedSubject(Readable):
         dtype = FLOAT_NAMES[main_dtype(self._floats.tensors)] if quantized else model.facts.dtype
         super().__init__(folder, read_manifest(folder), dtype, lora=None)
         self.model_type = model.facts.model_type
-        self._files, self._transposed = stored.files, transposed_weights(model.skeleton)
+        self._transposed = transposed_weights(model.skeleton)
 
     def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
@@ -91,6 +93,13 @@ class MergedSubject(Readable):
             head_norm_epsilon=own.head_norm_epsilon,
         )
 
+    def other_settings(self, golden: Golden) -> tuple[tuple[str, object, object], ...]:
+        files = golden.description.files
+        if files is None or has_class_for(self.model_type):  # `settings` covers those families
+            return ()
+        with quietly():
+            return differing_settings(self._model.config, files.config, self.folder.label)
+
     def paired_rows(self, golden: Golden) -> list[Pairing]:
         references = {
             name: tensor
@@ -98,19 +107,10 @@ class MergedSubject(Readable):
             if tensor.entry.origin != "folded"
             for name in matrices_in(self._live_name(tensor.entry.name), ())
         }
-        shapes, matrices = stored_shapes(self._model.skeleton), self._model.stored.matrices
-        names = [
-            name for whole, shape in shapes.items() if shape for name in matrices_in(whole, shape)
-        ]
-        pairings = []
-        with task("merged folder: reading every weight", len(names)) as advance:
-            for name in names:
-                stored = sketch_stored(
-                    [matrices], name, (), golden.facts.heads, name in self._transposed
-                )
-                if len(self._files.tensors[key := matrices.parts[name].tensor].shape) < 3:
-                    coded_in = tuple(each for each in self.decoded if each.holds_codes(key))
-                    stored = replace(stored, name=key, coded_in=coded_in)
+        matrices, pairings = self._matrices(references), []
+        with task("merged folder: reading every weight", len(matrices)) as advance:
+            for name, part in matrices.items():
+                stored = self._sketched(name, part, golden.facts.heads)
                 rows, reference = np.arange(len(stored.norms)), references.get(name)
                 shape = reference and (reference.entry.rows, reference.entry.width)
                 fits = shape == (len(rows), stored.width)
@@ -118,11 +118,37 @@ class MergedSubject(Readable):
                 advance(1)
         return pairings
 
+    def _matrices(self, recorded: Collection[str]) -> dict[str, Part]:
+        """Return the model's tensors, with each stack split as it is in the golden file.
+
+        An earlier llmconv split fewer stacks, and left out scalars and integers.
+        """
+        skeleton, matrices = self._model.skeleton, {}
+        transposed, loaded = transposed_stacks(skeleton), self._model.stored.loaded
+        for name, shape in stored_shapes(skeleton).items():
+            info = loaded.tensors[name]
+            whole = dict.fromkeys(matrices_in(name, ()), Part(name, range(info.rows), shape))
+            split = matrices_in(name, shape, transposed=name in transposed)
+            forms = (split, matrices_in(name, shape), whole)
+            is_needed = bool(shape) and info.elements > 0 and info.dtype in FLOAT_NAMES
+            in_golden = (form for form in forms if all(matrix in recorded for matrix in form))
+            matrices |= next(in_golden, split if is_needed else {})
+        return matrices
+
+    def _sketched(self, name: str, part: Part, heads: int) -> StoredMatrix:
+        """Sketch a matrix, under the name that it has in the folder if it is stored by itself."""
+        loaded = self._model.stored.loaded
+        key, transposed = loaded.stored_name(part), part.tensor in self._transposed
+        source = loaded.source if key else Parts(loaded, {name: part})
+        if not part.shape:
+            source = _Scalar(source, key or name)
+        return sketch_stored([source], key or name, (), heads, transposed)
+
     def probed_rows(self, golden: Golden) -> list[Array]:
-        found = []
+        found, matrices = [], Parts(self._model.stored.loaded, self._matrices(()))
         for probe in golden.probes:
             name = self._live_name(probe.tensor)
-            read, (stored,) = self._model.stored.matrices.read_float32, matrices_in(name, ())
+            read, (stored,) = matrices.read_float32, matrices_in(name, ())
             if name in self._transposed:
                 found.append(read(stored, range(min(probe.width, PROBE_COLUMNS))).T[probe.rows])
             else:
@@ -160,9 +186,7 @@ class MergedSubject(Readable):
         if not golden.gaps.has_known_differences:
             plain = {"fold": None, "norms_add_one": False, "adopts_tanh_gelu": False}
             source.facts = source.facts.model_copy(update=plain)
-        top_k = source.facts.experts_per_token
-        routes_alike = top_k == golden.facts.experts_per_token and self._holds_every_expert(golden)
-        routing = Routing(top_k, golden.routing) if golden.routing and routes_alike else None
+        routing = Routing(golden.routing) if golden.routing else None
         with quietly(), exact_alibi(source.config):
             # The reference's rounded run folds as a checkpoint does, so this run must fold alike.
             model = source.rounded_to(precision if source.facts.folds else "float32")
@@ -176,6 +200,12 @@ class MergedSubject(Readable):
         place = "the CPU" if self._model.device == "cpu" else "the GPU"
         return SubjectOutput(recorder.trace(), place, list(map(len, ids)))
 
-    def _holds_every_expert(self, golden: Golden) -> bool:
-        last = max((int(chosen.max()) for chosen in golden.routing.values()), default=0)
-        return any(f".experts.{last}." in name for name in self._model.stored.matrices.tensors)
+
+class _Scalar(TensorSource):
+    """One scalar of another source, as it is sketched."""
+
+    def __init__(self, source: TensorSource, name: str) -> None:
+        self._source, self.tensors = source, {name: TensorInfo("F32", ())}
+
+    def read(self, name: str, rows: range) -> Array:
+        return finite_bound(read_tensor(self._source, name, rows).float()).numpy()
