@@ -34,6 +34,8 @@ def merge(
     output_dir: Location | None = None,
     dtype: str = "auto",
     quantize: str | None = None,
+    runtime: str | None = None,
+    group_size: int | None = None,
     kv_cache_dtype: str | None = None,
     calibration: Location | None = None,
     calibration_columns: str | Sequence[str] | None = None,

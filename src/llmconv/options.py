@@ -31,6 +31,7 @@ from llmconv.option_types import (
     option,
     repeated,
 )
+from llmconv.runtimes import RUNTIMES
 from llmconv.schemes import (
     CHECKPOINT_SCHEMES,
     DEFAULT_SCHEME,
@@ -40,7 +41,7 @@ from llmconv.schemes import (
     Scheme,
     named_scheme,
 )
-from llmconv.text import listing
+from llmconv.text import in_words, listing
 
 COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
@@ -48,6 +49,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 STAGES = ("merge", "convert", "validate", "build", "validate-engine")
 GPU_NAMES = tuple(kind.name for kind in GPU_KINDS)
 _GROUPED = [name for name, scheme in SCHEMES.items() if scheme.group_sizes]
+_UNCALIBRATED = [name for name in FOLDER_SCHEMES if not SCHEMES[name].is_calibrated]
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -171,7 +173,7 @@ class QuantizationOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeOptions(FineTuneOptions):
+class MergeOptions(QuantizationOptions, FineTuneOptions):
     command_name = "merge"
 
     output_dir: Path = option(
@@ -186,34 +188,28 @@ class MergeOptions(FineTuneOptions):
         one_of("auto", *DTYPES, aliases=_SHORT_DTYPES),
         "The weights' dtype. auto is bfloat16, unless that cannot hold a float16 base's values.",
     )
-    # A recipe converts its merged folder, which must therefore stay in floats.
     quantize: str | None = option(
         None,
         one_of(*FOLDER_SCHEMES),
-        "Write quantized weights, for TensorRT-LLM 1.3 and later.",
-        COMMAND,
+        f"Write a quantized folder, for a server. {in_words(_UNCALIBRATED)} need no calibration.",
     )
-    kv_cache_dtype: str | None = option(
-        None, one_of(*KV_CACHES), "Quantize the KV cache too.", COMMAND
+    runtime: str | None = option(
+        None,
+        one_of(*RUNTIMES),
+        "The server that must load the quantized folder. By default trtllm if it can, else vllm.",
     )
-    calibration: Path | None = _calibration(COMMAND)
-    calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
-    device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", COMMAND)
     dry_run: bool = _dry_run()
     threads: int | None = _threads()
     force: bool = _force()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_columns(self.calibration, self.calibration_columns, "--calibration")
-        if not self.quantize and (self.calibration or self.kv_cache_dtype):
-            flag = "--calibration" if self.calibration else "--kv-cache-dtype"
-            needed = f"--quantize {DEFAULT_SCHEME}"
-            raise InputError(f"{flag} needs {needed}", fix="add that, or leave it out")
-
-    @property
-    def scheme(self) -> Scheme:
-        return named_scheme(self.quantize, None, self.kv_cache_dtype)
+        for name in ("kv_cache_dtype", "runtime"):
+            if getattr(self, name) and not self.quantize:
+                raise InputError(
+                    f"--{name.replace('_', '-')} needs --quantize",
+                    fix=f"add --quantize {DEFAULT_SCHEME}, or leave it out",
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

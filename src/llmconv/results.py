@@ -1,6 +1,6 @@
 """What the commands return. `--json` prints the same fields."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class MergeResult:
     total_bytes: int
     next_command: str
     quantize: str | None = None
+    group_size: int | None = None
+    kv_cache_dtype: str | None = None
+    # For a quantized folder: the runtimes that serve it, each with the GPUs that it needs.
+    runtimes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

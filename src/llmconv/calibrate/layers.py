@@ -1,9 +1,11 @@
 """Collect calibration statistics layer by layer, so that memory does not grow with depth."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle, islice
 from math import isfinite
 from typing import Any
 from unittest import mock
@@ -12,17 +14,16 @@ import torch
 import transformers
 from torch import Tensor
 
+from llmconv.calibrate.experts import ExpertInputs
 from llmconv.errors import InputError
+from llmconv.hf.live.loaded import LoadedTensors, LoadedWeights
 from llmconv.hf.live.loading import quietly, readable_config
 from llmconv.hf.live.streaming import StreamedModel, skeleton
-from llmconv.hf.live.structure import live_namer
-from llmconv.hf.live.weights import Weights
 from llmconv.hf.model import Model
 from llmconv.quantize.statistics import InputStatistics, LayerStatistics
 from llmconv.quantize.types import LinearGroup
 from llmconv.schemes import Scheme
-from llmconv.weights.source import TensorSource
-from llmconv.weights.torch_io import read_tensor, require_device
+from llmconv.weights.torch_io import require_device
 
 _BATCH_TOKENS = 2048
 
@@ -47,32 +48,36 @@ def measure_layers(
     require_device(device)
     with quietly():
         module = skeleton(readable_config(model.config, model.config_label), model.config_label)
-        weights = _ModelWeights(model.weights, module)
+        weights = LoadedWeights(LoadedTensors(model.weights, module))
         live = StreamedModel(module, weights).stream(device)
         batches = [_embedded(live, batch, bool(scheme.kv_cache)) for batch in _batched(samples)]
-    for number, layer in enumerate(live.layers):
-        statistics = LayerStatistics()
-        with quietly():
-            for batch in batches:
-                _run(layer, number, batch, groups[number], scheme, statistics)
-        if not all(isfinite(inputs.peak) for inputs in statistics.inputs.values()):
-            raise InputError(
-                f"{model.folder.label} computes NaN or infinite values in or before layer {number}",
-                cause="the training run diverged, or a file is damaged",
-                fix="use an earlier checkpoint, or fetch the model again",
-            )
-        yield statistics
+    with tempfile.TemporaryFile() as spill:
+        for number, (layer, own) in enumerate(zip(live.layers, groups, strict=True)):
+            statistics, watching = LayerStatistics(), ExitStack()
+            if any(group.expert is not None for group in own):
+                experts = ExpertInputs(statistics, spill if scheme.needs_hessians else None)
+                watching.enter_context(experts.watching(live, layer))
+            with quietly(), watching:
+                for batch in batches:
+                    _run(layer, number, batch, own, scheme, statistics)
+            _check(statistics, own, model, number)
+            yield statistics
 
 
-class _ModelWeights(Weights):
-    def __init__(self, source: TensorSource, module: Any) -> None:
-        self._source = source
-        self._names = dict(
-            zip(map(live_namer(module), source.tensors), source.tensors, strict=True)
+def _check(found: LayerStatistics, groups: Sequence[LinearGroup], model: Model, layer: int) -> None:
+    if not all(isfinite(inputs.peak) for inputs in found.inputs.values()):
+        raise InputError(
+            f"{model.folder.label} computes NaN or infinite values in or before layer {layer}",
+            cause="the training run diverged, or a file is damaged",
+            fix="use an earlier checkpoint, or fetch the model again",
         )
-
-    def read(self, name: str, rows: range) -> Tensor:
-        return read_tensor(self._source, self._names[name], rows).float()
+    for group in groups:
+        if group.input_module not in found.inputs:
+            raise InputError(
+                f"calibration saw no input of {next(iter(group.shapes))}",
+                cause="text does not reach that module, or transformers does not run it by itself",
+                fix="choose a scheme that needs no calibration; `llmconv merge --help` lists them",
+            )
 
 
 def _batched(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
@@ -93,8 +98,9 @@ class _Stop(Exception):
 def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: bool) -> _Batch:
     """Run the model with its layers stubbed out, and record the arguments of each layer."""
     length = max(map(len, samples))
-    # Padding on the right needs no mask: no earlier position can see it.
-    ids = torch.tensor([[*s, *[0] * (length - len(s))] for s in samples], device=live.device)
+    # Padding on the right needs no mask: no earlier position can see it. An expert's inputs cannot
+    # be traced back to their positions, so the padding is more of the same text.
+    ids = torch.tensor([list(islice(cycle(s), length)) for s in samples], device=live.device)
     lengths = torch.tensor(list(map(len, samples)), device=live.device)
     batch = _Batch(torch.arange(length, device=live.device) < lengths[:, None])
 
@@ -139,13 +145,15 @@ def _run(
                 return
         statistics = found.inputs.setdefault(name, InputStatistics())
         seen.append((arguments[0], statistics))
-        x = arguments[0].flatten(0, -2)[batch.is_real.flatten()]
-        statistics.peak = max(float(x.abs().max()), statistics.peak)  # this order keeps a NaN
+        x, is_real = arguments[0].flatten(0, -2), batch.is_real.flatten()
+        x = x[is_real] if len(x) == len(is_real) and not is_real.all() else x
+        lowest, highest = map(float, x.aminmax())
+        statistics.peak = max(-lowest, highest, statistics.peak)  # this order keeps a NaN
         if scheme.needs_hessians:
             statistics.add_to_hessian(x)
 
     with ExitStack() as hooks:
-        for name in (group.input_module for group in groups):
+        for name in (group.input_module for group in groups if group.expert is None):
             hook = partial(measure, name)
             hooks.enter_context(layer.get_submodule(name).register_forward_pre_hook(hook))
         arguments, keywords = batch.arguments[number]

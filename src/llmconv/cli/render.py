@@ -13,6 +13,7 @@ from llmconv.cli import console
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
 from llmconv.options import GPU_NAMES
+from llmconv.runtimes import RUNTIME_NAMES
 from llmconv.schemes import named_scheme
 from llmconv.text import byte_size, command, counted, figure, listing, printable
 
@@ -28,12 +29,16 @@ def error(error: LlmconvError, as_object: bool) -> None:
 
 
 def merge(result: results.MergeResult) -> None:
-    contents = listing(filter(None, (result.dtype, result.quantize)))
+    contents = result.dtype
+    if result.quantize:
+        contents += f", {named_scheme(result.quantize, result.group_size, result.kv_cache_dtype)}"
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     verb = "would change" if result.dry_run else "changed"
     if result.tensors_changed or not result.quantize:
         console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
     _adapter_left(result)
+    for runtime, gpus in result.runtimes.items():
+        console.write(f"  for {RUNTIME_NAMES[runtime]}, on {gpus}")
     console.next_command(result.next_command)
 
 

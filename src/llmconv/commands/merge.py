@@ -1,6 +1,7 @@
 """llmconv merge."""
 
-from collections.abc import Iterable
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,16 +18,17 @@ from llmconv.hf.model import Model, own_class
 from llmconv.hf.rounding import Rounded
 from llmconv.inputs.calibration import Calibration
 from llmconv.inputs.fine_tune import FineTune
-from llmconv.inputs.reference import refuse_own_class
+from llmconv.inputs.quantized_folder import FolderChoices
 from llmconv.merge.folder import plan_folder
-from llmconv.merge.quantized import QuantizedModules, folder_reader
+from llmconv.merge.quantized import QuantizedModules
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
+from llmconv.runtimes import RUNTIMES, gpus_for
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
 from llmconv.weights.plan import ComputedTensor
-from llmconv.weights.source import main_dtype
+from llmconv.weights.source import Parts, main_dtype
 
 
 class MergeJob(PlannedJob[MergeResult]):
@@ -40,16 +42,19 @@ class MergeJob(PlannedJob[MergeResult]):
         model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
         self._plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
         self._calibration = Calibration(options)
-        self._quantized = _quantized_modules(model, self.options) if options.quantize else None
-        if self._quantized:
+        self._quantized: QuantizedModules | None = None
+        self._largest_cache_scale = 1.0
+        if options.quantize:
+            self._choices = FolderChoices(model, self._plan.config, self.options.dtype)
+            self._quantized = self._choices.choose(options.scheme, options.runtime)
             self._plan = self._quantized.planned_in(self._plan)
         self.nbytes = self._plan.nbytes
 
     @property
     def provenance(self) -> Provenance:
         settings = self.options.values(Scope.MANIFEST)
-        if self.options.quantize:
-            settings |= self.options.scheme.as_options()
+        if self._quantized:
+            settings |= self._quantized.format.scheme.as_options()
             settings |= self._calibration.settings
         return Provenance("merged", self._fine_tune.snapshots, settings)
 
@@ -73,9 +78,15 @@ class MergeJob(PlannedJob[MergeResult]):
         fine_tune.fetch()
         model = self.planned_model
         self._plan = self._plan.with_tying_settled(fine_tune.base, model)
-        retention, computed = self._measure_and_quantize(model)
-        with staged(self.destination, self._plan.nbytes) as staging:
-            self._plan.write(staging, model.weights, computed, self.options.threads)
+        matrices = self._quantized.matrices.values() if self._quantized else ()
+        quantized = {part.tensor for part in matrices}
+        retention = measure_retention(fine_tune.base, fine_tune.merged, model.weights, quantized)
+        if self.options.scheme.is_calibrated:
+            self._calibration.prepare(fine_tune)
+        computed = self._quantized_tensors(retention)
+        floats = Parts(model.weights, self._quantized.parts) if self._quantized else model.weights
+        with staged(self.destination, self._plan.nbytes) as staging, closing(computed):
+            self._plan.write(staging, floats, computed, self.options.threads)
             held = merged_adapters(fine_tune.base_folder)
             recorded = {
                 "calibration": self._calibration.record,
@@ -91,24 +102,60 @@ class MergeJob(PlannedJob[MergeResult]):
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
-    def _measure_and_quantize(self, model: Model) -> tuple[Retention, Iterable[ComputedTensor]]:
-        """Return how much of the adapters' change survives, and the quantized tensors.
-
-        Layers are quantized lazily, so the Retention is complete only after the last tensor.
-        """
+    def _quantized_tensors(self, retention: Retention) -> Generator[ComputedTensor, None, None]:
+        """Quantize as the tensors are asked for. `retention` is complete only after the last."""
         fine_tune, modules, dtype = self._fine_tune, self._quantized, self.options.dtype
-        retention = measure_retention(
-            fine_tune.base, fine_tune.merged, model.weights, self._plan.computed
-        )
         if modules is None:
-            return retention, ()
-        self._calibration.prepare(fine_tune)
-        layers = self._calibration.quantize(
-            fine_tune, modules.scheme, dtype, modules.layers, folder_reader, retention
+            return
+        scheme = modules.format.scheme
+        if scheme.is_calibrated:
+            layers = self._calibration.quantize(
+                fine_tune, scheme, dtype, modules.layers, modules.reader, retention
+            )
+            for number, layer in enumerate(layers):
+                if layer.kv_cache_scale is not None:
+                    self._check_cache_scale(modules, float(layer.kv_cache_scale[0]))
+                yield from modules.packed_layer(self._plan, number, layer)
+            return
+        from llmconv.quantize.streamed import Sources, quantize_strips
+
+        assert scheme.weights is not None
+        weights = fine_tune.to_quantize(dtype).weights
+        sources = Sources(
+            weights,
+            rounded=None if weights is self._rounded else self._rounded,
+            base=fine_tune.base.weights if fine_tune.adapters else None,
         )
-        return retention, modules.packed(layers, self._plan.tensor_files)
+        threads = self.options.threads
+        strips = quantize_strips(
+            modules.matrices, sources, scheme.weights, dtype, retention, threads
+        )
+        with closing(strips):
+            for strip in strips:
+                yield from modules.packed(self._plan, strip.name, strip.matrix, strip.first_row)
+
+    def _check_cache_scale(self, modules: QuantizedModules, scale: float) -> None:
+        """Only calibration shows whether the cache needs a scale that a runtime would ignore."""
+        self._largest_cache_scale = largest = max(scale, self._largest_cache_scale)
+        wanted = [self.options.runtime] if self.options.runtime else RUNTIMES
+        obstacles = [self._choices.obstacle(modules, runtime, largest) for runtime in wanted]
+        if all(obstacles):
+            raise InputError(
+                str(obstacles[0]), fix="leave out --kv-cache-dtype, or pass --runtime vllm"
+            )
+
+    def _runtimes(self) -> dict[str, str]:
+        """Return the runtimes that serve the quantized folder, each with its GPUs."""
+        if (modules := self._quantized) is None:
+            return {}
+        return {
+            runtime: gpus_for(runtime, *self._choices.headers(modules))
+            for runtime in RUNTIMES
+            if not self._choices.obstacle(modules, runtime, self._largest_cache_scale)
+        }
 
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
+        scheme = self._quantized.format.scheme if self._quantized else self.options.scheme
         return MergeResult(
             output_dir=self.options.output_dir,
             dry_run=self.options.dry_run,
@@ -122,17 +169,10 @@ class MergeJob(PlannedJob[MergeResult]):
             total_bytes=self._plan.nbytes,
             next_command=next_command,
             quantize=self.options.quantize,
+            group_size=scheme.as_options()["group_size"],
+            kv_cache_dtype=self.options.kv_cache_dtype,
+            runtimes=self._runtimes(),
         )
-
-
-def _quantized_modules(model: Model, options: MergeOptions) -> QuantizedModules:
-    from llmconv.calibrate.groups import find_linears  # a merge in floats needs no torch
-
-    refuse_own_class(model)
-    linears = find_linears(model)
-    modules = QuantizedModules(options.scheme, linears.layers, linears.others)
-    modules.check(model, options.dtype)
-    return modules
 
 
 def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:

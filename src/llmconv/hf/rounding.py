@@ -30,23 +30,36 @@ class Rounded(Cast):
         return "stochastic" if self._stochastic_from else "nearest"
 
     def read(self, name: str, rows: range) -> Array:
+        from llmconv.weights.floats import narrow
+
+        if self._unchanged(name) or (noise := self._noise(name, rows)) is None:
+            return super().read(name, rows)
+        return narrow(self._source.read_float32(name, rows), self._dtype, name, noise)
+
+    def as_written(self, name: str, rows: range, values: Array) -> Array:
+        """Return what `read_float32` would, for a caller that has the source's values already."""
+        from llmconv.weights.floats import narrow, widen
+
+        if self._unchanged(name):
+            return values
+        return widen(narrow(values, self._dtype, name, self._noise(name, rows)), self._dtype)
+
+    def _noise(self, name: str, rows: range) -> Array | None:
+        """Return the noise for these rows, or None if they are rounded to the nearest."""
         import numpy as np
 
-        from llmconv.weights.floats import narrow
         from llmconv.weights.stochastic import noise_for
 
         stored = self._source.tensors[name]
         with self._deciding:
-            is_stochastic = stored.dtype in self._stochastic_from
-        if self._unchanged(name) or not is_stochastic or not rows:
-            return super().read(name, rows)
+            if stored.dtype not in self._stochastic_from or not rows:
+                return None
         parts = [
             noise_for(seed, range(start - own.start, stop - own.start), stored.columns)
             for seed, own in self._seeds[name]
             if (start := max(rows.start, own.start)) < (stop := min(rows.stop, own.stop))
         ]
-        noise = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return narrow(self._source.read_float32(name, rows), self._dtype, name, noise)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     @cached_property
     def _stochastic_from(self) -> set[str]:

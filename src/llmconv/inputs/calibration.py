@@ -86,7 +86,8 @@ class Calibration:
             read_rounded=None if model.weights is rounded else reader_of(rounded),
         )
         statistics, read = self.measure(model, groups, scheme), reader_of(model.weights)
-        with task("calibrating and quantizing", len(groups)) as advance:
-            for layer in quantize_layers(scheme, dtype, groups, statistics, read, bookkeeping):
-                yield layer
-                advance(1)
+        total = sum(group.weights for layer in groups for group in layer)
+        with task("calibrating and quantizing", total) as advance:
+            yield from quantize_layers(
+                scheme, dtype, groups, statistics, read, bookkeeping, advance
+            )

@@ -54,6 +54,11 @@ class MergedFolder:
         kept = {name: info for name, info in self.tensors.items() if name != left_out}
         return _shards(kept, self.computed)
 
+    @cached_property
+    def homes(self) -> dict[str, int]:
+        """The number of each tensor's shard."""
+        return {name: number for number, shard in enumerate(self.shards) for name in shard.tensors}
+
     @property
     def tensor_files(self) -> list[OutputFile]:
         return [*self.shards, sketch_file(self.sketched)] if self.sketched else self.shards
@@ -62,7 +67,7 @@ class MergedFolder:
     def small_files(self) -> dict[str, bytes]:
         files = self.companions | {"config.json": json_bytes(dict(sorted(self.config.items())))}
         if len(self.shards) > 1:
-            homes = {name: shard.name for shard in self.shards for name in shard.tensors}
+            homes = {name: self.shards[number].name for name, number in self.homes.items()}
             size = sum(self.tensors[name].nbytes for name in homes)
             index = {"metadata": {"total_size": size}, "weight_map": homes}
             files["model.safetensors.index.json"] = json_bytes(index)
@@ -90,7 +95,8 @@ class MergedFolder:
         threads: int | None,
     ) -> None:
         """Copy the float tensors from `weights`, and then fill in the computed ones."""
-        with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:
+        copied = (t.info.nbytes for shard in self.shards for t in shard.tensors.values() if t.spans)
+        with task("merging", sum(copied)) as advance:
             write_files(staging.path, self.tensor_files, weights, advance, threads)
         fill_in(staging.path, self.tensor_files, computed)
         for name, data in self.small_files.items():

@@ -6,20 +6,26 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from llmconv.adapters.retention import Retention
-from llmconv.errors import InputError
-from llmconv.quantize import fp8, int4
+from llmconv.events import Advance
+from llmconv.quantize import fp8, int4, nvfp4
 from llmconv.quantize.sketches import sketch_of, sketch_of_quantized
 from llmconv.quantize.statistics import InputStatistics, LayerStatistics
 from llmconv.quantize.types import LinearGroup, QuantizedLayer, QuantizedMatrix
-from llmconv.schemes import Scheme
+from llmconv.schemes import FP4, FP8, INT4, Scheme
 from llmconv.weights.dtypes import Array
+from llmconv.weights.floats import require_finite
 
 # (layer number, a matrix's name in its group) -> float32 [outputs, inputs]
 MatrixReader = Callable[[int, str], Array]
 # (a group's matrices, input statistics, scheme, model dtype) -> results. It changes no argument.
 Quantizer = Callable[[Sequence[Array], InputStatistics, Scheme, str], list[QuantizedMatrix]]
 
-_QUANTIZERS: dict[str | None, Quantizer] = {"fp8": fp8.quantize, "int4": int4.quantize}
+# By the weights' number format.
+_QUANTIZERS: dict[str, Quantizer] = {
+    FP8.name: fp8.quantize,
+    INT4.name: int4.quantize,
+    FP4.name: nvfp4.quantize,
+}
 _MEASURED_EVERY = 4  # the adapter's retention is measured on every fourth row
 
 
@@ -39,14 +45,18 @@ def quantize_layers(
     statistics: Iterable[LayerStatistics],
     read: MatrixReader,
     bookkeeping: Bookkeeping | None = None,
+    advance: Advance = lambda weights: None,
 ) -> Iterator[QuantizedLayer]:
     """Yield each layer's quantized matrices. Each group's statistics are dropped once used."""
 
     def quantize_group(
         number: int, group: LinearGroup, inputs: InputStatistics
     ) -> Iterator[tuple[str, QuantizedMatrix]]:
-        matrices = [_finite(read(number, name), number, name) for name in group.shapes]
-        results = _QUANTIZERS[scheme.name](matrices, inputs, scheme, dtype)
+        assert scheme.weights is not None
+        matrices = [read(number, name) for name in group.shapes]
+        for name, matrix in zip(group.shapes, matrices, strict=True):
+            require_finite(np.array([matrix.min(), matrix.max()]), f"{name} in layer {number}")
+        results = _QUANTIZERS[scheme.weights.name](matrices, inputs, scheme, dtype)
         for name, matrix, result in zip(group.shapes, matrices, results, strict=True):
             if bookkeeping:
                 result = _recorded(result, matrix, number, name, bookkeeping)
@@ -54,20 +64,12 @@ def quantize_layers(
 
     for number, (groups, measured) in enumerate(zip(layers, statistics, strict=True)):
         quantized: dict[str, QuantizedMatrix] = {}
-        for group in groups if scheme.stores_codes else ():
-            quantized.update(quantize_group(number, group, measured.inputs.pop(group.input_module)))
+        for group in groups:
+            if scheme.stores_codes:
+                quantized.update(quantize_group(number, group, measured.take(group)))
+            advance(group.weights)
         cache_scale = fp8.kv_cache_scale(measured.cache_peak) if scheme.kv_cache else None
         yield QuantizedLayer(quantized, cache_scale)
-
-
-def _finite(matrix: Array, layer: int, name: str) -> Array:
-    if not np.isfinite([matrix.min(), matrix.max()]).all():
-        raise InputError(
-            f"{name} in layer {layer} holds NaN or infinite values, so it cannot be quantized",
-            cause="the training run diverged, or the file is damaged",
-            fix="use an earlier checkpoint, or fetch the file again",
-        )
-    return matrix
 
 
 def _recorded(

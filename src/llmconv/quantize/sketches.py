@@ -4,6 +4,8 @@ Quantization noise is larger than many a fine-tune's whole change, so the quanti
 cannot show whether an adapter is in them. docs/formats.md describes the file.
 """
 
+from functools import cache
+
 import numpy as np
 
 from llmconv.quantize.types import QuantizedMatrix
@@ -13,12 +15,17 @@ from llmconv.weights.source import TensorInfo
 
 def sketch_of(matrix: Array) -> Array:
     """Return one number for each row: its product with the vector that the format fixes."""
-    width = matrix.shape[1]
-    uniform = np.random.RandomState(width).uniform(-0.5, 0.5, width)
-    sketch: Array = matrix @ (uniform + np.copysign(0.75, uniform)).astype(np.float32)
+    sketch: Array = matrix @ _direction(matrix.shape[1])
     return sketch
 
 
+@cache
+def _direction(width: int) -> Array:
+    uniform = np.random.RandomState(width).uniform(-0.5, 0.5, width)
+    direction: Array = (uniform + np.copysign(0.75, uniform)).astype(np.float32)
+    return direction
+
+
 def sketch_of_quantized(matrix: QuantizedMatrix) -> Array:
-    blocks = TensorInfo("F32", matrix.codes.shape).blocks(joined=8)
+    blocks = TensorInfo("F32", matrix.codes.shape).blocks()
     return np.concatenate([sketch_of(matrix.dequantized(slice(b.start, b.stop))) for b in blocks])

@@ -1,7 +1,7 @@
 """The types that pass between calibration, the quantizers and the output formats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,9 @@ from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
 from llmconv.weights.plan import OutputFile, OutputTensor
 from llmconv.weights.source import TensorInfo
+
+# In place of a module's name: the input of an expert's first matrices, and of its last.
+EXPERT_INPUT, EXPERT_ACTIVATION = "an expert's input", "an expert's activation"
 
 
 @dataclass(frozen=True)
@@ -23,24 +26,35 @@ class LinearGroup:
 
     input_module: str  # the transformers module, within its layer, whose input they all read
     shapes: Mapping[str, tuple[int, int]]  # (outputs, inputs), by each matrix's name in the output
+    expert: int | None = None  # for an expert, `input_module` is one of the two constants above
+
+    @property
+    def weights(self) -> int:
+        return sum(outputs * inputs for outputs, inputs in self.shapes.values())
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
     codes: Array  # the quantized values: [outputs, inputs], one byte each
-    scales: Array  # [outputs or 1, groups or 1], in float32
+    scales: Array  # in float32, [rows, columns]: each covers an equal rectangle of the codes
     input_scale: Array | None = None  # [1]
-    code_values: Array | None = None  # the number that each code stands for, if not the code itself
+    decode: Callable[[Array], Array] | None = None  # for codes that are not their own values
+    tensor_scale: Array | None = None  # [1]; in NVFP4, it multiplies every scale
     # [outputs, 3]: sketches of the source, of the source in the output's dtype, and of the result.
     sketches: Array | None = None
 
     def dequantized(self, rows: slice) -> Array:
         """Return these rows as the float32 weights that a runtime multiplies by."""
+        import numpy as np
+
         codes = self.codes[rows]
-        values = codes if self.code_values is None else self.code_values[codes]
-        scales = self.scales[rows] if len(self.scales) > 1 else self.scales
-        restored: Array = values.reshape(len(codes), scales.shape[1], -1) * scales[..., None]
-        return restored.reshape(codes.shape)
+        values = self.decode(codes) if self.decode else codes.astype(np.float32)
+        rows_per_scale = len(self.codes) // len(self.scales)
+        scales = self.scales[np.arange(*rows.indices(len(self.codes))) // rows_per_scale]
+        if self.tensor_scale is not None:
+            scales *= self.tensor_scale
+        values.reshape(len(codes), scales.shape[1], -1)[...] *= scales[..., None]
+        return values
 
     def split(self, count: int, axis: int) -> list["QuantizedMatrix"]:
         """Cut the matrix into equal parts. A scale that spans the whole axis goes to each part."""
@@ -72,7 +86,7 @@ class QuantizedLayer:
 
 
 class Packing(ABC):
-    """How one output format stores one scheme. Tensor names are relative to their module."""
+    """How a checkpoint stores one scheme. Tensor names are relative to their module."""
 
     @abstractmethod
     def config(self, scheme: Scheme) -> Json:

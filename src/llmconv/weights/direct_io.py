@@ -21,8 +21,9 @@ _own = threading.local()
 
 
 class OutputWriter:
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    def __init__(self, path: Path, is_new: bool = True) -> None:
+        creating = os.O_CREAT | os.O_EXCL if is_new else 0
+        self._descriptor = os.open(path, os.O_WRONLY | creating, 0o666)
         self._direct: int | None = None
         with suppress(AttributeError, OSError):  # not on every system, nor every file system
             self._direct = os.open(path, os.O_WRONLY | os.O_DIRECT)

@@ -50,6 +50,15 @@ def recast(stored: Array, source: str, dtype: str, name: str) -> Array:
     return narrow(widen(stored, source), dtype, name)
 
 
+def require_finite(values: Array, name: str) -> None:
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"{name} holds NaN or infinite values",
+            cause="the training run diverged, or the file is damaged",
+            fix="use an earlier checkpoint, or fetch the file again",
+        )
+
+
 def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> Array:
     """Round float32 values to `dtype`, and refuse any that overflows or is not finite.
 
@@ -59,17 +68,11 @@ def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> 
     # A NaN makes both min and max NaN, so it fails the comparison too.
     largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if not largest < _OVERFLOW[dtype]:
-        if np.isfinite(largest):
-            wider = "bfloat16" if dtype == "F16" else "float32"
-            raise InputError(
-                f"{name} overflows {FLOAT_NAMES[dtype]}",
-                found=f"a value of magnitude {largest:g}",
-                fix=f"pass --dtype {wider}",
-            )
+        require_finite(np.array(largest), name)
         raise InputError(
-            f"{name} holds NaN or infinite values",
-            cause="the training run diverged, or the file is damaged",
-            fix="use an earlier checkpoint, or fetch the file again",
+            f"{name} overflows {FLOAT_NAMES[dtype]}",
+            found=f"a value of magnitude {largest:g}",
+            fix=f"pass --dtype {'bfloat16' if dtype == 'F16' else 'float32'}",
         )
     if dtype not in ("F16", "BF16"):
         return values.astype(storage_type(dtype), copy=False)

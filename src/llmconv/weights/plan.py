@@ -46,6 +46,7 @@ class ComputedTensor:
     file: int  # an index into the output's files
     name: str
     values: Array
+    first_row: int = 0  # for a part of the tensor
 
 
 def read_spans(tensor: OutputTensor, source: TensorSource, rows: range | None = None) -> Array:

@@ -2,17 +2,22 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from llmconv.weights.direct_io import OutputWriter, scratch
 from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import storage_type, tuned_for_blocks
 from llmconv.weights.plan import ComputedTensor, OutputFile, Span
 from llmconv.weights.source import TensorSource
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
 
 _JOB_BYTES = 7 << 20
 _MOST_THREADS = 4  # each holds a job in memory, and more would only wait for the disk
@@ -52,6 +57,23 @@ def default_threads() -> int:
     return min(2 * (cores or 1), _MOST_THREADS)  # one computes while another waits for the disk
 
 
+def in_threads(
+    work: Callable[[_Task], _Result], tasks: Iterable[_Task], threads: int | None
+) -> Generator[_Result, None, None]:
+    """Yield the results in order. Only a few are held at once, unlike in Executor.map."""
+    threads = threads or default_threads()
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[_Result]]()
+    try:
+        for task in tasks:
+            pending.append(pool.submit(work, task))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def write_files(
     folder: Path,
     files: Sequence[OutputFile],
@@ -60,7 +82,6 @@ def write_files(
     threads: int | None = None,
 ) -> None:
     """Write and sync the files. `advance` is called with byte counts, in the calling thread."""
-    threads = threads or default_threads()
     with ExitStack() as stack:
         stack.enter_context(tuned_for_blocks())
         targets: dict[str, list[_Target]] = defaultdict(list)
@@ -72,15 +93,9 @@ def write_files(
             for target in _targets(file, writer):
                 targets[target.span.tensor].append(target)
 
-        pool = ThreadPoolExecutor(threads)
-        stack.callback(pool.shutdown, cancel_futures=True)
-        pending: deque[Future[int]] = deque()
-        for job in _jobs(targets, source):
-            pending.append(pool.submit(_run, job, source))
-            if len(pending) > 4 * threads:
-                advance(pending.popleft().result())
-        for future in pending:
-            advance(future.result())
+        sizes = in_threads(partial(_run, source=source), _jobs(targets, source), threads)
+        for written in stack.enter_context(closing(sizes)):
+            advance(written)
         for writer in writers:
             writer.sync()
 
@@ -88,12 +103,17 @@ def write_files(
 def fill_in(folder: Path, files: Sequence[OutputFile], tensors: Iterable[ComputedTensor]) -> None:
     """Write computed tensors into the places that `write_files` left for them."""
     with ExitStack() as stack:
-        opened = [stack.enter_context((folder / file.name).open("r+b")) for file in files]
+        writers = [
+            stack.enter_context(closing(OutputWriter(folder / file.name, is_new=False)))
+            for file in files
+        ]
         for tensor in tensors:
             header = files[tensor.file].encoded[1]
-            assert tensor.values.nbytes == header.tensors[tensor.name].nbytes
-            opened[tensor.file].seek(header.offsets[tensor.name])
-            opened[tensor.file].write(tensor.values.tobytes())
+            info = header.tensors[tensor.name]
+            start = tensor.first_row * info.row_bytes
+            assert start + tensor.values.nbytes <= info.nbytes
+            data = tensor.values.ravel().data.cast("B")
+            writers[tensor.file].write(data, header.offsets[tensor.name] + start)
 
 
 def _targets(file: OutputFile, writer: OutputWriter) -> Iterator[_Target]:

@@ -1,48 +1,97 @@
-"""How NVIDIA's Model Optimizer stores each scheme in a Hugging Face folder."""
+"""The formats of NVIDIA's Model Optimizer."""
 
 from collections.abc import Sequence
 
-from llmconv.files.documents import Json, json_bytes
-from llmconv.quantize.types import Packing, QuantizedMatrix
+from llmconv.files.documents import Json
+from llmconv.merge.formats.base import FolderFormat, Headers
+from llmconv.quantize.types import QuantizedMatrix
 from llmconv.schemes import Scheme
 from llmconv.version import __version__
-from llmconv.weights.dtypes import Array
+from llmconv.weights.dtypes import FLOAT_CODES, Array
 from llmconv.weights.source import TensorInfo
 
-ONE_SCALE = TensorInfo("F32", ())
-KV_CACHE_SCALES = {"k_proj": "k_scale", "v_proj": "v_scale"}  # by the module that each belongs to
+_ONE_SCALE = TensorInfo("F32", ())
 # Loaders recognise the format by this producer's name.
 _PRODUCER = {"name": "modelopt", "version": "0.37.0", "written_by": f"llmconv {__version__}"}
-_STATIC_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 
 
-class _Fp8(Packing):
-    def config(self, scheme: Scheme) -> Json:
-        group = {"input_activations": _STATIC_FP8, "weights": _STATIC_FP8, "targets": ["Linear"]}
-        return {"quant_algo": "FP8", "producer": _PRODUCER, "config_groups": {"group_0": group}}
+def side_header(scheme: Scheme, algorithm: str, ignored: Sequence[str], **more: object) -> Json:
+    """Return hf_quant_config.json. TensorRT-LLM takes every key as a setting, so add none."""
+    cache = scheme.kv_cache.name.upper() if scheme.kv_cache else None
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": cache, **more}
+    return {"producer": _PRODUCER, "quantization": settings | {"exclude_modules": ignored}}
 
-    def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:
-        weight = TensorInfo("F8_E4M3", (outputs, inputs))
-        return {"weight": weight, "weight_scale": ONE_SCALE, "input_scale": ONE_SCALE}
+
+class _Modelopt(FolderFormat):
+    def _inline(self, algorithm: str, ignored: Sequence[str]) -> Json:
+        header: Json = {"quant_method": "modelopt", "quant_algo": algorithm, "producer": _PRODUCER}
+        if self.scheme.kv_cache:
+            header["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        return header | {"ignore": ignored}
+
+    def cache_scales(self, modules: Sequence[str]) -> dict[str, TensorInfo]:
+        own = [name for name in modules if name.endswith((".k_proj", ".v_proj"))]
+        return {f"{name}.{name.rpartition('.')[2][0]}_scale": _ONE_SCALE for name in own}
+
+
+class Nvfp4(_Modelopt):
+    def headers(self, ignored: Sequence[str]) -> Headers:
+        size = self.scheme.group_size
+        fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": size}
+        groups = {"group_0": {"targets": ["Linear"], "weights": fp4, "input_activations": fp4}}
+        inline = self._inline("NVFP4", ignored) | {"config_groups": groups}
+        return Headers(inline, side_header(self.scheme, "NVFP4", ignored, group_size=size))
+
+    def multiples(self) -> tuple[int, int]:
+        return 16, 32
+
+    def tensors(self, outputs: int, inputs: int, is_fused: bool) -> dict[str, TensorInfo]:
+        return {
+            "weight": TensorInfo("U8", (outputs, inputs // 2)),
+            "weight_scale": TensorInfo("F8_E4M3", (outputs, inputs // 16)),
+            "weight_scale_2": _ONE_SCALE,
+            "input_scale": _ONE_SCALE,
+        }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        """Pack two inputs per byte: 2j in the low nibble of column j, and 2j + 1 in the high."""
+        from llmconv.quantize import e4m3
+
+        assert matrix.tensor_scale is not None
         assert matrix.input_scale is not None
-        scales = {"weight_scale": matrix.scales, "input_scale": matrix.input_scale}
-        return {"weight": matrix.codes, **scales}
+        return {
+            "weight": matrix.codes[:, 0::2] | (matrix.codes[:, 1::2] << 4),
+            "weight_scale": e4m3.encode(matrix.scales),
+            "weight_scale_2": matrix.tensor_scale,
+            "input_scale": matrix.input_scale,
+        }
 
 
-PACKINGS: dict[str | None, Packing] = {"fp8": _Fp8()}
+class Int4(_Modelopt):
+    def headers(self, ignored: Sequence[str]) -> Headers:
+        settings = {"group_size": self.scheme.group_size, "has_zero_point": False}
+        beside = side_header(self.scheme, "W4A16_AWQ", ignored, **settings, pre_quant_scale=True)
+        return Headers(self._inline("W4A16_AWQ", ignored), beside)
 
+    def multiples(self) -> tuple[int, int]:
+        assert self.scheme.group_size is not None
+        return 64, self.scheme.group_size
 
-def headers(scheme: Scheme, ignored: Sequence[str]) -> tuple[Json, dict[str, bytes]]:
-    """Return the folder's quantization_config, and hf_quant_config.json, which repeats it."""
-    config = {"quant_method": "modelopt", **PACKINGS[scheme.name].config(scheme), "ignore": ignored}
-    if scheme.kv_cache:
-        config["kv_cache_scheme"] = _STATIC_FP8
-    settings = {
-        "quant_algo": config["quant_algo"],
-        "kv_cache_quant_algo": scheme.kv_cache.name.upper() if scheme.kv_cache else None,
-        "exclude_modules": ignored,
-    }
-    file = json_bytes({"producer": _PRODUCER, "quantization": settings})
-    return config, {"hf_quant_config.json": file}
+    def tensors(self, outputs: int, inputs: int, is_fused: bool) -> dict[str, TensorInfo]:
+        tensors = {
+            "weight": TensorInfo("U8", (outputs // 2, inputs)),
+            "weight_scale": TensorInfo("F32", (outputs, inputs // self.multiples()[1])),
+        }
+        if not is_fused:  # TensorRT-LLM requires AWQ's factors on these, so they get ones
+            tensors["pre_quant_scale"] = TensorInfo(FLOAT_CODES[self.dtype], (inputs,))
+        return tensors
+
+    def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        """Pack two outputs per byte: 2i in the low nibble of row i, and 2i + 1 in the high one."""
+        import numpy as np
+
+        return {
+            "weight": (matrix.codes[0::2] & 15) | (matrix.codes[1::2] << 4),
+            "weight_scale": matrix.scales,
+            "pre_quant_scale": self.in_model_dtype(np.ones(matrix.codes.shape[1], np.float32)),
+        }
