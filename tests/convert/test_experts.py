@@ -226,7 +226,7 @@ def test_a_stack_is_never_held_whole(monkeypatch):
     monkeypatch.setattr(Weights, "load", loading)
     llmconv.convert(model_dir=base)
     assert validate(model_dir=base, checkpoint_dir="trt_ckpt").verified
-    assert max(sizes) == 64  # the rows of one expert's largest matrix
+    assert max(sizes) == 96  # one expert's gate and up rows
 
 
 def test_gemma3_with_rope_scaling_raises_no_alarm(cli):

@@ -107,7 +107,7 @@ def restacked(
         matrices[part.tensor].append(terms[name])
     stored = {}
     for name, inside in matrices.items():
-        if len(before[name].info.shape) < 3:
+        if inside[0].info.shape == before[name].info.shape:
             stored[name] = inside[0]
         elif all(isinstance(term, _Rows) for term in inside):
             stored[name] = before[name]

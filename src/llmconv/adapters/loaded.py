@@ -89,7 +89,7 @@ class _Pool:
         owners = np.searchsorted(self._starts, rows, "right") - 1
         if owners[0] == owners[-1] and (np.diff(rows) == 1).all():
             first = int(rows[0]) - self._starts[owners[0]]
-            return self._terms[owners[0]].block(range(first, first + len(rows)))
+            return self._terms[int(owners[0])].block(range(first, first + len(rows)))
         taken = np.empty((len(rows), self._terms[0].info.columns), np.float32)
         for owner in np.unique(owners):
             own = rows[owners == owner] - self._starts[owner]

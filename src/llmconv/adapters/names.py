@@ -41,6 +41,7 @@ class NameIndex:
         spellings = [f"{head}.{rest}" for head in HEAD_NAMES] if first in HEAD_NAMES else [rest]
         if exact := next((other for other in (name, *spellings) if other in self._known), None):
             return exact
-        found = self._without_prefix.get(name)
-        found = found or self._without_containers.get(_CONTAINERS.sub("", name), [])
+        # The text model comes first, since a tower's names may differ from it only in their prefix.
+        found = self._without_containers.get(_CONTAINERS.sub("", name))
+        found = found or self._without_prefix.get(name, [])
         return found[0] if len(found) == 1 else None

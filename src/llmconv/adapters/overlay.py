@@ -53,16 +53,11 @@ def _apply_as_loaded(base: Model, stored: dict[str, Term], adapter: Adapter) -> 
 
     if len(strangers(stored)) < len(unknown := strangers(loaded.terms)):
         return _apply_by_expert(replace(base, loader=None), stored, adapter, False)
-    ends = {"embedding": base.embedding and loader.embedding, "head": base.head and loader.head}
     # transformers 4 has a module for each expert, where the adapter may have a stack.
     splits = any(map(experts.is_on_a_stack, unknown))
-    model = replace(
-        base,
-        **ends,
-        weights=Renamed(
-            Overlay(loaded.terms), {n: n for n in loaded.terms if n not in loaded.ignored}
-        ),
-    )
+    parameters = {name: term for name, term in loaded.terms.items() if name not in loaded.ignored}
+    embedding, head = base.embedding and loader.embedding, base.head and loader.head
+    model = replace(base, weights=Overlay(parameters), embedding=embedding, head=head)
     return loaded.stored_again(_apply_by_expert(model, loaded.terms, adapter, splits))
 
 
@@ -90,20 +85,7 @@ def _apply(
     def find(name: str, key: str) -> str:
         if found := index.find(usual_name(name) if has_experts else name):
             return found
-        if ".experts." in key and not (base.family.is_known or base.loader):
-            raise InputError(
-                f"llmconv cannot find the experts that {adapter.folder.label} adapts",
-                found=key,
-                cause=f"{trained_on(adapter)}; or the installed transformers has no "
-                f"{base.model_type} model, which would show how the experts are stored",
-                fix="check --model-dir, or install the transformers that trained the adapter",
-            )
-        raise InputError(
-            f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
-            found=key,
-            cause=f"{trained_on(adapter)}; or llmconv does not merge this kind of tensor",
-            fix="pass the model that it was trained on as --model-dir",
-        )
+        raise _unmatched(base, adapter, key)
 
     def put(name: str, saved: Stored) -> None:
         shape = before[name].info.shape
@@ -127,10 +109,11 @@ def _apply(
             stacks.append(experts.on_split_experts(edit, terms))
             continue
         if loader and (path := loaded_modules.find(entry.wrapped_module)):
+            if path in loader.sharing:
+                raise _shared_weight(adapter, path)
             parameter = experts.targeted_parameter(entry, loader.parameters[path], settings)
-            name = parameter and find(parameter, entry.keys["up"])
-            if parameter and name and len(terms[name].info.shape) == 3:
-                stacks.append(experts.on_whole_stack(edit, parameter, name, loader))
+            if parameter and len(terms[own := find(parameter, entry.keys["up"])].info.shape) == 3:
+                stacks.append(experts.on_whole_stack(edit, parameter, own, loader))
                 continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
         if is_old_buffer(f"{entry.module}.{part}", base.family.is_known):
@@ -181,6 +164,26 @@ def _apply(
         if head_edit is None:
             terms[head] = terms[embedding]
     return terms
+
+
+def _unmatched(base: Model, adapter: Adapter, key: str) -> InputError:
+    cause = "llmconv does not merge this kind of tensor"
+    if not base.family.is_known and not base.loader:
+        cause = f"it needs a transformers that can load this {base.model_type} model"
+    return InputError(
+        f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
+        found=key,
+        cause=f"{trained_on(adapter)}; or {cause}",
+        fix="pass the model that it was trained on as --model-dir",
+    )
+
+
+def _shared_weight(adapter: Adapter, module: str) -> InputError:
+    return InputError(
+        f"{adapter.folder.label} adapts {module}, which shares its weight with another layer",
+        cause="PEFT gives each of those layers its own change, and one weight cannot hold them all",
+        fix="serve it with PEFT, or train again without the shared layers",
+    )
 
 
 EmbeddingAndHead = list[tuple[str, ModuleEdit | None]]

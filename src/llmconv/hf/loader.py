@@ -8,6 +8,7 @@ import copy
 import re
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,13 @@ class Loader:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         self.embedding, self.head = (f"{paths[module]}.weight" for module in ends)
         self.is_tied = ends[0].weight is ends[1].weight
+        holders = Counter(module.weight for module in paths if isinstance(module, nn.Linear))
+        # The linear layers that have one weight between them, as in Zamba's shared blocks.
+        self.sharing = {
+            path
+            for module, path in paths.items()
+            if isinstance(module, nn.Linear) and holders[module.weight] > 1
+        }
         # By module, in the order in which PEFT wraps them.
         self.parameters = {
             path: [name for name, _ in module.named_parameters(recurse=False)]

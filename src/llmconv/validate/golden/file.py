@@ -112,6 +112,8 @@ class Description(Document):
     # If there are several adapters: for each, the tensors that it changes.
     adapter_weights: list[list[WeightEntry]] = Field(default_factory=list)
     files: ReferenceFiles | None = None  # the first files of format 2 lack this
+    # Whether transformers itself computes other logits through this model's cache than without it.
+    cache_drifts: bool = False
 
 
 @dataclass(frozen=True)

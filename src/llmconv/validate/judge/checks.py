@@ -51,7 +51,9 @@ def check_logits(
     findings.at_most("nonfinite_positions", int((~np.isfinite(errors)).sum()), 0)
     # Decoding gets its own check: the many prompt positions would dilute its error.
     for name, rows in {"kl": compared, "kl_decode": compared & bounds.golden.rows.decoding}.items():
-        if rows.any():
+        if name == "kl_decode" and bounds.golden.description.cache_drifts and not bounds.on_gpu:
+            findings.skip(name, because="transformers' own cache changes this model's logits")
+        elif rows.any():
             bound = given_or(options.max_kl, bounds.kl(rows))
             kl = finite(judged(options.max_kl).kl[rows].mean())
             findings.at_most(name, kl, bound, "--max-kl")

@@ -19,6 +19,11 @@ from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora, is_
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import is_old_buffer, unwrapped
+from llmconv.validate.reference.expert_adapters import (
+    AdaptedExperts,
+    experts_in_stacks,
+    wrapped_stand_ins,
+)
 from llmconv.validate.reference.stack_adapters import AdaptedStacks, fit_to_file, unwrap_stacks
 from llmconv.validate.reference.trained_class import class_trained_in
 from llmconv.weights.torch_io import read_tensor
@@ -26,29 +31,53 @@ from llmconv.weights.torch_io import read_tensor
 _NAME = "default"
 # PEFT's dictionaries that are keyed by adapter name. A raw state dict has that name in its keys.
 _SLOTS = r"\.(?:lora_\w+|ia3_l|trainable_tokens_\w+|ranknum)"
-_IN_AN_EXPERT = re.compile(r"\.experts\.\d")
 _TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
 
 def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
-    own_head = name_of(model.module.get_output_embeddings(), model.module)
     trained = class_trained_in(model.module, adapter)
     head = name_of(trained.get_output_embeddings(), trained)
     state = _as_peft_saves_it(adapter, live_namer(trained))
+    in_stacks = experts_in_stacks(trained, state)
+    of_experts = {key: state.pop(key) for key in in_stacks}
     try:
-        wrapped = peft.get_peft_model(trained, _config(adapter, head, trained, state))
-        if trained is not model.module:  # the two share every module, but each holds the head
-            model.module.set_submodule(own_head, trained.get_submodule(head))
-        in_file = fit_to_file(wrapped, state, _NAME)
-        before = {parameter: parameter._version for parameter in model.module.parameters()}
-        outcome = peft.set_peft_model_state_dict(wrapped, state)
+        if of_experts:
+            # A wrapper has the same stacks as its text model, under other names.
+            parts = {
+                module: dataclasses.replace(
+                    part, tensor=model.name_of(trained.get_parameter(part.tensor))
+                )
+                for module, part in in_stacks.values()
+            }
+            layers = wrapped_stand_ins(parts, _config(adapter, head), of_experts)
+            model.weights = AdaptedExperts(model.weights, layers)
+        if state:
+            config = _config(adapter, head)
+            _name_targets_in_full(config, trained, state, has_experts=bool(of_experts))
+            _wrap(model, trained, config, state, adapter)
     except Exception as error:  # PEFT has no error type of its own
         raise _unloadable(adapter, str(error)) from error
+
+
+def _wrap(
+    model: StreamedModel,
+    trained: Any,
+    config: Any,
+    state: dict[str, torch.Tensor],
+    adapter: Adapter,
+) -> None:
+    own_head, head = (name_of(m.get_output_embeddings(), m) for m in (model.module, trained))
+    wrapped = peft.get_peft_model(trained, config)
+    if trained is not model.module:  # the two share every module, but each holds the head
+        model.module.set_submodule(own_head, trained.get_submodule(head))
+    in_file = fit_to_file(wrapped, state, _NAME)
+    before = {parameter: parameter._version for parameter in model.module.parameters()}
+    outcome = peft.set_peft_model_state_dict(wrapped, state)
     copies = (".original_module.", ".modules_to_save.", f"{head}.token_adapter.trainable_tokens")
     unexpected = [key for key in outcome.unexpected_keys if not is_old_buffer(key, True)]
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
-        raise _unloadable(adapter, f"PEFT would ignore {stray[0]}")
+        raise ValueError(f"PEFT would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
     unwrap_stacks(model, adapter, _NAME, in_file)
 
@@ -81,13 +110,15 @@ class PeftMerged(Weights):
     def earlier(self) -> Weights:
         """The weights before this adapter."""
         weights = self._model.weights
-        return weights.inner if isinstance(weights, AdaptedStacks) else weights
+        while isinstance(weights, AdaptedStacks):
+            weights = weights.inner
+        return weights
 
     def merges(self, name: str) -> int:
         """Count the adapters, up to this one, that change the tensor by arithmetic."""
         stacks, earlier = self._model.weights, self.earlier
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
-        is_adapted |= isinstance(stacks, AdaptedStacks) and name in stacks.factors
+        is_adapted |= isinstance(stacks, AdaptedStacks) and stacks.changes(name)
         return is_adapted + (earlier.merges(name) if isinstance(earlier, PeftMerged) else 0)
 
     def read(self, name: str, rows: range) -> torch.Tensor:
@@ -138,7 +169,7 @@ def _merge_layer(layer: Any) -> None:
     layer.merged_adapters.clear()  # the merged weights are dropped, so it must stay "unmerged"
 
 
-def _config(adapter: Adapter, head: str, model: Any, keys: Collection[str]) -> Any:
+def _config(adapter: Adapter, head: str) -> Any:
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.config["peft_type"]]
     known = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     values = {k: v for k, v in adapter.config.items() if k in known and v is not None}
@@ -150,16 +181,16 @@ def _config(adapter: Adapter, head: str, model: Any, keys: Collection[str]) -> A
         values[key] = {unwrapped(pattern): value for pattern, value in values[key].items()}
     if "init_lora_weights" in known:
         values["init_lora_weights"] = True  # other initialisations read weights that are not loaded
-    config = kind(**values | {"task_type": None, "inference_mode": True})
-    _name_targets_in_full(config, model, keys)
-    return config
+    return kind(**values | {"task_type": None, "inference_mode": True})
 
 
-def _name_targets_in_full(config: Any, model: Any, keys: Collection[str]) -> None:
+def _name_targets_in_full(
+    config: Any, model: Any, keys: Collection[str], has_experts: bool
+) -> None:
     """List the target modules one by one, where PEFT would misread their short names.
 
-    In Gemma 4's towers, q_proj only contains the linear layer, and PEFT refuses it. Beside
-    target_parameters, PEFT takes gate_proj to mean transformers 4's experts, and changes the rank.
+    In Gemma 4's towers, q_proj only contains the linear layer, and PEFT refuses it. In a mixture,
+    PEFT takes gate_proj to mean the stacks too, and changes their rank.
     """
     if not config.target_modules:
         return
@@ -168,10 +199,7 @@ def _name_targets_in_full(config: Any, model: Any, keys: Collection[str]) -> Non
     }
     adapted = {key.removeprefix(KEY_PREFIX).rpartition(".lora_")[0] for key in keys}
     containers = {n for n, m in matched.items() if list(m.children()) and not hasattr(m, "weight")}
-    has_stacks = getattr(config, "target_parameters", None) and not any(
-        map(_IN_AN_EXPERT.search, keys)
-    )
-    if containers or (matched and has_stacks):
+    if containers or (matched and (has_experts or getattr(config, "target_parameters", None))):
         inside = {name for name in adapted if name.rpartition(".")[0] in containers}
         config.target_modules = (matched.keys() - containers) | inside
         config.layers_to_transform = config.layers_pattern = None

@@ -130,12 +130,14 @@ def _rotary(model: Any, positions: int) -> Json:
     rotary = next((module for name, module in modules if name.endswith("rotary_emb")), None)
     if rotary is None or getattr(config, "alibi", False):
         return _by_layer([])
+    short: list[Any]
+    long: list[Any]
     short, long = (
         [_cos_and_sin(inputs) for inputs in attention_inputs(model, [0, 1, last])]
         for last in (2, positions - 1)
     )
     facts: Json = {}
-    if short and None not in short + long:
+    if short and all(short + long):
         pairs = zip(short, long, strict=True)
         facts = _by_layer([tuple(_table_at_position_1(*end) for end in pair) for pair in pairs])
     if not isinstance(kind := getattr(rotary, "rope_type", None), str):

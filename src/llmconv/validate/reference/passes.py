@@ -74,9 +74,9 @@ def score(
                 prompts[index].fed + (0,) * (length - len(prompts[index].fed)) for index in batch
             ]
             with ExitStack() as hooks, _WideProducts() if narrow else nullcontext():
-                hooks.enter_context(in_parts(model.layers, length))
                 spans = [range(len(prompts[index].fed)) for index in batch]
                 hooks.enter_context(routed(model.layers, routing, batch, spans))
+                hooks.enter_context(in_parts(model.layers, length))
                 _watch(model, recorder, batch, hooks, advance)
                 tensor = torch.tensor(ids, device=model.device)
                 output = model.module(
@@ -112,7 +112,7 @@ def decode(
             ids = [(0,) * (width - len(prompts[index])) + prompts[index] for index in batch]
             mask = [[0] * (width - len(prompts[i])) + [1] * len(prompts[i]) for i in batch]
             spans = [range(width - len(prompts[i]), width + steps[i] - 1) for i in batch]
-            with in_parts(model.layers, width), routed(model.layers, routing, batch, spans):
+            with routed(model.layers, routing, batch, spans), in_parts(model.layers, width):
                 model.module.generate(
                     input_ids=torch.tensor(ids, device=model.device),
                     attention_mask=torch.tensor(mask, device=model.device),

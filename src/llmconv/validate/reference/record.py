@@ -12,6 +12,7 @@ from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.weights import TORCH_DTYPES
 from llmconv.store.manifest import InputRecord, timestamp
+from llmconv.trtllm.classes import has_class_for
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import file as golden
 from llmconv.validate.golden import prompts
@@ -26,6 +27,8 @@ from llmconv.validate.golden.tokenizer import (
     serving_samples,
 )
 from llmconv.validate.golden.trace import TOP_TOKENS, Prompt, Recorder, ScoredPositions, Trace
+from llmconv.validate.judge.bounds import cpu_bounds
+from llmconv.validate.reference.bypassed import refusing_bypassed_adapters
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
@@ -66,9 +69,10 @@ def record(
     with exact_alibi(reference.config):
         unfinished = serving.endings if serving and stop_ids else []
         stops = stop_ids.required if stop_ids else []
-        rows, endings = _continue_greedily(reference, requests, unfinished, stops)
+        rows, endings, decoded = _continue_greedily(reference, requests, unfinished, stops)
         runs = _Runs(reference, rows)
-        runs.add(golden.EXACT, reference.exact, "float32", hidden=True)
+        with refusing_bypassed_adapters(reference.exact):
+            runs.add(golden.EXACT, reference.exact, "float32", hidden=True)
         perturbed = reference.perturbed()
         runs.add(golden.PERTURBED, perturbed, "float32 noise", hidden=True)
         runs.check_float32()
@@ -108,14 +112,30 @@ def record(
         adapter_weights=[[tensor.entry for tensor in own] for own in by_adapter],
         files=describe_files(reference.config, folders, tokenizer),
     )
-    return Golden(
+    recorded = Golden(
         description,
         runs.columns,
         runs.traces,
         weights,
         routing=runs.routing.chosen,
         by_adapter=by_adapter,
-    ).as_stored()
+    )
+    if not has_class_for(facts.model_type) and _cache_drifts(recorded, decoded):
+        recorded = replace(
+            recorded, description=description.model_copy(update={"cache_drifts": True})
+        )
+    return recorded.as_stored()
+
+
+def _cache_drifts(recorded: Golden, decoded: list[Array]) -> bool:
+    """Return whether transformers usually computes other logits through its cache than without."""
+    scored = recorded.traces[golden.EXACT].logits[recorded.rows.decoding, : recorded.top]
+    errors = [
+        np.abs(ours[: recorded.top] - theirs).max()
+        for ours, theirs in zip(decoded, scored, strict=True)
+    ]
+    bound = cpu_bounds(recorded, "float32", "float32", 0).float32_error
+    return bool(errors and np.median(errors) > bound / 2)
 
 
 class _Runs:
@@ -201,16 +221,22 @@ class _Runs:
 
 def _continue_greedily(
     reference: Reference, requests: list[prompts.Request], endings: list[Ending], stops: list[int]
-) -> tuple[ScoredPositions, list[Ending]]:
-    """Continue the prompts and the chat endings greedily, in the same passes."""
+) -> tuple[ScoredPositions, list[Ending], list[Array]]:
+    """Continue the prompts and the chat endings greedily, in the same passes.
+
+    Also return the largest logits of each position that was decoded through the cache.
+    """
     ids = [request.ids for request in requests] + [tuple(ending.ids) for ending in endings]
     steps = [request.new_tokens for request in requests]
     steps += [max(steps)] * len(endings)
     chosen: list[list[int]] = [[] for _ in ids]
     ended: dict[int, Ending] = {}
+    largest: list[list[Array]] = [[] for _ in requests]
 
     def choose(index: int, step: int, logits: torch.Tensor) -> int:
         token = int(logits.argmax())
+        if step and index < len(requests):
+            largest[index].append(logits.topk(min(TOP_TOKENS, len(logits))).values.numpy())
         if index >= len(requests) and token in stops and index not in ended:
             best = logits.topk(len(stops) + 1)
             rival = next(v for v, n in zip(*best, strict=True) if int(n) not in stops)
@@ -223,7 +249,7 @@ def _continue_greedily(
     decode(reference.exact, ids, steps, choose, switch, "reference: greedy tokens")
     continued = [Prompt(ids[index], tuple(chosen[index])) for index in range(len(requests))]
     finished = [ended.get(index, ending) for index, ending in enumerate(endings, len(requests))]
-    return ScoredPositions(continued), finished
+    return ScoredPositions(continued), finished, [row for own in largest for row in own]
 
 
 def _token_texts(tokenizer: Any, rows: ScoredPositions, columns: Array) -> dict[int, str]:

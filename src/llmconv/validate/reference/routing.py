@@ -7,7 +7,9 @@ correct programs agree only if they route alike. The routers' weights are compar
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -39,7 +41,10 @@ class Routing:
 def routed(
     layers: Any, routing: Routing | None, batch: Sequence[int], spans: Sequence[range]
 ) -> Iterator[None]:
-    """Record or replay the choice of experts. `spans` locate each prompt in its padded row."""
+    """Record or replay the choice of experts. `spans` locate each prompt in its padded row.
+
+    Enter this before `in_parts`, so that a router sees each part of a long prompt by itself.
+    """
     if routing is None:
         yield
         return
@@ -52,8 +57,8 @@ def routed(
     with ExitStack() as hooks:
         for mode, layer in zip(modes, layers, strict=True):
             for router in routers_of(layer):
-                hooks.enter_context(router.register_forward_pre_hook(mode.start, with_kwargs=True))
-                hooks.enter_context(router.register_forward_hook(mode.stop, always_call=True))
+                steered = partial(mode.run, router.forward)
+                hooks.enter_context(mock.patch.object(router, "forward", steered))
         yield
     if width := max((mode.choices.shape[2] for mode in modes), default=0):
         table = torch.stack([_widened(mode.choices, width) for mode in modes]).short()
@@ -72,19 +77,16 @@ class _Steering(TorchFunctionMode):
     def __init__(self, choices: Tensor, tipped_within: float) -> None:
         super().__init__()
         self.choices, self._tipped_within = choices, tipped_within  # [batch, tokens, choices]
-        self._active = ExitStack()
         self._runs: dict[object, slice] = {}  # by router: the tokens that it was last given
         self._columns: dict[tuple[object, int], slice] = {}  # by router, and decision in turn
 
-    def start(self, router: object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def run(self, router: Any, *arguments: Any, **keywords: Any) -> Any:
         states = next(iter((*arguments, *keywords.values())))
         seen = self._runs[router].stop if router in self._runs else 0
         self._runs[router] = slice(seen, seen + states.shape[:-1].numel() // len(self.choices))
         self._router, self._decisions, self._scores = router, 0, None
-        self._active.enter_context(self)
-
-    def stop(self, *_: object) -> None:
-        self._active.close()
+        with self:
+            return router(*arguments, **keywords)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")

@@ -24,11 +24,14 @@ class _Factors:
 
 class AdaptedStacks(Weights):
     def __init__(self, inner: Weights, factors: dict[str, _Factors]) -> None:
-        self.inner, self.factors = inner, factors
+        self.inner, self._factors = inner, factors
+
+    def changes(self, name: str) -> bool:
+        return name in self._factors
 
     def read(self, name: str, rows: range) -> Tensor:
         block = self.inner.read(name, rows)
-        if factors := self.factors.get(name):
+        if factors := self._factors.get(name):
             height = factors.left.shape[1]
             for expert in range(rows.start // height, -(-rows.stop // height)):
                 first = expert * height

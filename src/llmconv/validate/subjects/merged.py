@@ -123,7 +123,7 @@ class MergedSubject(Readable):
 
         An earlier llmconv split fewer stacks, and left out scalars and integers.
         """
-        skeleton, matrices = self._model.skeleton, {}
+        skeleton, matrices = self._model.skeleton, dict[str, Part]()
         transposed, loaded = transposed_stacks(skeleton), self._model.stored.loaded
         for name, shape in stored_shapes(skeleton).items():
             info = loaded.tensors[name]
@@ -195,6 +195,7 @@ class MergedSubject(Readable):
                     score(model, recorder, switch, label)
             else:
                 score(model, recorder, switch, f"{label}: prompts", routing)
+            if not (isinstance(weights, Decoded) or golden.description.cache_drifts):
                 steps = [len(prompt.continuation) for prompt in prompts]
                 decode(model, ids, steps, follow, switch, f"{label}: decoding", routing)
         place = "the CPU" if self._model.device == "cpu" else "the GPU"
