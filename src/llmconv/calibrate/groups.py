@@ -98,7 +98,8 @@ def _by_loading(model: Model) -> _Found:
 
     with quietly():
         live = skeleton(readable_config(model.config, model.config_label), model.config_label)
-    origins, layers, places = find_origins(live, model.weights.tensors), decoder_layers(live), {}
+    origins, layers = find_origins(live, model.weights.tensors), decoder_layers(live)
+    places: dict[str, tuple[int, str]] = {}
     for number, layer in enumerate(layers):
         prefix = name_of(layer, live)
         for name, parameter in layer.named_parameters():

@@ -45,9 +45,9 @@ class FolderChoices:
         for modules in tried:
             if isinstance(modules, QuantizedModules):
                 return modules
+        asked = f"{scheme} with --runtime {runtime}" if runtime else scheme
         raise InputError(
-            f"{scheme} does not work for this model"
-            + (f" with --runtime {runtime}" * bool(runtime)),
+            f"this model cannot be served as {asked}",
             found=str(tried[-1]),
             fix=self._what_works(scheme, runtime),
         )

@@ -95,7 +95,7 @@ def _best_scales(weights: Tensor, importance: Tensor, grid: Grid) -> Tensor:
     """Return each group's scale: the candidate with the least importance-weighted error."""
     groups = weights.unflatten(1, (-1, grid.group_size))
     tried, weighting = grid.candidates(groups), importance.sqrt().view(-1, grid.group_size)
-    costs, errors, steps = torch.empty_like(tried), *groups.new_empty(2, *groups.shape)
+    costs, errors, steps = map(torch.empty_like, (tried, groups, groups))
     for scales, cost in zip(tried[..., None], costs, strict=True):
         torch.div(groups, scales, out=steps)
         grid.round_(errors.copy_(steps)).sub_(steps).mul_(weighting)
