@@ -146,7 +146,7 @@ KV_CACHES = {FP8.name: FP8}
 _KV_CACHE_BUDGET = 0.03
 
 # The schemes that each kind of output can hold.
-CHECKPOINT_SCHEMES = ("int8", "fp8", "int4")
+CHECKPOINT_SCHEMES = ("int8", "fp8", "int4", "nvfp4")
 FOLDER_SCHEMES = ("fp8", "fp8-dynamic", "fp8-block", "int4", "nvfp4")
 DEFAULT_SCHEME = "fp8"  # suggested first, because it supports the most matrix shapes
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from llmconv.errors import InputError
+from llmconv.schemes import CHECKPOINT_SCHEMES, FOLDER_SCHEMES
 
 _SWITCHES = {
     "--use-weight-only": ("--quantize", "int8"),
     "--use-fp8": ("--quantize", "fp8"),
+    "--use-nvfp4": ("--quantize", "nvfp4"),
     "--fp8-kv-cache": ("--kv-cache-dtype", "fp8"),
 }
 _RENAMED = {
@@ -16,10 +18,17 @@ _RENAMED = {
     "--weight-only-precision": "--quantize",
     "--awq-block-size": "--group-size",
 }
-_FORMATS = {"int8_wo": "int8", "int4_awq": "int4", "fp8": "fp8", "int8": "int8", "full_prec": ""}
+_FORMATS = {
+    "fp8": "fp8",
+    "full_prec": "",
+    "int4_awq": "int4",
+    "int8": "int8",
+    "int8_wo": "int8",
+    "nvfp4": "nvfp4",
+}
 _NOT_WRITTEN = re.compile(
     r"-sq|--(disable-weight-only-quant-plugin|smoothquant|per-channel|per-token|int8-kv-cache|"
-    r"(\w+-)?quant-ckpt-path|use-(fp8-rowwise|nvfp4|qserve|meta-fp8-rowwise-recipe|int4-awq))"
+    r"(\w+-)?quant-ckpt-path|use-(fp8-rowwise|qserve|meta-fp8-rowwise-recipe|int4-awq))"
 )
 _CALIBRATION = re.compile(r"--calib-[\w-]+")
 
@@ -63,8 +72,15 @@ def in_our_spelling(arguments: Sequence[str]) -> list[str]:
 def _our_value(flag: str, value: str, asked: str) -> str:
     if flag == "--kv-cache-dtype" and value == "int8":
         raise _not_written(f"an {value} KV cache")
-    if _RENAMED.get(flag, flag) != "--quantize" or (flag, value) == ("--quantize", "int4"):
+    is_our_scheme = flag == "--quantize" and value in CHECKPOINT_SCHEMES
+    if _RENAMED.get(flag, flag) != "--quantize" or is_our_scheme:
         return value
+    if value in FOLDER_SCHEMES and value not in CHECKPOINT_SCHEMES:
+        raise InputError(
+            f"llmconv writes {value} only into a Hugging Face folder, not into a checkpoint",
+            fix=f"run `llmconv merge --quantize {value}`, and serve that folder; "
+            "for an engine, the nearest is --quantize fp8",
+        )
     if value not in _FORMATS:
         raise _not_written(asked, value)
     return _FORMATS[value]
@@ -74,6 +90,8 @@ def _not_written(asked: str, scheme: str = "") -> InputError:
     scheme = (scheme or asked).lower()
     if "kv" in scheme:
         nearest = "--kv-cache-dtype fp8"
+    elif "fp4" in scheme:
+        nearest = "--quantize nvfp4, which needs a Blackwell GPU"
     elif re.search("4|gptq|awq|qserve|ckpt", scheme):
         nearest = "--quantize int4, which rounds the float model's weights in groups, with GPTQ"
     elif re.search("fp8|sq|smooth|per.|w8a8", scheme):

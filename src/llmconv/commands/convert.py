@@ -81,7 +81,7 @@ class ConvertJob(PlannedJob[ConvertResult]):
         # Start a fine-tune from the weights that `merge` would write. The plan casts other models.
         is_tuned = fine_tune.adapters or method == "stochastic"
         weights = rounded if is_tuned else fine_tune.merged.weights
-        extras, quantized = Extras(small_files, method), quantized_source_tensors(plan)
+        extras, quantized = Extras(small_files, method), quantized_source_tensors(plan, weights)
         retention = self._group.run_in_all(
             lambda: measure_retention(fine_tune.base, fine_tune.merged, rounded, quantized)
         )
@@ -130,6 +130,6 @@ class ConvertJob(PlannedJob[ConvertResult]):
             total_bytes=plan.nbytes,
             next_command=next_command,
             quantize=plan.scheme.name,
-            group_size=plan.scheme.group_size,
+            group_size=plan.scheme.as_options()["group_size"],
             kv_cache_dtype=self.options.kv_cache_dtype,
         )

@@ -4,6 +4,8 @@ from llmconv.convert.layouts import most_stages_within, pads_alike, stage_counts
 from llmconv.convert.plan import Plan
 from llmconv.convert.scheme_fit import suits
 from llmconv.events import note, warn
+from llmconv.options import Layout
+from llmconv.schemes import NVFP4
 
 
 def announce(plan: Plan) -> None:
@@ -50,7 +52,7 @@ def _warn_of_refused_layout(plan: Plan) -> None:
     else:
         return
     gpus = plan.layout.world_size
-    suitable = (size for size in valid_tp_sizes(spec) if suits(plan.scheme, spec, size))
+    suitable = (n for n in valid_tp_sizes(spec) if suits(plan.scheme, spec, Layout(tp_size=n)))
     ranks = max((size for size in suitable if size <= gpus), default=ranks)
     warn(
         f"`llmconv build` will refuse this layout{reason}; "
@@ -65,7 +67,9 @@ def _explain_scheme(plan: Plan) -> None:
             f"with {scheme.name}, the checkpoint keeps 16-bit weights, and the build quantizes "
             "them for its own GPU: this saves GPU memory, not disk"
         )
-    if scheme.kv_cache and scheme.kv_cache != scheme.inputs:
+    if scheme.weights == NVFP4:
+        note("an NVFP4 engine can be built and run only on a Blackwell GPU")
+    if scheme.kv_cache and not scheme.inputs:
         name = scheme.kv_cache.name.upper()
         note(
             f"with an {name} cache but no {name} weights, "

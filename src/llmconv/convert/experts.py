@@ -4,65 +4,110 @@ The experts are divided into equal groups (--moe-ep-size), and each expert's cha
 slices (--moe-tp-size). Tensor-parallel rank t holds slice t // groups of group t % groups.
 """
 
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from llmconv.convert.rules import Operand, Rule, Shard, ShardContext
+from llmconv.convert.rules import (
+    Linear,
+    MLPOutput,
+    Operand,
+    Rule,
+    Shard,
+    ShardContext,
+    Sizes,
+    stacked,
+)
 from llmconv.convert.spec import HFConfig, ModelSpec
 from llmconv.errors import InputError
+from llmconv.options import Layout
 
 _GATED = {"silu": "swiglu", "gelu_new": "geglu", "gelu_pytorch_tanh": "geglu"}
 _MOST_EXPERTS = 4096  # a larger count is a typing error
 
 
-@dataclass(frozen=True)
-class _Experts(Rule):
-    shared: bool = False  # Qwen2-MoE's extra expert, which is split like a dense MLP
+class ExpertStack(Rule):
+    """The same matrix of each of a rank's experts, in one tensor: [experts, outputs, inputs]."""
 
-    def modules(self, context: ShardContext) -> list[str]:
-        names = [f"experts.{number}" for number in range(context.sizes.experts)]
-        return [f"{context.prefix}mlp.{n}" for n in (["shared_expert"] if self.shared else names)]
+    split_axis: ClassVar[int]  # the axis of one expert's matrix along which it is sliced
 
-    def width(self, context: ShardContext) -> int:
-        return context.sizes.shared_expert if self.shared else context.sizes.intermediate
+    @abstractmethod
+    def slice_of(self, context: ShardContext, expert: int) -> Shard:
+        """Return this rank's slice of one expert's matrix."""
 
-    def share(self, context: ShardContext) -> tuple[list[str], range, tuple[int, ...]]:
-        """Return this rank's experts, its channels of each, and the shape of the expert axis."""
-        modules, layout = self.modules(context), context.layout
-        if self.shared:
-            return modules, context.slice_of(self.width(context)), ()
-        which_slice, group = divmod(context.tp_rank, layout.expert_groups)
-        count = len(modules) // layout.expert_groups
-        width = self.width(context) // layout.expert_slices
-        channels = range(which_slice * width, (which_slice + 1) * width)
-        return modules[group * count : (group + 1) * count], channels, (count,)
+    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
+        held = context.sizes.experts // context.layout.expert_groups
+        first = context.tp_rank % context.layout.expert_groups * held
+        slices = [self.slice_of(context, expert) for expert in range(first, first + held)]
+        rows = tuple(run for each in slices for run in each.rows)
+        yield "weight", Shard((held, *slices[0].shape), rows, slices[0].columns)
 
 
-class ExpertInputs(_Experts):
+def place_of_expert(expert: int, sizes: Sizes, layout: Layout) -> tuple[range, int]:
+    """Return the ranks that hold an expert's slices, in order, and its index in their stacks."""
+    group, index = divmod(expert, sizes.experts // layout.expert_groups)
+    return range(group, layout.tp_size, layout.expert_groups), index
+
+
+def _channels(context: ShardContext) -> range:
+    """Return this rank's channels of each of its experts."""
+    width = context.sizes.intermediate // context.layout.expert_slices
+    start = context.tp_rank // context.layout.expert_groups * width
+    return range(start, start + width)
+
+
+def _weight(context: ShardContext, expert: int, module: str) -> str:
+    return f"{context.prefix}mlp.experts.{expert}.{module}.weight"
+
+
+class ExpertInputs(ExpertStack):
     """The experts' input matrices. Each is stored as [this rank's up rows; its gate rows]."""
 
+    split_axis = 0
+
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for module in self.modules(context):
-            for matrix in ("gate_proj", "up_proj"):
-                yield f"{module}.{matrix}.weight", (self.width(context), context.sizes.hidden)
+        sizes = context.sizes
+        for expert in range(sizes.experts):
+            for module in ("gate_proj", "up_proj"):
+                yield _weight(context, expert, module), (sizes.intermediate, sizes.hidden)
 
-    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
-        modules, channels, stack = self.share(context)
-        names = [f"{module}.{m}.weight" for module in modules for m in ("up_proj", "gate_proj")]
-        rows = tuple((Operand(name), channels) for name in names)
-        yield "weight", Shard((*stack, 2 * len(channels), context.sizes.hidden), rows)
+    def slice_of(self, context: ShardContext, expert: int) -> Shard:
+        halves = (Operand(_weight(context, expert, m)) for m in ("up_proj", "gate_proj"))
+        return stacked([(half, _channels(context)) for half in halves], context, "weight")
 
 
-class ExpertOutputs(_Experts):
+class ExpertOutputs(ExpertStack):
+    split_axis = 1
+
     def source_shapes(self, context: ShardContext) -> Iterator[tuple[str, tuple[int, ...]]]:
-        for module in self.modules(context):
-            yield f"{module}.down_proj.weight", (context.sizes.hidden, self.width(context))
+        sizes = context.sizes
+        for expert in range(sizes.experts):
+            yield _weight(context, expert, "down_proj"), (sizes.hidden, sizes.intermediate)
 
-    def shards(self, context: ShardContext) -> Iterator[tuple[str, Shard]]:
-        (modules, channels, stack), hidden = self.share(context), context.sizes.hidden
-        rows = tuple((Operand(f"{module}.down_proj.weight"), range(hidden)) for module in modules)
-        columns = channels if len(channels) < self.width(context) else None
-        yield "weight", Shard((*stack, hidden, len(channels)), rows, columns)
+    def slice_of(self, context: ShardContext, expert: int) -> Shard:
+        channels, hidden = _channels(context), context.sizes.hidden
+        rows = ((Operand(_weight(context, expert, "down_proj")), range(hidden)),)
+        columns = channels if len(channels) < context.sizes.intermediate else None
+        return Shard((hidden, len(channels)), rows, columns)
+
+
+class SharedExpertInput(Linear):
+    """Qwen2-MoE's extra expert is split like a dense MLP. Each rank gets [up rows; gate rows]."""
+
+    def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
+        names = (f"{self.module}.{half}_proj" for half in ("gate", "up"))
+        return [(name, sizes.shared_expert, sizes.hidden) for name in names]
+
+    def shard(self, context: ShardContext, kind: str) -> Shard:
+        share = context.slice_of(context.sizes.shared_expert)
+        halves = (self.operand(context, kind, f"{self.module}.{h}_proj") for h in ("up", "gate"))
+        return stacked([(half, share) for half in halves], context, kind)
+
+
+class SharedExpertOutput(MLPOutput):
+    def modules(self, sizes: Sizes) -> Iterable[tuple[str, int, int]]:
+        return [(self.module, sizes.hidden, sizes.shared_expert)]
 
 
 @dataclass(frozen=True)
@@ -106,8 +151,8 @@ def with_experts(
     }
     if shared:
         layer |= {
-            "mlp.shared_expert.fc": ExpertInputs(shared=True),
-            "mlp.shared_expert.proj": ExpertOutputs(shared=True),
+            "mlp.shared_expert.fc": SharedExpertInput("mlp.shared_expert"),
+            "mlp.shared_expert.proj": SharedExpertOutput("mlp.shared_expert.down_proj"),
             "mlp.shared_expert_gate": Gate("mlp.shared_expert_gate", 1),
         }
     routing = {"num_experts": count, "top_k": top_k, "normalization_mode": int(renormalised)}

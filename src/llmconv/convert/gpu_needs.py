@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from llmconv.convert.layouts import as_the_class_splits, stage_layers
 from llmconv.convert.rules import Rule, ShardContext
-from llmconv.convert.scheme_fit import quantized_linears
+from llmconv.convert.scheme_fit import quantized_rules
 from llmconv.convert.spec import ModelSpec
 from llmconv.kernels import Kernels, kv_bytes_per_token
 from llmconv.options import Layout
@@ -14,7 +14,7 @@ from llmconv.schemes import Scheme
 
 def kernels_of(spec: ModelSpec, scheme: Scheme) -> Kernels:
     caps_attention = bool(spec.config.get("attn_logit_softcapping"))
-    return Kernels(scheme, caps_attention)
+    return Kernels(scheme, caps_attention, has_experts=bool(spec.sizes.experts))
 
 
 def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
@@ -23,7 +23,7 @@ def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
 
     def size(rules: Mapping[str, Rule], quantized: Mapping[str, Rule]) -> int:
         return sum(
-            scheme.weights.gpu_bytes(*shard.shape)
+            scheme.weights.gpu_bytes(math.prod(shard.shape[:-1]), shard.shape[-1])
             if scheme.weights and name in quantized and kind == "weight"
             else math.prod(shard.shape) * (4 if shard.in_float32 else 2)
             for name, rule in rules.items()
@@ -31,7 +31,7 @@ def weight_bytes(spec: ModelSpec, layout: Layout, scheme: Scheme) -> int:
         )
 
     first, last = size(spec.first, {}), size(spec.last, {})
-    layer = size(spec.layer, quantized_linears(spec))
+    layer = size(spec.layer, quantized_rules(spec))
     stages = layout.pp_size
     return max(
         layer * len(stage_layers(spec.sizes.layers, stages, stage))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from llmconv.convert.plan import Plan
 from llmconv.weights.dtypes import Array
 from llmconv.weights.plan import ComputedTensor, read_spans
@@ -16,13 +18,19 @@ class PlannedRank(TensorSource):
     ) -> None:
         (self._file,) = plan.files
         self._source, self._layers = source, layers
-        self._encoded: dict[str, Array] = {}
+        self._parts: dict[str, list[ComputedTensor]] = {}  # a stack has one for each expert
         self.tensors = {name: tensor.info for name, tensor in self._file.tensors.items()}
 
     def read(self, name: str, rows: range) -> Array:
         tensor = self._file.tensors[name]
         if tensor.spans or name.endswith(".bias"):  # a bias may be all zeros
             return read_spans(tensor, self._source, rows)
-        while name not in self._encoded:
-            self._encoded = {item.name: item.values for item in next(self._layers)}
-        return self._encoded[name].reshape(-1, tensor.info.columns)[rows.start : rows.stop]
+        while name not in self._parts:
+            self._parts = {}
+            for part in next(self._layers):
+                self._parts.setdefault(part.name, []).append(part)
+        wanted = []
+        for part in self._parts[name]:
+            start, stop = (max(0, end - part.first_row) for end in (rows.start, rows.stop))
+            wanted.append(part.values.reshape(-1, tensor.info.columns)[start:stop])
+        return np.concatenate(wanted)

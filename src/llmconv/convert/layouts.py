@@ -19,6 +19,13 @@ def valid_tp_sizes(spec: ModelSpec) -> list[int]:
     return sorted(size for size in divisors if sizes.heads.splits_over(size))
 
 
+def valid_ep_sizes(spec: ModelSpec, tp_size: int) -> list[int]:
+    """Return the numbers of groups that a mixture's experts can form on so many ranks."""
+    count, width = spec.sizes.experts, spec.sizes.intermediate
+    divisors = (n for n in range(1, tp_size + 1) if tp_size % n == 0)
+    return [n for n in divisors if count % n == 0 and width % (tp_size // n) == 0]
+
+
 def most_stages(spec: ModelSpec) -> int:
     return spec.sizes.layers if spec.pipeline_architecture else 1
 
@@ -130,8 +137,7 @@ def _use_another_tp(spec: ModelSpec, layout: Layout) -> str:
 def _check_experts(spec: ModelSpec, layout: Layout) -> None:
     ranks, count, width = layout.tp_size, spec.sizes.experts, spec.sizes.intermediate
     groups, slices = layout.expert_groups, layout.expert_slices
-    divisors = (n for n in range(1, ranks + 1) if ranks % n == 0)
-    valid = [n for n in divisors if count % n == 0 and width % (ranks // n) == 0]
+    valid = valid_ep_sizes(spec, ranks)
     if groups * slices != ranks or groups not in valid:
         raise InputError(
             f"the experts cannot be split with --moe-tp-size {slices} and --moe-ep-size {groups}",

@@ -1,5 +1,8 @@
 """How a TensorRT-LLM checkpoint stores each scheme."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from llmconv.files.documents import Json
 from llmconv.quantize.types import Packing, QuantizedMatrix
 from llmconv.schemes import Scheme
@@ -8,6 +11,7 @@ from llmconv.weights.source import TensorInfo
 
 ONE_SCALE = TensorInfo("F32", (1,))
 KV_CACHE_SCALE = "attention.kv_cache_scaling_factor"
+_INPUT_SCALE = "activation_scaling_factor"
 
 
 class _Fp8(Packing):
@@ -18,7 +22,7 @@ class _Fp8(Packing):
         return {
             "weight": TensorInfo("F8_E4M3", (outputs, inputs)),
             "weights_scaling_factor": ONE_SCALE,
-            "activation_scaling_factor": ONE_SCALE,
+            _INPUT_SCALE: ONE_SCALE,
         }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
@@ -26,7 +30,7 @@ class _Fp8(Packing):
         return {
             "weight": matrix.codes,
             "weights_scaling_factor": matrix.scales,
-            "activation_scaling_factor": matrix.input_scale,
+            _INPUT_SCALE: matrix.input_scale,
         }
 
 
@@ -48,9 +52,57 @@ class _Int4(Packing):
         return {"weight": pairs, "weights_scaling_factor": matrix.scales}
 
 
-PACKINGS: dict[str | None, Packing] = {"fp8": _Fp8(), "int4": _Int4()}
+class _Nvfp4(Packing):
+    """The loader tiles the groups' scales for its kernel, so they are stored in plain order."""
+
+    def config(self, scheme: Scheme) -> Json:
+        return {"quant_algo": "NVFP4"}
+
+    def tensors(self, scheme: Scheme, outputs: int, inputs: int) -> dict[str, TensorInfo]:
+        assert scheme.group_size is not None
+        return {
+            "weight": TensorInfo("U8", (outputs, inputs // 2)),
+            "weights_scaling_factor": TensorInfo("F8_E4M3", (outputs, inputs // scheme.group_size)),
+            "weights_scaling_factor_2": ONE_SCALE,
+            _INPUT_SCALE: ONE_SCALE,
+        }
+
+    def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
+        """Pack two inputs per byte: 2j in the low nibble of column j, and 2j + 1 in the high."""
+        from llmconv.quantize import e4m3
+
+        assert matrix.tensor_scale is not None
+        assert matrix.input_scale is not None
+        return {
+            "weight": matrix.codes[:, 0::2] | (matrix.codes[:, 1::2] << 4),
+            "weights_scaling_factor": e4m3.encode(matrix.scales),
+            "weights_scaling_factor_2": matrix.tensor_scale,
+            _INPUT_SCALE: matrix.input_scale,
+        }
+
+
+PACKINGS: dict[str | None, Packing] = {"fp8": _Fp8(), "int4": _Int4(), "nvfp4": _Nvfp4()}
 # The quant_algo of each scheme that stays in floats, for the build to quantize for its own GPU.
 _QUANTIZED_BY_THE_BUILD: dict[str | None, str | None] = {None: None, "int8": "W8A16"}
+
+
+def stored_tensors(scheme: Scheme, shape: tuple[int, ...]) -> dict[str, TensorInfo]:
+    """Return the tensors that store a matrix, or a stack of experts' matrices.
+
+    In a stack, each tensor gains the experts' axis, except the input scale, which they share.
+    """
+    *experts, outputs, inputs = shape
+    return {
+        kind: info if kind == _INPUT_SCALE else replace(info, shape=(*experts, *info.shape))
+        for kind, info in PACKINGS[scheme.name].tensors(scheme, outputs, inputs).items()
+    }
+
+
+def packed(scheme: Scheme, matrix: QuantizedMatrix, index: int) -> Iterator[tuple[str, Array, int]]:
+    """Yield each tensor's name, values and first row. `index` counts the experts of a stack."""
+    for kind, values in PACKINGS[scheme.name].pack(matrix).items():
+        if kind != _INPUT_SCALE or index == 0:
+            yield kind, values, index * len(values)
 
 
 def quantization_config(scheme: Scheme) -> Json:

@@ -1,14 +1,15 @@
 """The plan of a checkpoint: its config, and each rank's tensors as spans of the source."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from llmconv.convert.families import describe
 from llmconv.convert.layouts import as_the_class_splits, check_layout, stage_layers
-from llmconv.convert.packing import KV_CACHE_SCALE, ONE_SCALE, PACKINGS, quantization_config
+from llmconv.convert.packing import KV_CACHE_SCALE, ONE_SCALE, quantization_config, stored_tensors
 from llmconv.convert.rules import Operand, Shard, ShardContext
-from llmconv.convert.scheme_fit import fitted, quantized_linears
+from llmconv.convert.scheme_fit import fitted, quantized_rules, with_expert_groups
 from llmconv.convert.source_check import check_all_used, check_required_tensors
 from llmconv.convert.source_names import as_rules_name_them
 from llmconv.convert.spec import ModelSpec
@@ -57,11 +58,12 @@ class Plan:
 
     @cached_property
     def _outputs_on_a_rank(self) -> dict[str, int]:
-        context, linears = (
-            ShardContext(self.spec.sizes, layout=self.layout),
-            quantized_linears(self.spec),
-        )
-        return {name: rule.shard(context, "weight").shape[0] for name, rule in linears.items()}
+        """By quantized tensor. Those of a stack's experts are counted together."""
+        context = ShardContext(self.spec.sizes, layout=self.layout)
+        return {
+            name: math.prod(dict(rule.shards(context))["weight"].shape[:-1])
+            for name, rule in quantized_rules(self.spec).items()
+        }
 
     @property
     def nbytes(self) -> int:
@@ -99,6 +101,7 @@ def plan_checkpoint(model: Model, base: Model, options: ConvertOptions) -> Plan:
     windows = runtime_windows(spec)
     _check_qk_scale(spec, dtype, model.config_label)
     scheme = fitted(options.scheme, spec, layout, dtype)
+    layout = with_expert_groups(scheme, spec, layout)
     ranks = [dict(rank_shards(spec, layout, rank)) for rank in range(layout.world_size)]
     files = [
         OutputFile(f"rank{rank}.safetensors", dict(_outputs(shards, spec, dtype, scheme)))
@@ -153,10 +156,10 @@ def _outputs(
     shards: dict[str, Shard], spec: ModelSpec, dtype: str, scheme: Scheme
 ) -> Iterator[tuple[str, OutputTensor]]:
     """Yield one rank's tensors. Quantized values and scales have no spans: they are computed."""
-    matrices = tuple(f".{name}.weight" for name in quantized_linears(spec))
+    matrices = tuple(f".{name}.weight" for name in quantized_rules(spec))
     for name, shard in shards.items():
         if scheme.stores_codes and name.endswith(matrices):
-            for kind, info in PACKINGS[scheme.name].tensors(scheme, *shard.shape).items():
+            for kind, info in stored_tensors(scheme, shard.shape).items():
                 yield name.removesuffix("weight") + kind, OutputTensor(info, ())
         else:
             yield name, output_of(shard, FLOAT_CODES[dtype])

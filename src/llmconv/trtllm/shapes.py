@@ -3,7 +3,7 @@
 from math import ceil
 
 from llmconv.errors import InputError
-from llmconv.kernels import Kernels, SplitMatrix, misfit
+from llmconv.kernels import Kernels, SplitMatrix, expert_misfit, misfit
 from llmconv.text import listing
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
@@ -38,25 +38,38 @@ def check_length(config: CheckpointConfig, max_seq_len: int) -> None:
         )
 
 
-def config_misfit(config: CheckpointConfig, ranks: int, group_size: int = 0) -> str | None:
+def config_misfit(
+    config: CheckpointConfig, ranks: int, group_size: int = 0, expert_groups: int = 1
+) -> str | None:
     """Describe the first matrix that the kernels cannot take on so many ranks. None if all fit."""
     scheme = scheme_of(config.quantization)
-    if class_of(config) is None or (scheme.name in WEIGHT_ONLY_BITS and has_no_plugin(config)):
+    if class_of(config) is None:
         return None
+    scheme = scheme.in_groups_of(group_size or scheme.group_size)
     graph, hidden = graph_of(config), config.hidden_size
+    if graph.experts:
+        count, slices = graph.experts.count // expert_groups, max(1, ranks // expert_groups)
+        if found := expert_misfit(scheme, count, hidden, graph.intermediate // slices):
+            return found
+    if scheme.name in WEIGHT_ONLY_BITS and has_no_plugin(config):
+        return None
     queries = graph.heads * graph.head_size
     keys = ceil(graph.kv_heads / ranks) * ranks * graph.head_size
     matrices = [
         SplitMatrix("attention.qkv", (queries + 2 * keys, hidden), 0, graph.kv_heads < ranks),
         SplitMatrix("attention.dense", (hidden, queries), 1),
     ]
+    # An MLP's first matrices fit wherever its last one does.
     if not graph.experts:
         matrices.append(SplitMatrix("mlp.proj", (hidden, graph.intermediate), 1))
-    return misfit(scheme.in_groups_of(group_size or scheme.group_size), matrices, ranks)
+    elif width := graph.experts.shared_width:
+        matrices.append(SplitMatrix("mlp.shared_expert.proj", (hidden, width), 1))
+    return misfit(scheme, matrices, ranks)
 
 
 def kernels_for(config: CheckpointConfig) -> Kernels:
-    return Kernels(scheme_of(config.quantization), graph_of(config).caps_attention)
+    graph = graph_of(config)
+    return Kernels(scheme_of(config.quantization), graph.caps_attention, bool(graph.experts))
 
 
 def has_no_plugin(config: CheckpointConfig) -> bool:
