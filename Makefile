@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINNED := .venv-pinned
 MODELOPT := .venv-modelopt
+TRITON := out/triton
 PIP_FLAGS ?=
 ADAPTER := out/demo/adapter/adapter_config.json
 
@@ -13,10 +14,10 @@ CONSTRAINTS := $(if $(HAS_TRTLLM),,-c constraints.txt)
 
 # Each worker starts with whole files, so few of a module's fixtures are made twice.
 WORKERS := -n 2 --dist worksteal
-OFFLINE := not gpu and not hub and not server and not vllm
+OFFLINE := not gpu and not hub and not server and not triton and not vllm
 
-.PHONY: test test-slow test-all test-pinned test-hub test-server test-vllm test-gpu lint demo
-.PHONY: bench bench-server bytecode constraints setup setup-pinned
+.PHONY: test test-slow test-all test-pinned test-hub test-server test-triton test-vllm test-gpu
+.PHONY: lint demo bench bench-server bytecode constraints setup setup-pinned
 
 test: bytecode
 	$(BIN)/pytest -q $(WORKERS) -m '$(OFFLINE) and not slow' $(ARGS)
@@ -37,6 +38,16 @@ test-hub: setup
 
 test-server: setup $(ADAPTER)
 	VENV=$(VENV) .ci/test-server $(ARGS)
+
+# Triton's Python backend needs numpy below 2, and the pinned libraries are its container's too.
+# The wheel is only unpacked, since the test needs its server and none of its Python.
+test-triton: setup-pinned $(TRITON)/pytriton
+	LLMCONV_TRITON="$(abspath $(TRITON))/pytriton/tritonserver" \
+		$(PINNED)/bin/pytest -q -m triton tests/end_to_end/test_real_triton.py $(ARGS)
+
+$(TRITON)/pytriton: | setup-pinned
+	$(PINNED)/bin/python -m pip install --quiet --no-compile --no-deps --target $(TRITON) \
+		nvidia-pytriton==0.7.0
 
 # Needs `vllm` on the PATH.
 test-vllm: setup $(ADAPTER)

@@ -151,6 +151,22 @@ def build(
     return BuildJob(given).execute()
 
 
+@_documented(options.ExportTritonOptions)
+def export_triton(
+    *,
+    engine_dir: Location = "trt_engine",
+    output_dir: Location = "triton_repo",
+    engine_path: Location | None = None,
+    gpu_memory: float | None = None,
+    force: bool = False,
+) -> results.ExportTritonResult:
+    """Write a Triton model repository that serves this engine. It needs no GPU."""
+    given = options.ExportTritonOptions(**locals())
+    from llmconv.commands.export_triton import ExportTritonJob
+
+    return ExportTritonJob(given).run()
+
+
 @_documented(options.GoldenOptions)
 def golden(
     *,

@@ -45,7 +45,7 @@ from llmconv.text import listing
 COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
 DTYPES = ("bfloat16", "float16", "float32")
-STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+STAGES = ("merge", "convert", "validate", "build", "validate-engine", "export-triton")
 GPU_NAMES = tuple(kind.name for kind in GPU_KINDS)
 _GROUPED = [name for name, scheme in SCHEMES.items() if scheme.group_sizes]
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
@@ -312,6 +312,21 @@ class BuildOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportTritonOptions(Options):
+    command_name = "export-triton"
+
+    engine_dir: Path = option("trt_engine", FOLDER, "The engine to serve.", COMMAND)
+    output_dir: Path = _output_dir("triton_repo")
+    engine_path: str | None = option(
+        None, TEXT, "The engine's folder as Triton's container sees it; by default as it is here."
+    )
+    gpu_memory: float | None = option(
+        None, GIBIBYTES, "GiB in each GPU that will serve; by default as in the one that built it."
+    )
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReferenceOptions(FineTuneOptions):
     """What transformers runs as the reference, and where."""
 
@@ -479,7 +494,9 @@ class RunOptions(Options):
         spelling="--set",
     )
     until: str | None = option(
-        None, one_of(*STAGES, aliases={"validate_engine": STAGES[-1]}), "Stop after this stage."
+        None,
+        one_of(*STAGES, aliases={stage.replace("-", "_"): stage for stage in STAGES}),
+        "Stop after this stage.",
     )
     dry_run: bool = _dry_run()
     force: bool = option(False, SWITCH, "Run the stages that are up to date too.")

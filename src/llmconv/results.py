@@ -113,6 +113,23 @@ class BuildResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportTritonResult:
+    output_dir: Path
+    engine_path: str  # where Triton will look for the engine
+    tensorrt_llm: str  # the version that Triton's backend must have
+    text_model: str
+    streaming_model: str
+    has_chat_template: bool
+    max_batch_size: int
+    attention_windows: tuple[int, ...] | None
+    block_reuse: bool
+    lora_dtype: str | None  # the type in which a request sends an adapter; None if it cannot
+    lora_cache_bytes: int | None  # on each GPU
+    total_bytes: int
+    next_command: str  # starts Triton, inside NVIDIA's container
+
+
+@dataclass(frozen=True, kw_only=True)
 class GoldenResult:
     output: Path
     prompts: int

@@ -245,15 +245,15 @@ def test_names_stay_apart_and_one_folder_can_be_replaced(made, refused):
     assert "given twice" in refused(*words, "--adapter-dir", "./alice/final")
 
 
-def test_tritons_arrays_hold_pefts_terms(made, refused):
+@pytest.mark.parametrize(("dtype", "stored"), [("float16", np.float16), ("bfloat16", np.float32)])
+def test_tritons_arrays_hold_pefts_terms(made, dtype, stored):
     settings = lora(target_modules=["v_proj", "down_proj"], rank_pattern={"v_proj": 2})
     live = make_adapter(Path("lora"), made / "base", settings)
-    words = ["export-lora", "--adapter-dir", "lora", "--triton", "--checkpoint-dir", made / "tp2"]
-    assert "convert again with --dtype float16" in refused(*words)
-    llmconv.convert(model_dir=made / "base", tp_size=2, dtype="float16")
+    llmconv.convert(model_dir=made / "base", tp_size=2, dtype=dtype)
     folder = export("trt_ckpt", triton=True)
     (rows,), (config,) = (np.load(folder / f"model.lora_{n}.npy") for n in ("weights", "config"))
-    assert rows.dtype == np.float16
+    assert rows.dtype == stored
+    assert np.array_equal(torch.tensor(rows).to(getattr(torch, dtype)).float(), rows)
     rows = rows.astype(np.float32)
     assert (config.dtype, config.tolist()) == (
         np.int32,
@@ -268,8 +268,9 @@ def test_tritons_arrays_hold_pefts_terms(made, refused):
         found = up.reshape(outputs, rank) @ down.reshape(rank, inputs)
         assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
     assert validate(made, "trt_ckpt", folder).verified
-    damages = {"weights": lambda a: a * np.float16(1.01), "config": lambda a: a[:, ::-1]}
-    for part, damage in damages.items():
+    other_type = np.float32 if stored == np.float16 else np.float16
+    damages = [("weights", lambda a: a * stored(1.01)), ("weights", lambda a: a.astype(other_type))]
+    for part, damage in [*damages, ("config", lambda a: a[:, ::-1])]:
         right = np.load(path := folder / f"model.lora_{part}.npy")
         np.save(path, damage(right))
         assert "Triton would get another adapter" in validate(made, "trt_ckpt", folder).causes[0]

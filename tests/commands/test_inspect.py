@@ -77,6 +77,18 @@ def test_the_cache_that_fits_beside_llama_70b(cli):
     assert "* holds 32 sequences of 8,192" in said
 
 
+def test_windows_that_differ_by_layer_are_counted_by_their_fullest_pool():
+    """Of six layers, five are local. The other pool gets as many bytes as theirs."""
+    windows = {"sliding_window": 64, "sliding_window_pattern": 6, "num_hidden_layers": 6}
+    llmconv.convert(model_dir=make_model(Path("model"), "gemma3_text", **windows))
+    for path, scheme in (("model", "16 bits"), ("trt_ckpt", "bfloat16")):
+        two_pools, one_pool = (
+            capacity_of(path, gpu="L4", max_seq_len=length)[0][scheme, 1, 1]["kv_cache_tokens"]
+            for length in (65, 64)
+        )
+        assert two_pools / one_pool == pytest.approx(6 / 10)
+
+
 def test_capacity_offers_only_what_can_be_built():
     sparse_model(Path("model"), *REAL_MODELS["falcon-7b"])
     assert capacity_of("model", gpu="A10G")[1].keys() == {"fp8", "fp8 + fp8 cache"}

@@ -84,7 +84,9 @@ def test_a_recipe_runs_up_to_the_validated_engine(recipe, made, doubles, forked)
     Path("recipe.yaml").write_text(recipe.text)
     result = llmconv.run("recipe.yaml", overrides=overrides)
     assert not result.failed
-    assert (result.stages[-1].stage, result.stages[-1].verdict) == ("validate-engine", "verified")
+    verdicts = {stage.stage: stage.verdict for stage in result.stages}
+    assert verdicts["validate-engine"] == "verified"
+    assert verdicts.get("export-triton") == ("done" if "export_triton" in values else None)
 
 
 @pytest.mark.parametrize(

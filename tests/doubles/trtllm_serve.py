@@ -22,15 +22,24 @@ def read(path):
 
 
 assert args.backend != "pytorch", "that backend cannot load an engine"
-build = read(args.model / "config.json")["build_config"]
+engine = read(args.model / "config.json")
+build, given = engine["build_config"], {}
 assert args.max_batch_size <= build["max_batch_size"]
 assert args.max_num_tokens <= build["max_num_tokens"]
 cache = {"max_attention_window": None, "enable_block_reuse": True}
 if args.extra_llm_api_options:
     given = yaml.safe_load(args.extra_llm_api_options.read_text())
-    assert given.keys() == {"kv_cache_config"}
-    assert given["kv_cache_config"].keys() <= cache.keys()
-    cache |= given["kv_cache_config"]
+    assert given.keys() <= {"kv_cache_config", "peft_cache_config"}
+    assert given.get("kv_cache_config", {}).keys() <= cache.keys()
+    cache |= given.get("kv_cache_config", {})
+if build["plugin_config"]["lora_plugin"]:  # as on a GPU whose default LoRA cache is too small
+    lora, sizes = build["lora_config"], dict(given["peft_cache_config"])
+    layers = engine["pretrained_config"]["num_hidden_layers"]
+    adapter = lora["max_lora_rank"] * len(lora["lora_target_modules"]) * layers
+    assert sizes.pop("max_adapter_size") == lora["max_lora_rank"]
+    assert sizes.pop("num_host_module_layer") >= sizes["num_device_module_layer"]
+    cache["adapters_on_the_gpu"] = sizes.pop("num_device_module_layer") / adapter
+    assert not sizes
 generation, template = args.model / "generation_config.json", args.tokenizer / "chat_template.jinja"
 served = {
     "model_type": read(args.tokenizer / "config.json")["model_type"],

@@ -247,7 +247,7 @@ def test_nvidias_own_checkpoint_passes_the_checks(cli):
 @pytest.mark.parametrize(
     ("version", "settings", "said"),
     [
-        ("1.3.0", {}, "trtllm-serve MERGED_DIR"),
+        ("1.3.0", {}, "--merged-dir MERGED_DIR --runtime trtllm"),
         ("1.1.0", {}, "1.2 or later"),
         ("1.2.0rc4", {}, "1.2 or later"),
         ("1.2.1", {"gpus": 0}, "needs an NVIDIA GPU"),

@@ -112,6 +112,8 @@ def test_what_cannot_be_built(changes, said):
         (scheme("FP8"), "--gemm_plugin fp8", None),
         (scheme("FP8"), "--use_paged_context_fmha disable", "attention in FP8"),
         (scheme("FP8", "FP8"), "", "attention in FP8"),
+        (scheme("NVFP4", "FP8"), "", "attention in FP8"),
+        (scheme("W4A8_AWQ", "FP8", group_size=64), "", "attention in FP8"),
         (scheme("FP8", "FP8"), "--use_fp8_context_fmha disable", "attention in FP8"),
         (
             scheme("FP8", "FP8"),

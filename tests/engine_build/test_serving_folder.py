@@ -123,11 +123,35 @@ def test_a_tokenizer_beside_another_converters_weights(cli):
     edit_config()
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         shutil.copy(f"lora/{name}", "trt_ckpt")
+    shutil.copy("lora/chat_template.jinja", "trt_ckpt")
     edit_json(Path("trt_ckpt/tokenizer_config.json"), auto_map={"AutoTokenizer": ["a.B", None]})
     result = cli("build", "--json").json
     assert "--tokenizer trt_engine/tokenizer " in result["serve_command"]
-    assert ["--trust_remote_code" in warning for warning in result["warnings"]] == [True]
+    no_config, own_code = result["warnings"]
+    assert "has no tokenizer/config.json" in no_config
+    assert "--trust_remote_code" in own_code
+    assert "No such file" in run("sh", "-c", result["serve_command"]).stderr
+    assert served(result["serve_command"].replace("HF_MODEL", "base")) == AS_TUNED
     assert read_json(Path("trt_engine/generation_config.json"))["eos_token_id"] == [2, 16]
+
+
+def test_an_engine_with_adapters_is_never_served_with_the_default_lora_cache(cli):
+    llmconv.convert(model_dir=make_model(Path("mistral"), "mistral", hidden_size=128), force=True)
+    shutil.copy("lora/tokenizer.json", "trt_ckpt/tokenizer")
+    lora = "--lora_plugin auto --lora_target_modules attn_q attn_k attn_v --max_lora_rank 128"
+    command = cli("build", "--max-batch-size", 4, "--json", "--", *lora.split()).json[
+        "serve_command"
+    ]
+    assert command.endswith("trt_engine/serve.yaml")
+    as_built = served(command)
+    assert (as_built["adapters_on_the_gpu"], as_built["max_attention_window"]) == (4, [8])
+    options = Path("trt_engine/serve.yaml")
+    options.write_text("kv_cache_config: {max_attention_window: [8]}")  # as an earlier llmconv's
+    assert served(llmconv.inspect("trt_engine").facts["serve_command"]) == as_built
+    options.unlink()
+    assert served(llmconv.inspect("trt_engine").facts["serve_command"]) == as_built
+    options.write_text("peft_cache_config: {num_device_module_layer: 767}")
+    assert "num_device_module_layer: 768" in llmconv.inspect("trt_engine").facts["cannot_serve"]
 
 
 def test_a_wrong_serve_yaml_and_a_broken_one(cli, refused, tuned):

@@ -43,7 +43,7 @@ def test_a_recipe_of_format_1(base, adapter):
 def test_a_recipe_that_quantizes_and_serves_adapters():
     make_adapter(Path("alice"), make_quantizable(Path("base").absolute()))
     recipe = shutil.copy(SAMPLES / "recipe-1-served.yaml", ".")
-    result = llmconv.run(recipe, overrides={"convert.dtype": "float16"}, dry_run=True)  # for Triton
+    result = llmconv.run(recipe, dry_run=True)
     assert [(each.name, each.stages[0].verdict) for each in result.adapters] == [
         ("alice", "planned")
     ]

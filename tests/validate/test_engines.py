@@ -1,6 +1,7 @@
 """`validate --engine-dir`, against the double of the runner. No real engine is run here."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -213,24 +214,17 @@ def test_an_engine_for_another_machine_is_refused(cli, refused, doubles, engine)
     assert not doubles.calls("from_dir")
 
 
-def test_the_pytorch_backend_on_1_3(cli, refused, doubles, tuned):
-    doubles.install("1.3.0")
-    llmconv.merge(model_dir=tuned / "base", adapter_dir=tuned / "lora")
-    words = ["validate", "--golden", tuned / "golden", "--runtime", "trtllm", "--merged-dir"]
-    assert "no engine was involved" in cli(*words, "merged-bf16").out
-    assert doubles.calls("shutdown")
-    assert "The adapter is missing" in cli(*words, tuned / "base", code=1).out
-    doubles.set(runner="short context")
-    assert "too few" in cli(*words, "merged-bf16", code=4).err
-    assert "no falcon model" in refused(*words, make_model(Path("falcon"), "falcon"))
-
-
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_the_pytorch_backend_takes_no_float32_folder(refused, doubles, tuned, stored):
-    folder = make_model(Path("wide"), "mistral", stored, num_attention_heads=2)
-    edit_json(folder / "config.json", "torch_dtype", dtype="float32")
-    words = ["validate", "--golden", tuned / "golden", "--runtime", "trtllm", "--merged-dir"]
-    assert "is in float32" in refused(*words, folder)
+def test_the_kv_cache_gets_more_than_half_only_if_a_sequence_needs_it(cli, doubles, engine):
+    words = engine()
+    cli(*words)
+    # One sequence takes 2 layers x 2 x 64 values x 2 bytes x 160 tokens, which is 82 kB.
+    os.truncate("trt_engine/rank0.engine", int(0.9 * 2**20) - 110_000)
+    doubles.set(free=1, runner="crashes")
+    cli(*words, code=4)
+    os.truncate("trt_engine/rank0.engine", int(0.9 * 2**20) - 10_000)
+    cli(*words, code=4)
+    shares = [call["cache_share"] for call in doubles.calls("from_dir")]
+    assert shares == [0.5, pytest.approx(81_920 / (110_000 - 8 * 131 * 4), abs=1e-3), 0.9]
 
 
 def test_rounding_a_float32_base_is_not_taken_for_its_adapter(cli, doubles, tuned, tmp_path):

@@ -1,7 +1,6 @@
 """Check the adapters that an engine will apply at run time, and choose its LoRA flags."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from llmconv.build.flags import Flags, take_number
@@ -10,13 +9,12 @@ from llmconv.files.folders import Folder, local_folder
 from llmconv.store.manifest import InputSnapshot, read_manifest
 from llmconv.text import command
 from llmconv.trtllm.checkpoint import Checkpoint
+from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import LoraConfig
 from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter
+from llmconv.trtllm.lora_cache import LoraSizes, lora_sizes
 
-
-@dataclass(frozen=True)
-class LoraDemand:
-    rank: int  # the largest LoRA rank
-    gpu_bytes: int  # of all the adapters, on one GPU
+_EVERY_MODULE = [name for name, _ in MODULES.values()]
 
 
 def lora_folders(locations: Sequence[Path]) -> list[Folder]:
@@ -32,10 +30,8 @@ def lora_folders(locations: Sequence[Path]) -> list[Folder]:
     return folders
 
 
-def demand_of(
-    folders: Sequence[Folder], checkpoint: Checkpoint, rearranged: set[str]
-) -> LoraDemand:
-    """Return the rank and memory that the adapters need. Refuse any that would be misapplied.
+def largest_rank(folders: Sequence[Folder], checkpoint: Checkpoint, rearranged: set[str]) -> int:
+    """Return the largest LoRA rank among the adapters. Refuse any that would be misapplied.
 
     `rearranged` names the modules whose rows the checkpoint has rescaled or reordered.
     """
@@ -49,7 +45,7 @@ def demand_of(
                 cause=fault,
                 fix=command("llmconv", "export-lora", *words, as_trained(adapter.folder)),
             )
-    return LoraDemand(max(a.rank for a in adapters), sum(a.gpu_bytes(config) for a in adapters))
+    return max(adapter.rank for adapter in adapters)
 
 
 def as_trained(folder: Folder) -> str:
@@ -70,22 +66,30 @@ def _faults(adapter: LoadedAdapter, checkpoint_digest: str, rearranged: set[str]
         yield f"the checkpoint folds or reorders the rows of {min(moved)}, unlike the adapter"
 
 
-def with_lora(flags: Flags, demand: LoraDemand) -> Flags:
+def with_lora(flags: Flags, needed_rank: int) -> Flags:
     """Return the flags with those that enable LoRA at run time.
 
     All seven modules are targeted, because the loader drops an adapter's untargeted modules.
     --lora_dir is not passed on, because trtllm-build would build in the first adapter's saved head.
     """
     flags = dict(flags)
-    rank = take_number(flags, "--max_lora_rank", None) or demand.rank
-    if rank < demand.rank:
+    rank = take_number(flags, "--max_lora_rank", None) or needed_rank
+    if rank < needed_rank:
         raise InputError(
-            f"--max_lora_rank {rank} is less than an adapter's rank of {demand.rank}",
+            f"--max_lora_rank {rank} is less than an adapter's rank of {needed_rank}",
             fix="leave it out, or raise it",
         )
-    ours = {"--lora_plugin": ["auto"], "--lora_target_modules": [n for n, _ in MODULES.values()]}
+    ours = {"--lora_plugin": ["auto"], "--lora_target_modules": _EVERY_MODULE}
     if clash := next((flag for flag in (*ours, "--lora_dir") if flag in flags), None):
         raise InputError(
             f"{clash} cannot be used with --lora-dir, which sets up LoRA itself", fix="leave it out"
         )
     return flags | ours | {"--max_lora_rank": [str(rank)]}
+
+
+def sizes_from_flags(config: CheckpointConfig, flags: Flags) -> LoraSizes | None:
+    """Return the adapters' sizes for an engine built with these flags. None if it takes none."""
+    if flags.get("--lora_plugin", ["disable"]) == ["disable"]:
+        return None
+    rank = take_number(dict(flags), "--max_lora_rank", None) or LoraConfig().max_lora_rank
+    return lora_sizes(config, rank, flags.get("--lora_target_modules", _EVERY_MODULE))

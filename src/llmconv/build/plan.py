@@ -13,7 +13,7 @@ from llmconv.build.flags import (
     parse_flags,
 )
 from llmconv.build.limits import Limits, choose_limits, shrunk_for_unfused
-from llmconv.build.lora import LoraDemand, with_lora
+from llmconv.build.lora import sizes_from_flags, with_lora
 from llmconv.build.quantized import (
     attention_defaults,
     check_scheme,
@@ -29,7 +29,8 @@ from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import WAITS_FOR_LOGITS
-from llmconv.trtllm.memory import kv_bytes_of, logit_bytes, unfused_attention_bytes
+from llmconv.trtllm.lora_cache import LoraSizes
+from llmconv.trtllm.memory import KVCache, kv_cache_of, logit_bytes, unfused_attention_bytes
 from llmconv.trtllm.shapes import check_head_size, kernels_for
 from llmconv.trtllm.stages import check_stages
 
@@ -41,7 +42,7 @@ class BuildPlan:
     settings: Flags  # every flag except the limits and the paths
     weight_bytes: int  # of the largest rank, on its GPU
     is_unfused: bool = False
-    lora: LoraDemand | None = None
+    lora: LoraSizes | None = None
     stored_layout: str | None = None  # set if the quantized weights are laid out for only some GPUs
 
     @property
@@ -77,14 +78,19 @@ class BuildPlan:
         """GPU memory other than the KV cache: weights, adapters, logits and unfused attention."""
         context = self.limits.max_input_len if gathers_context_logits(self.settings) else 0
         logits = logit_bytes(self.config.vocab_size, self.limits.max_batch_size, context)
-        adapters = self.lora.gpu_bytes if self.lora else 0
+        lora, batch = self.lora, self.limits.max_batch_size
+        adapters = lora.gpu_bytes(lora.cache_for(batch)) if lora else 0
         attention = self.attention_bytes if self.is_unfused else 0
         return self.weight_bytes + adapters + logits + attention
 
     @property
+    def kv_cache(self) -> KVCache:
+        return kv_cache_of(self.config, self.windows, self.limits.max_seq_len)
+
+    @property
     def gpu_bytes(self) -> int:
         """GPU memory for one rank, including the KV cache of one full-length sequence."""
-        return self.fixed_bytes + kv_bytes_of(self.config) * self.limits.max_seq_len
+        return self.fixed_bytes + self.kv_cache.bytes_for(self.limits.max_seq_len)
 
     def command(self, program: str, checkpoint: Path, output: Path, caches: Flags) -> list[str]:
         paths = {"--checkpoint_dir": [str(checkpoint)], "--output_dir": [str(output)]}
@@ -126,17 +132,18 @@ def plan_build(
     config: CheckpointConfig,
     options: BuildOptions,
     weight_bytes: int,
-    lora: LoraDemand | None = None,
+    lora_rank: int | None = None,
 ) -> BuildPlan:
+    """`lora_rank` is the largest among the adapters that the engine must be able to apply."""
     extra = modernise(parse_flags(options.extra_args))
     limits = choose_limits(config, options, extra)
     flags: Flags = {plugin: ["auto"] for plugin in PLUGINS}
     if options.gather_context_logits:
         flags["--gather_context_logits"] = []
-    flags |= with_lora(extra, lora) if lora else extra
+    flags |= with_lora(extra, lora_rank) if lora_rank else extra
     check_plugins(flags, config.dtype, config.quantization.quant_algo)
-    plan = BuildPlan(config, limits, flags, weight_bytes, lora=lora)
-    check_stages(config, plan.windows, flags.get("--lora_plugin", ["disable"]) != ["disable"])
+    plan = BuildPlan(config, limits, flags, weight_bytes, lora=sizes_from_flags(config, flags))
+    check_stages(config, plan.windows, plan.lora is not None)
     _check_gathering(config, flags)
     _check_class_limits(config, flags)
     check_head_size(config)

@@ -15,11 +15,12 @@ from llmconv.build.toolchain import Toolchain
 from llmconv.errors import LlmconvError, RunError
 from llmconv.events import note, task, warn
 from llmconv.files.documents import json_bytes
+from llmconv.files.folders import local_folder
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import Destination, Staging, staged, write_whole_file
 from llmconv.text import byte_size
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, is_redundant
-from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files, serve_options
+from llmconv.trtllm.engine import SERVE_OPTIONS, engine_files, open_engine, serve_options
 from llmconv.trtllm.log import UNFUSED, explain
 from llmconv.trtllm.machine import TARGET_VERSION, cache_dir
 from llmconv.trtllm.process import run_logged
@@ -69,9 +70,10 @@ def build_engine(
             new_cache.unlink()
         for name, data in for_serving.items():  # written last, so trtllm-build never sees them
             staging.write(name, data)
-        if plan.windows:
-            options = yaml.safe_dump(serve_options(plan.windows), default_flow_style=None)
-            staging.write(SERVE_OPTIONS, options.encode())
+        built = open_engine(local_folder(staging.path))  # trtllm-build may have changed a flag
+        if options := serve_options(built.config, built.build, plan.windows).stated:
+            text = yaml.safe_dump(options, default_flow_style=None)
+            staging.write(SERVE_OPTIONS, text.encode())
         shutil.copyfile(log, staging.path / LOG)
         manifest = provenance.manifest(
             staging.path,
@@ -80,6 +82,7 @@ def build_engine(
                 "name": gpu.name,
                 "compute_capability": gpu.compute_capability,
                 "driver": gpu.driver,
+                "memory": str(gpu.total_bytes or ""),
             },
             attention_windows=plan.windows,
             weights_precision=_precision(checkpoint),

@@ -18,7 +18,7 @@ from llmconv.trtllm.machine import (
     require_gpus,
     warn_of_gpu_order,
 )
-from llmconv.trtllm.memory import cache_tokens, kv_bytes_of
+from llmconv.trtllm.memory import CACHE_SHARE
 
 _FIND_A_LAYOUT = "`llmconv inspect MODEL --gpu NAME` shows what fits"
 
@@ -69,7 +69,17 @@ def _check_memory(plan: BuildPlan, gpu: GPU, memory: int) -> None:
             cause="unfused attention holds every score of a full batch of the longest prompts",
             fix="lower --max-input-len (memory grows with its square) or --max-batch-size",
         )
-    tokens = cache_tokens(memory, plan.fixed_bytes, kv_bytes_of(plan.config))
+    # Activations count as nothing here, so no estimate of them can refuse an engine that would run.
+    if (needed := plan.kv_cache.bytes_to_start) > CACHE_SHARE * (memory - plan.fixed_bytes):
+        raise MachineError(
+            f"one sequence of {limits.max_seq_len} tokens does not fit in the {gpu.name}",
+            found=f"{byte_size(needed)} of KV cache, {byte_size(plan.fixed_bytes)} for the weights "
+            f"and the rest, {available}",
+            cause="the server would not start",
+            fix="lower --max-seq-len, or convert again with a larger --tp-size or with --quantize; "
+            + _FIND_A_LAYOUT,
+        )
+    tokens = plan.kv_cache.tokens_in(memory, plan.fixed_bytes)
     if (sequences := tokens // limits.max_seq_len) < limits.max_batch_size:
         outcome = "so the others would wait" if sequences else "so the server may not start"
         warn(

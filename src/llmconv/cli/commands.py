@@ -145,6 +145,12 @@ COMMANDS = (
         _BuildParser,
     ),
     Command(
+        options.ExportTritonOptions,
+        render.export_triton,
+        "Write a Triton model repository that serves an engine.",
+        "--engine-dir trt_engine --engine-path /work/trt_engine",
+    ),
+    Command(
         options.GoldenOptions,
         render.golden,
         "Record the reference's outputs, to validate without the model.",

@@ -18,7 +18,7 @@ from llmconv.text import printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_COMMAND = re.compile(r"\s*(llmconv|pip|trtllm-\w+) ")
+_COMMAND = re.compile(r"\s*(llmconv|pip|trtllm-\w+|vllm|curl) ")
 _MARGIN = re.compile(r" *((found|cause|fix) +)?")
 _WIDEST_PROSE, _NARROWEST_PROSE = 100, 20  # columns
 _PLAIN_PROGRESS_SECONDS = 10

@@ -126,6 +126,27 @@ def build(result: results.BuildResult) -> None:
     console.next_command(result.next_command)
 
 
+def export_triton(result: results.ExportTritonResult) -> None:
+    _wrote(result.output_dir, result.total_bytes, "a Triton model repository")
+    settings = [f"batch size {result.max_batch_size}"]
+    if result.attention_windows:
+        settings.append(f"attention windows {list(result.attention_windows)}")
+    settings.append(f"KV block reuse {'on' if result.block_reuse else 'off'}")
+    if result.lora_cache_bytes:
+        cache = byte_size(result.lora_cache_bytes)
+        settings.append(f"adapters in {result.lora_dtype}, with a cache of {cache}")
+    console.write(f"  {'; '.join(settings)}")
+    console.write(
+        f"Start it in a Triton container that has TensorRT-LLM {result.tensorrt_llm}, and the "
+        f"engine at {result.engine_path}. Then ask it, at once or streamed:"
+    )
+    chat = {"chat": True} if result.has_chat_template else {}
+    body = json.dumps({"text_input": "Hello", **chat, "max_tokens": 50})
+    for route in (f"{result.text_model}/generate", f"{result.streaming_model}/generate_stream"):
+        console.write("  " + command("curl", f"localhost:8000/v2/models/{route}", "-d", body))
+    console.next_command(result.next_command)
+
+
 def golden(result: results.GoldenResult) -> None:
     contents = f"{counted(result.prompts, 'prompt')}, {counted(result.positions, 'position')}"
     _wrote(result.output, result.total_bytes, contents)

@@ -5,7 +5,13 @@ from typing import Generic, TypeVar
 
 from llmconv.events import Silent, listening
 from llmconv.files.folders import local_folder
-from llmconv.options import BuildOptions, ConvertOptions, ExportLoraOptions, MergeOptions
+from llmconv.options import (
+    BuildOptions,
+    ConvertOptions,
+    ExportLoraOptions,
+    ExportTritonOptions,
+    MergeOptions,
+)
 from llmconv.store.manifest import Manifest, Provenance, read_manifest
 from llmconv.store.output import Destination, clear_leftovers
 
@@ -29,7 +35,7 @@ class Job(ABC, Generic[R]):
 class FolderJob(Job[R]):
     """A job that writes a folder with a manifest."""
 
-    options: MergeOptions | ConvertOptions | BuildOptions | ExportLoraOptions
+    options: MergeOptions | ConvertOptions | BuildOptions | ExportLoraOptions | ExportTritonOptions
     nbytes: int | None = None  # the output's size, if the plan knows it
 
     @property

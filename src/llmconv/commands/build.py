@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmconv.build.flags import warn_of_unknown_flags
-from llmconv.build.lora import LoraDemand, as_trained, demand_of, lora_folders
+from llmconv.build.lora import as_trained, largest_rank, lora_folders
 from llmconv.build.plan import check_checkpoint, plan_build
 from llmconv.build.quantized import stored_layout
 from llmconv.build.run import LOG, TIMING_CACHE, build_engine, crashes_trtllm_build
@@ -38,9 +38,9 @@ class BuildJob(PlannedJob[BuildResult]):
     options: BuildOptions
 
     def __init__(
-        self, options: BuildOptions, after: Plan | None = None, lora: LoraDemand | None = None
+        self, options: BuildOptions, after: Plan | None = None, lora_rank: int | None = None
     ) -> None:
-        """In a recipe, `after` is the checkpoint's plan, and `lora` is what its adapters need."""
+        """In a recipe, `after` is the checkpoint's plan, and `lora_rank` its adapters' largest."""
         self.options = options
         if after:
             config = CheckpointConfig.model_validate(after.config)
@@ -48,11 +48,12 @@ class BuildJob(PlannedJob[BuildResult]):
         else:
             config = self._checkpoint.config
             ranks = [dict(rank.tensors) for rank in self._checkpoint.ranks]
-        if options.lora_dir and not lora:
+        if options.lora_dir and not lora_rank:
             require_lora(config, options.checkpoint_dir)
-            lora = demand_of(lora_folders(options.lora_dir), self._checkpoint, self._rearranged())
+            adapters = lora_folders(options.lora_dir)
+            lora_rank = largest_rank(adapters, self._checkpoint, self._rearranged())
         weight_bytes = max(loaded_bytes(config, rank) for rank in ranks)
-        self.plan = plan_build(config, options, weight_bytes, lora)
+        self.plan = plan_build(config, options, weight_bytes, lora_rank)
         if not after:
             self.plan = replace(self.plan, stored_layout=stored_layout(self._checkpoint))
 
@@ -74,7 +75,7 @@ class BuildJob(PlannedJob[BuildResult]):
 
     @property
     def _max_lora_rank(self) -> int | None:
-        return int(self.plan.settings["--max_lora_rank"][0]) if self.plan.lora else None
+        return self.plan.lora.rank if self.plan.lora else None
 
     @cached_property
     def _snapshot(self) -> InputSnapshot:

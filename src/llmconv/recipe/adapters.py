@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from llmconv import options
-from llmconv.build.lora import LoraDemand
 from llmconv.commands.export_lora import ExportJob, for_each, plan_exports
 from llmconv.commands.export_lora.target import Target
 from llmconv.commands.validate import ValidateJob
@@ -59,11 +58,8 @@ class ServedAdapters:
         return [InputSnapshot.of("adapter", job.adapter.folder) for job in self._jobs]
 
     @property
-    def demand(self) -> LoraDemand:
-        """The adapters' largest rank, and an upper bound on their GPU memory."""
-        # The files are in float32. The engine holds 16 bits, and splits one factor of each pair.
-        halved = sum(job.plan.file.nbytes for job in self._jobs) // 2
-        return LoraDemand(max(job.plan.rank for job in self._jobs), halved)
+    def largest_rank(self) -> int:
+        return max(job.plan.rank for job in self._jobs)
 
     @property
     def reports(self) -> Iterator[Path]:

@@ -55,6 +55,7 @@ _SECTIONS = {
     "validate": _keys(options.ValidateOptions),
     "build": _keys(_Build),
     "validate_engine": _keys(options.ValidateOptions),
+    "export_triton": _keys(options.ExportTritonOptions),
 }
 _TOP_LEVEL = {option.name: option for option in _TopLevel.declared()}
 
@@ -67,6 +68,7 @@ class Recipe:
     output_dir: Path
     sections: dict[str, Json]
     build_is_optional: bool
+    exports_triton: bool  # whether it has that section, with keys or without
     serve_adapters: tuple[str | Path, ...]
     # Several validations may name one file, and a pipe can be read only once.
     read_data: Callable[[Path, tuple[str, ...]], DataSet]
@@ -103,7 +105,8 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
     served = top.pop("serve_adapters", ())
     optional = sections["build"].pop("optional", False)
-    return Recipe(top, output, sections, optional, served, cache(read_data))
+    triton = ("export_triton",) in lines or values.get("export_triton") is not None
+    return Recipe(top, output, sections, optional, triton, served, cache(read_data))
 
 
 def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:

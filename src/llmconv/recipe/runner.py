@@ -10,11 +10,13 @@ from llmconv import options
 from llmconv.commands import FolderJob
 from llmconv.commands.build import BuildJob
 from llmconv.commands.convert import ConvertJob
+from llmconv.commands.export_triton import ExportTritonJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
 from llmconv.errors import InputError, MachineError
 from llmconv.events import remembering_warnings
 from llmconv.files.folders import local_folder
+from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.inputs.fine_tune import FineTune
 from llmconv.options import STAGES, RunOptions
 from llmconv.recipe.adapters import ServedAdapters, remove_dropped_adapters
@@ -29,7 +31,7 @@ from llmconv.trtllm.engine import open_engine
 from llmconv.validate.reports import red_on_failure
 
 Jobs = dict[str, FolderJob[Any] | ValidateJob]
-_MERGED, _CHECKPOINT, _ENGINE = "merged", "trt_ckpt", "trt_engine"
+_MERGED, _CHECKPOINT, _ENGINE, _TRITON = "merged", "trt_ckpt", "trt_engine", "triton_repo"
 
 
 def run_with(arguments: dict[str, Any]) -> RunResult:
@@ -67,8 +69,12 @@ def reports_of_refused(recipe: object, overrides: object) -> Iterator[Path]:
 
 def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
-    stages = STAGES if fine_tune.adapters else STAGES[1:]
-    wanted = STAGES[: STAGES.index(given.until or STAGES[-1]) + 1]
+    applies = {
+        "merge": bool(fine_tune.adapters),
+        "export-triton": recipe.exports_triton or given.until == "export-triton",
+    }
+    stages = [stage for stage in STAGES if applies.get(stage, True)]
+    wanted = STAGES[: STAGES.index(given.until or stages[-1]) + 1]
     jobs, served = _prepare(recipe, fine_tune, wanted, given.dry_run)
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
     skipped |= {stage: f"--until {given.until}" for stage in stages if stage not in jobs}
@@ -109,9 +115,12 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     )
     if outcome.failed:
         return outcome
-    if results["validate-engine"].verdict == "verified":
+    exporting = jobs.get("export-triton")
+    if isinstance(exporting, ExportTritonJob) and results["export-triton"].verdict == "done":
+        next_command = exporting.start_command()
+    elif results["validate-engine"].verdict == "verified":
         next_command = open_engine(local_folder(recipe.output_dir / _ENGINE)).serve_command()
-    elif given.dry_run or wanted != STAGES:
+    elif given.dry_run or wanted[-1] != stages[-1]:
         settings = [f"{key}={'' if value is None else value}" for key, value in given.overrides]
         next_command = RunOptions.command_line(recipe=given.recipe, overrides=settings)
     else:
@@ -159,10 +168,16 @@ def _prepare(
     if "build" in wanted:
         building = options.BuildOptions(checkpoint_dir=checkpoint, **writing("build", engine))
         building = replace(building, lora_dir=tuple(served.folders if served else ()))
-        jobs["build"] = build = BuildJob(building, convert.plan, served.demand if served else None)
+        lora_rank = served.largest_rank if served else None
+        jobs["build"] = build = BuildJob(building, convert.plan, lora_rank)
     if "validate-engine" in wanted:
         checking = validating("validate_engine", engine_dir=engine)
         jobs["validate-engine"] = ValidateJob(checking, fine_tune, build.plan, recipe.read_data)
+    if "export-triton" in wanted:
+        settings = writing("export_triton", recipe.output_dir / _TRITON)
+        tokenizer = tokenizer_files([fine_tune.base_folder, *fine_tune.adapter_folders])
+        exporting = options.ExportTritonOptions(engine_dir=engine, **settings)
+        jobs["export-triton"] = ExportTritonJob(exporting, tokenizer)
     return jobs, served
 
 

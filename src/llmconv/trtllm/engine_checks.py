@@ -16,8 +16,8 @@ def check_engine(engine: Engine) -> None:
     check_length(config, build.max_seq_len)
     check_stages(config, engine.windows, build.takes_lora)
     _check_gpu(engine)
-    cache = engine.served_cache
-    if cache and cache.enable_block_reuse and len(set(engine.windows or ())) > 1:
+    _check_lora_cache(engine)
+    if engine.served.kv_cache_config.enable_block_reuse and len(set(engine.windows or ())) > 1:
         raise InputError(
             f"{engine.folder.describe(SERVE_OPTIONS)} leaves KV block reuse on",
             cause="block reuse has reported faults with windows that differ by layer",
@@ -44,6 +44,20 @@ def check_unvalidated_engine(engine: Engine) -> None:
             found=str(engine.windows or "none"),
             fix=f"set `max_attention_window: {engine.model_windows}` under its kv_cache_config",
         )
+
+
+def _check_lora_cache(engine: Engine) -> None:
+    sizes, cache = engine.lora_sizes, engine.served.peft_cache_config
+    if not (sizes and cache):
+        return
+    for key in ("num_device_module_layer", "num_host_module_layer"):
+        if 0 < (units := getattr(cache, key)) < sizes.units_per_adapter:
+            raise InputError(
+                f"{engine.folder.describe(SERVE_OPTIONS)} has a LoRA cache that is too small",
+                found=f"{key} is {units}",
+                cause=f"the cache must hold one adapter of rank {sizes.rank} on every module",
+                fix=f"set `{key}: {sizes.units_per_adapter}`, or a multiple of that",
+            )
 
 
 def _check_gpu(engine: Engine) -> None:
@@ -79,7 +93,7 @@ def _check_build_flags(engine: Engine) -> None:
             fix="build it again without --gather-context-logits",
         )
     window = min(engine.windows or [engine.build.max_input_len])
-    if plugins.get("context_fmha") is False and window < engine.build.max_input_len:
+    if engine.build.is_unfused and window < engine.build.max_input_len:
         raise InputError(
             f"{folder.label} was built without fused attention, so its prompts ignore windows",
             found=f"a window of {window}, and prompts of up to {engine.build.max_input_len}",

@@ -5,7 +5,6 @@ and the last part of its module's name. From the config it applies only lora_alp
 """
 
 import json
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -51,19 +50,11 @@ class LoadedAdapter:
     factors: dict[tuple[int, str], Factors]  # what would be applied, by layer and module
     failures: list[str]  # why the loader or the runtime would stop
     hazards: list[str]  # what the loader would silently drop or change
+    dtype: str  # the engine's, to which the factors are rounded
 
     @property
     def rank(self) -> int:
         return max((pair.rank for pair in self.factors.values()), default=0)
-
-    def gpu_bytes(self, config: CheckpointConfig) -> int:
-        """Return the size on one rank, in 16 bits. Only one factor of each pair is split."""
-        total = 0.0
-        for (_, module), pair in self.factors.items():
-            down, up = (self.weights.tensors[key].elements for key in (pair.down, pair.up))
-            cut, whole = (down, up) if module in CUT_BY_INPUT else (up, down)
-            total += 2 * (cut / config.mapping.tp_size + whole)
-        return math.ceil(total / config.mapping.pp_size)
 
 
 def why_no_lora(config: CheckpointConfig) -> str | None:
@@ -102,7 +93,7 @@ def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
     weights = WeightFiles(folder, find_entry(folder, ADAPTER_WEIGHTS))
     settings, failures, hazards = folder.json("adapter_config.json"), [], []
     if problem := _unreadable_settings(folder):
-        return LoadedAdapter(folder, weights, {}, [problem], [])
+        return LoadedAdapter(folder, weights, {}, [problem], [], config.dtype)
     keys: dict[tuple[int, str], dict[str, str]] = defaultdict(dict)
     for key in weights.tensors:
         if (match := _KEY.fullmatch(key)) and match[2] in MODULES:
@@ -125,7 +116,7 @@ def load_adapter(folder: Folder, config: CheckpointConfig) -> LoadedAdapter:
         rank = weights.tensors[pair["A"]].rows
         scale = float(settings["lora_alpha"]) / (rank**0.5 if settings.get("use_rslora") else rank)
         factors[layer, module] = Factors(pair["A"], pair["B"], rank, scale)
-    return LoadedAdapter(folder, weights, factors, failures, hazards)
+    return LoadedAdapter(folder, weights, factors, failures, hazards, config.dtype)
 
 
 def _unreadable_settings(folder: Folder) -> str | None:

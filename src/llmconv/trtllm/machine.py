@@ -156,10 +156,9 @@ def require_engine_backend(purpose: str) -> tuple[str, str]:
     if installed >= Version("1.3.0") or (installed.release >= (1, 3) and not program):
         raise MachineError(
             f"TensorRT-LLM {version} has no engines: 1.3 removed trtllm-build",
-            cause="this release serves Hugging Face folders directly, but not Falcon, GPT-J, "
-            "GPT-2, OPT or NeoX",
-            fix="serve the merged folder with `trtllm-serve MERGED_DIR`, and check it with\n"
-            "`llmconv validate --merged-dir MERGED_DIR --runtime trtllm ...`; or, for an engine,\n"
+            cause="this release serves Hugging Face folders directly, for fewer families",
+            fix="check the merged folder with `llmconv validate --merged-dir MERGED_DIR --runtime "
+            "trtllm ...`,\nwhich prints the command that serves it; or, for an engine,\n"
             f"pip install 'tensorrt-llm=={TARGET_VERSION}'",
         )
     if program is None:

@@ -38,6 +38,17 @@ class SamplingParams:
     return_generation_logits: bool = False
 
 
+def _with_the_backends_limits(config, max_seq_len):
+    """Most classes ignore a window, and LongRoPE gets one table for all requests."""
+    if config.model_type in ("mistral", "mixtral", "phi3"):
+        config.sliding_window = None
+    if "short_factor" in (rope := getattr(config, "rope_scaling", None) or {}):
+        is_short = max_seq_len and max_seq_len <= config.original_max_position_embeddings
+        table = rope["short_factor" if is_short else "long_factor"]
+        rope.update(short_factor=table, long_factor=table)
+    return config
+
+
 class LLM:
     """The PyTorch backend. It runs the folder in transformers, in 16 bits."""
 
@@ -55,14 +66,19 @@ class LLM:
         disable_overlap_scheduler=False,
         kv_cache_config=None,
     ):
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING
 
         assert mpi_world_size() == 1, "LLM starts its own workers"
         assert dtype in ("auto", "float16", "bfloat16")
         config = json.loads((Path(model) / "config.json").read_text())
         assert (config.get("dtype") or config["torch_dtype"]) != "float32", "no kernel takes it"
-        record("LLM", tensor_parallel_size=tensor_parallel_size)
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        assert config["architectures"][0] in MODEL_CLASS_MAPPING, "Unknown architecture"
+        assert "full_attention" not in config.get("rope_parameters", {}), "not supported yet"
+        record("LLM", tensor_parallel_size=tensor_parallel_size, max_seq_len=max_seq_len)
+        as_run = _with_the_backends_limits(AutoConfig.from_pretrained(model), max_seq_len)
+        self._model = AutoModelForCausalLM.from_pretrained(model, config=as_run, dtype=dtype)
         self._model.requires_grad_(False)
         self._reuses_blocks = kv_cache_config is None or kv_cache_config.enable_block_reuse
         self._gathers, self._limits = gather_generation_logits, (max_num_tokens, max_seq_len)

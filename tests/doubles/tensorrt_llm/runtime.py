@@ -35,7 +35,8 @@ class ModelRunnerCpp:
         self, stored = cls(), json.loads((Path(engine_dir) / "config.json").read_text())
         self.config = config = stored["pretrained_config"]
         self.build = stored["build_config"]
-        record("from_dir", rank=rank, windows=max_attention_window_size)
+        share = kv_cache_free_gpu_memory_fraction
+        record("from_dir", rank=rank, windows=max_attention_window_size, cache_share=share)
         assert rank == mpi_rank()
         assert mpi_world_size() == config["mapping"]["world_size"]
         assert max_output_len is None

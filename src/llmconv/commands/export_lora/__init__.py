@@ -65,14 +65,6 @@ def plan_exports(target: Target) -> list["ExportJob"]:
         raise InputError("no adapter was given", fix="pass --adapter-dir")
     merging = "\n".join(_merge_command(target, folder) for folder in folders)
     require_lora(target.config, options.checkpoint_dir, merging)
-    if options.triton and target.config.dtype != "float16":
-        raise InputError(
-            f"--triton needs a float16 checkpoint, and {options.checkpoint_dir} "
-            f"is {target.config.dtype}",
-            cause="Triton's templates take an adapter's weights only in float16, "
-            "and the runtime only in the engine's own dtype",
-            fix="convert again with --dtype float16, or leave out --triton",
-        )
     names = dict(zip(folders, _names(folders), strict=True))
     return for_each(folders, lambda folder: ExportJob(target, folder, names[folder]))
 
@@ -154,7 +146,7 @@ class ExportJob(FolderJob[ExportedAdapter]):
             base = self.adapter.config.get("base_model_name_or_path")
             staging.write("adapter_config.json", json_bytes(plan.config(base)))
             if triton:
-                write_triton_files(staging.path, plan)
+                write_triton_files(staging.path, plan, self._target.config.dtype)
             staging.publish(self.provenance.manifest(staging.path))
         return self.result()
 

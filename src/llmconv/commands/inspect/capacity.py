@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import ceil
 
 from llmconv.convert.gpu_needs import kernels_of, kv_bytes, weight_bytes
 from llmconv.convert.layouts import (
     valid_pp_sizes,
     valid_tp_sizes,
 )
+from llmconv.convert.plan import runtime_windows
 from llmconv.convert.scheme_fit import fitted
 from llmconv.convert.spec import ModelSpec
 from llmconv.errors import InputError
@@ -17,7 +19,7 @@ from llmconv.kernels import GPU_KINDS, Kernels
 from llmconv.options import InspectOptions, Layout
 from llmconv.schemes import Scheme, usual_schemes
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.memory import cache_tokens, kv_bytes_of
+from llmconv.trtllm.memory import KVCache, kv_cache_of
 from llmconv.trtllm.quantization import scheme_of
 from llmconv.trtllm.shapes import kernels_for
 
@@ -34,7 +36,7 @@ class Demand:
     memory: int
     max_seq_len: int
     concurrency: int
-    build_length: int  # --max-seq-len if it was given, and otherwise the longest possible
+    build_length: int  # an engine's own length; or else --max-seq-len, or the longest possible
 
     @property
     def tokens(self) -> int:
@@ -44,14 +46,14 @@ class Demand:
         lacking = kernels.lacking_on(self.sm) if self.sm else None
         return lacking and f"the {self.gpu} cannot run {lacking}"
 
-    def row(self, scheme: str, tp_size: int, pp_size: int, weights: int, per_token: int) -> Json:
-        tokens = cache_tokens(self.memory, weights, per_token)
+    def row(self, scheme: str, tp_size: int, pp_size: int, weights: int, cache: KVCache) -> Json:
+        tokens = cache.tokens_in(self.memory, weights)
         return {
             "scheme": scheme,
             "tp_size": tp_size,
             "pp_size": pp_size,
             "weight_bytes": weights,
-            "kv_cache_bytes_per_token": per_token,
+            "kv_cache_bytes_per_token": cache.bytes_per_token,
             "kv_cache_tokens": tokens,
             "sequences": tokens // self.max_seq_len,
             "fits": tokens >= self.tokens,
@@ -77,12 +79,13 @@ def check_capacity_options(options: InspectOptions) -> None:
 
 
 def demand_of(
-    options: InspectOptions, longest: int, usual: tuple[int, int] = (_DEFAULT_TOKENS, 1)
+    options: InspectOptions, longest: int, built: tuple[int, int] | None = None
 ) -> Demand | None:
     """Return what the options ask to fit, or None if they name no GPU.
 
-    `usual` is the default sequence length and concurrency.
+    `built` is an engine's sequence length and batch size, which are then the defaults.
     """
+    usual = built or (_DEFAULT_TOKENS, 1)
     kind = next((kind for kind in GPU_KINDS if kind.name == options.gpu), None)
     if not (gibibytes := options.gpu_memory or (kind and kind.gibibytes)):
         return None
@@ -91,7 +94,8 @@ def demand_of(
         warn(f"--max-seq-len {length} is more than the {longest} positions that are supported")
     memory = int(gibibytes * 2**30)
     sm, concurrency = kind.sm if kind else None, options.concurrency or usual[1]
-    return Demand(options.gpu, sm, memory, length, concurrency, options.max_seq_len or longest)
+    build_length = longest if built else options.max_seq_len or longest
+    return Demand(options.gpu, sm, memory, length, concurrency, build_length)
 
 
 def smallest_layout(spec: ModelSpec, demand: Demand) -> Json:
@@ -133,7 +137,8 @@ def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -
     name, mapping = _name(scheme_of(config.quantization), config.dtype), config.mapping
     if reason := demand.lacks(kernels_for(config)):
         return demand.table([], {name: reason})
-    row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, kv_bytes_of(config))
+    cache = kv_cache_of(config, config.windows, demand.build_length)
+    row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, cache)
     return demand.table([row], {})
 
 
@@ -154,11 +159,14 @@ def _layouts(spec: ModelSpec, demand: Demand) -> list[Layout]:
 
 def _rows(spec: ModelSpec, demand: Demand, wanted: Scheme, layouts: list[Layout]) -> Iterator[Json]:
     """Yield a table row for each layout in which the scheme's kernels take the model's shapes."""
+    windows = runtime_windows(spec)
     for layout in layouts:
         try:
             scheme = fitted(wanted, spec, layout)
         except InputError:
             continue
-        sizes = weight_bytes(spec, layout, scheme), kv_bytes(spec, layout, scheme)
-        row = demand.row(_name(wanted), layout.tp_size, layout.pp_size, *sizes)
+        per_token, layers = kv_bytes(spec, layout, scheme), ceil(spec.sizes.layers / layout.pp_size)
+        cache = KVCache.of(per_token, layers, windows, demand.build_length)
+        weights = weight_bytes(spec, layout, scheme)
+        row = demand.row(_name(wanted), layout.tp_size, layout.pp_size, weights, cache)
         yield row | {"group_size": scheme.group_size}

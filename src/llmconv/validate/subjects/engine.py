@@ -16,12 +16,14 @@ from llmconv.trtllm.engine_checks import check_engine
 from llmconv.trtllm.log import BUILD_AGAIN
 from llmconv.trtllm.lora import MODULES, LoadedAdapter, load_adapter, require_lora
 from llmconv.trtllm.machine import (
+    GPU,
     is_too_old,
     package_version,
     require_engine_backend,
     require_gpus,
     warn_of_gpu_order,
 )
+from llmconv.trtllm.memory import CACHE_SHARE, left_for_caches
 from llmconv.trtllm.quantization import scheme_of
 from llmconv.trtllm.shapes import kernels_for
 from llmconv.validate.golden.facts import ModelFacts, check_config_fits
@@ -32,7 +34,7 @@ from llmconv.validate.judge.diagnosis import causes_in_config
 from llmconv.validate.judge.settings import Settings
 from llmconv.validate.subjects.checkpoint import CheckpointSubject
 from llmconv.validate.subjects.config_settings import settings_of
-from llmconv.validate.subjects.launch import Launch, mpirun, run_in_child
+from llmconv.validate.subjects.launch import USUAL_CACHE_SHARE, Launch, mpirun, run_in_child
 from llmconv.validate.subjects.opaque import Opaque
 
 
@@ -122,6 +124,7 @@ class EngineSubject(Opaque):
         if pipelined and build.gather_generation_logits:
             warn("an engine with pipeline stages that gathers logits may hang until --timeout")
         job = {"backend": "engine", "logits": not pipelined, "windows": self._engine.windows}
+        job["cache_share"] = _cache_share(self._engine, self._launch.gpus)
         notes = []
         if pipelined:
             notes.append(
@@ -139,6 +142,21 @@ class EngineSubject(Opaque):
             job["hidden_size"] = self._config.hidden_size
             job["query_rows"] = (graph := graph_of(self._config)).heads * graph.head_size
         return run_in_child(self, golden, job, self._launch, notes)
+
+
+def _cache_share(engine: Engine, gpus: list[GPU]) -> float:
+    """Return the share of free memory for the KV cache: the usual, or more if a sequence needs it.
+
+    It is never more than a server takes, so an engine that starts here also starts there.
+    """
+    memory = min(gpu.free_bytes or gpu.total_bytes or 0 for gpu in gpus)
+    if not memory:
+        return USUAL_CACHE_SHARE
+    lora = engine.lora_sizes
+    taken = engine.loaded_bytes(batch_size=1) + (lora.gpu_bytes(lora.cache_for(1)) if lora else 0)
+    needed = engine.kv_cache.bytes_for(engine.build.max_seq_len)
+    share = needed / max(1, left_for_caches(memory, taken))
+    return min(max(USUAL_CACHE_SHARE, share), CACHE_SHARE)
 
 
 def _its_checkpoint(engine: Engine, lora: Folder | None) -> CheckpointSubject | None:

@@ -20,6 +20,7 @@ from llmconv.validate.golden.trace import Recorder, SubjectOutput, shared_length
 from llmconv.validate.subjects.folder import FolderSubject
 
 _CHILD = "llmconv.validate.subjects.trtllm_child"
+USUAL_CACHE_SHARE = 0.5  # of free GPU memory; logits are allocated later, and need room too
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ import numpy as np
 
 Job = dict[str, Any]
 
-_KV_CACHE_SHARE = 0.5  # logits are allocated after the cache, and need room too
-
 
 def run_engine(job: Job, folder: Path) -> None:
     import tensorrt_llm
@@ -30,7 +28,7 @@ def run_engine(job: Job, folder: Path) -> None:
         rank=rank,
         max_batch_size=1,
         max_attention_window_size=job["windows"],  # generate() would silently ignore it
-        kv_cache_free_gpu_memory_fraction=_KV_CACHE_SHARE,
+        kv_cache_free_gpu_memory_fraction=job["cache_share"],
         kv_cache_enable_block_reuse=False,  # reused tokens yield no context logits
         enable_chunked_context=False,
         **{name: value for name, value in newer.items() if name in accepted},
@@ -86,7 +84,7 @@ def run_pytorch_backend(job: Job, folder: Path) -> None:
     longest = max(len(request["ids"]) + request["new_tokens"] for request in job["requests"])
     cache = KvCacheConfig(
         enable_block_reuse=False,
-        free_gpu_memory_fraction=_KV_CACHE_SHARE,
+        free_gpu_memory_fraction=job["cache_share"],
     )
     with LLM(
         model=job["path"],
@@ -95,7 +93,7 @@ def run_pytorch_backend(job: Job, folder: Path) -> None:
         skip_tokenizer_init=True,
         gather_generation_logits=True,
         max_batch_size=1,
-        max_seq_len=longest,
+        max_seq_len=job["max_seq_len"] or longest,  # the served length chooses LongRoPE's table
         max_num_tokens=longest,
         disable_overlap_scheduler=True,
         kv_cache_config=cache,
