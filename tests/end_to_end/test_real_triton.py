@@ -19,7 +19,7 @@ from support import taught_chat
 from support.manual import blocks
 from support.processes import wait_for
 from support.taught_chat import ANSWERS, BOS, END_OF_TURN, EOS, GREETING, LONG_CHAT, STORY, chat_ids
-from support.triton import HOST, triton_server
+from support.triton_server import HOST, triton_server
 
 import llmconv
 
