@@ -28,3 +28,27 @@ def int4_matrix(tensors, module):
     nibbles = torch.stack([packed.view(torch.uint8) % 16, packed.view(torch.uint8) // 16], 1)
     codes = (nibbles.flatten(0, 1).float() + 8) % 16 - 8
     return codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+
+
+def folder_matrix(tensors, module):
+    """The float32 matrix that a module of a quantized folder stands for."""
+    own = {
+        name[len(module) + 1 :]: t for name, t in tensors.items() if name.startswith(module + ".")
+    }
+    codes = own.get("weight_packed", own.get("weight"))
+    nibbles = torch.stack([codes.view(torch.uint8) % 16, codes.view(torch.uint8) // 16]).long()
+    if "weight_packed" in own:
+        values = nibbles.permute(1, 2, 0).flatten(1) - 8
+    elif "weight_scale_2" in own:
+        e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        values = (
+            torch.cat([e2m1, -e2m1])[nibbles.permute(1, 2, 0).flatten(1)] * own["weight_scale_2"]
+        )
+    elif codes.dtype == torch.uint8:
+        values = (nibbles.transpose(0, 1).flatten(0, 1) + 8) % 16 - 8
+    else:
+        values = codes.float()
+    scales = torch.atleast_2d(own.get("weight_scale", own.get("weight_scale_inv"))).float()
+    for axis in (0, 1):
+        scales = scales.repeat_interleave(values.shape[axis] // scales.shape[axis], axis)
+    return values * scales * own.get("pre_quant_scale", 1)
