@@ -1,12 +1,13 @@
 """Apply adapters to a base model lazily: each row is merged when it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from llmconv.adapters import experts
 from llmconv.adapters.edits import ModuleEdit, misfit, trained_on
 from llmconv.adapters.gaps import refuse_gaps
-from llmconv.adapters.keys import sort_keys
+from llmconv.adapters.keys import ModuleKeys, sort_keys
+from llmconv.adapters.loaded import AsLoaded
 from llmconv.adapters.names import NameIndex, is_conv1d
 from llmconv.adapters.settings import Settings, read_settings
 from llmconv.adapters.terms import Overlay, Stored, Term
@@ -24,16 +25,8 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
     terms: dict[str, Term] = {name: Stored(base.weights, name) for name in base.weights.tensors}
     if base.head_is_embedding and base.head and base.embedding:
         terms[base.head] = terms[base.embedding]
-    # An unknown family may lay out its stacked experts differently, so they are not split. An
-    # adapter on them then matches nothing, and is refused.
-    parts = by_expert(base.weights.tensors) if base.family.has_experts else {}
-    as_stored = terms
-    if parts:
-        terms = experts.unstacked(terms, parts)
     for adapter in adapters:
-        terms = _apply(base, terms, adapter, has_experts=bool(parts))
-    if parts:
-        terms = experts.restacked(terms, parts, as_stored)
+        terms = _apply_as_loaded(base, terms, adapter)
     config = base.config
     if base.embedding:
         config = _with_vocabulary(base, terms[base.embedding], terms[base.head or base.embedding])
@@ -43,6 +36,40 @@ def apply_adapters(base: Model, adapters: Sequence[Adapter]) -> Model:
         weights=Overlay(terms),
         head_is_embedding=_still_tied(base, terms),
     )
+
+
+def _apply_as_loaded(base: Model, stored: dict[str, Term], adapter: Adapter) -> dict[str, Term]:
+    """Apply an adapter to the parameters that transformers loads, if its keys name those.
+
+    An adapter from another release of transformers may have the stored names instead.
+    """
+    if (loader := base.loader) is None:
+        return _apply_by_expert(base, stored, adapter, base.family.has_experts)
+    loaded, entries = AsLoaded(stored, loader), sort_keys(adapter)[0]
+
+    def strangers(names: Collection[str]) -> list[ModuleKeys]:
+        index = NameIndex({name.rpartition(".")[0] for name in names}, known_family=False)
+        return [entry for entry in entries if not index.find(entry.wrapped_module)]
+
+    if len(strangers(stored)) < len(unknown := strangers(loaded.terms)):
+        return _apply_by_expert(replace(base, loader=None), stored, adapter, False)
+    # transformers 4 has a module for each expert, where the adapter may have a stack.
+    splits = any(map(experts.is_on_a_stack, unknown))
+    parameters = {name: term for name, term in loaded.terms.items() if name not in loaded.ignored}
+    embedding, head = base.embedding and loader.embedding, base.head and loader.head
+    model = replace(base, weights=Overlay(parameters), embedding=embedding, head=head)
+    return loaded.stored_again(_apply_by_expert(model, loaded.terms, adapter, splits))
+
+
+def _apply_by_expert(
+    base: Model, before: dict[str, Term], adapter: Adapter, splits: bool
+) -> dict[str, Term]:
+    """Apply an adapter. With `splits`, it sees each expert's matrix under its standard name."""
+    if not splits:
+        return _apply(base, before, adapter, has_experts=False)
+    parts = by_expert(Overlay(before).tensors)
+    after = _apply(base, experts.unstacked(before, parts), adapter, has_experts=True)
+    return experts.restacked(after, parts, before)
 
 
 def _apply(
@@ -58,12 +85,7 @@ def _apply(
     def find(name: str, key: str) -> str:
         if found := index.find(usual_name(name) if has_experts else name):
             return found
-        raise InputError(
-            f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
-            found=key,
-            cause=f"{trained_on(adapter)}; or llmconv does not merge this kind of tensor",
-            fix="pass the model that it was trained on as --model-dir",
-        )
+        raise _unmatched(base, adapter, key)
 
     def put(name: str, saved: Stored) -> None:
         shape = before[name].info.shape
@@ -79,15 +101,25 @@ def _apply(
     for name in saved_whole.tensors:
         if not is_old_buffer(name, base.family.is_known):
             put(find(name, others.get(name, name)), Stored(saved_whole, name))
+    stacks, loader = [], base.loader
+    loaded_modules = NameIndex(loader.parameters if loader else (), known_family=False)
     for entry in modules:
+        edit = ModuleEdit(adapter, settings, entry, is_conv1d=False)
         if has_experts and experts.is_on_a_stack(entry):
-            experts.apply_to_stack(ModuleEdit(adapter, settings, entry, is_conv1d=False), terms)
+            stacks.append(experts.on_split_experts(edit, terms))
             continue
+        if loader and (path := loaded_modules.find(entry.wrapped_module)):
+            if path in loader.sharing:
+                raise _shared_weight(adapter, path)
+            parameter = experts.targeted_parameter(entry, loader.parameters[path], settings)
+            if parameter and len(terms[own := find(parameter, entry.keys["up"])].info.shape) == 3:
+                stacks.append(experts.on_whole_stack(edit, parameter, own, loader))
+                continue
         part = "bias" if entry.keys.keys() == {"bias"} else "weight"
         if is_old_buffer(f"{entry.module}.{part}", base.family.is_known):
             continue
         module = find(f"{entry.module}.{part}", next(iter(entry.keys.values()))).rpartition(".")[0]
-        edit = ModuleEdit(adapter, settings, entry, is_conv1d(module, base.model_type))
+        edit = replace(edit, is_conv1d=is_conv1d(module, base.model_type))
         edit.check_roles()
         if edits.setdefault(module, edit) is not edit:
             raise InputError(
@@ -97,6 +129,7 @@ def _apply(
         for role in ("weight", "bias"):
             if saved := edit.saved(role):
                 put(find(f"{module}.{role}", saved.name), saved)
+    experts.apply_to_stacks(stacks, terms)
 
     covered = {name for name in before if terms[name] is not before[name]}
     covered |= {
@@ -107,7 +140,8 @@ def _apply(
         for ours, e in edits.items()
         if e.entry.keys.keys() - {"weight", "bias"}
     }
-    refuse_gaps(base, adapter, settings, {n: t.info for n, t in before.items()}, covered, adapted)
+    tensors = base.weights.tensors if loader and not has_experts else Overlay(before).tensors
+    refuse_gaps(base, adapter, settings, tensors, covered, adapted)
 
     tied = _still_tied(base, before)
     pair = [
@@ -130,6 +164,26 @@ def _apply(
         if head_edit is None:
             terms[head] = terms[embedding]
     return terms
+
+
+def _unmatched(base: Model, adapter: Adapter, key: str) -> InputError:
+    cause = "llmconv does not merge this kind of tensor"
+    if not base.family.is_known and not base.loader:
+        cause = f"it needs a transformers that can load this {base.model_type} model"
+    return InputError(
+        f"{adapter.folder.label} has a key that matches nothing in {base.folder.label}",
+        found=key,
+        cause=f"{trained_on(adapter)}; or {cause}",
+        fix="pass the model that it was trained on as --model-dir",
+    )
+
+
+def _shared_weight(adapter: Adapter, module: str) -> InputError:
+    return InputError(
+        f"{adapter.folder.label} adapts {module}, which shares its weight with another layer",
+        cause="PEFT gives each of those layers its own change, and one weight cannot hold them all",
+        fix="serve it with PEFT, or train again without the shared layers",
+    )
 
 
 EmbeddingAndHead = list[tuple[str, ModuleEdit | None]]

@@ -42,13 +42,22 @@ class MergedFolder:
 
     @property
     def config(self) -> Json:
-        return self.base_config | ({"tie_word_embeddings": self.tied} if self.head else {})
+        tying = {"tie_word_embeddings": self.tied} if self.head else {}
+        # In a wrapper, transformers 4 obeys the text model's setting, and 5 the outer one.
+        text = self.base_config.get("text_config")
+        inner = {"text_config": text | tying} if isinstance(text, dict) else {}
+        return self.base_config | tying | inner
 
     @cached_property
     def shards(self) -> list[OutputFile]:
         left_out = self.head if self.tied else None
         kept = {name: info for name, info in self.tensors.items() if name != left_out}
         return _shards(kept, self.computed)
+
+    @cached_property
+    def homes(self) -> dict[str, int]:
+        """The number of each tensor's shard."""
+        return {name: number for number, shard in enumerate(self.shards) for name in shard.tensors}
 
     @property
     def tensor_files(self) -> list[OutputFile]:
@@ -58,7 +67,7 @@ class MergedFolder:
     def small_files(self) -> dict[str, bytes]:
         files = self.companions | {"config.json": json_bytes(dict(sorted(self.config.items())))}
         if len(self.shards) > 1:
-            homes = {name: shard.name for shard in self.shards for name in shard.tensors}
+            homes = {name: self.shards[number].name for name, number in self.homes.items()}
             size = sum(self.tensors[name].nbytes for name in homes)
             index = {"metadata": {"total_size": size}, "weight_map": homes}
             files["model.safetensors.index.json"] = json_bytes(index)
@@ -86,7 +95,8 @@ class MergedFolder:
         threads: int | None,
     ) -> None:
         """Copy the float tensors from `weights`, and then fill in the computed ones."""
-        with task("merging", sum(shard.nbytes for shard in self.shards)) as advance:
+        copied = (t.info.nbytes for shard in self.shards for t in shard.tensors.values() if t.spans)
+        with task("merging", sum(copied)) as advance:
             write_files(staging.path, self.tensor_files, weights, advance, threads)
         fill_in(staging.path, self.tensor_files, computed)
         for name, data in self.small_files.items():
@@ -135,6 +145,7 @@ def _announce_untying(base: Model) -> None:
     """Report that the head and the embedding differ, or refuse if they cannot be untied."""
     names = base.config.get("architectures") or ["ForCausalLM"]
     causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    is_wrapper = not base.config.keys().isdisjoint(("text_config", "vision_config"))
     if not base.head_is_embedding:
         # For an unknown family whose config lacks the key, "tied" was only a guess.
         if base.family.is_known or "tie_word_embeddings" in base.config:
@@ -142,7 +153,7 @@ def _announce_untying(base: Model) -> None:
                 "the base's config ties its head to the embedding, but the base stores another "
                 "head; the stored head is kept"
             )
-    elif causal and not base.config.get("is_encoder_decoder"):
+    elif (causal or is_wrapper) and not base.config.get("is_encoder_decoder"):
         note("the embedding and the output head now differ, so they are no longer tied")
     else:
         raise InputError(

@@ -112,6 +112,8 @@ class Description(Document):
     # If there are several adapters: for each, the tensors that it changes.
     adapter_weights: list[list[WeightEntry]] = Field(default_factory=list)
     files: ReferenceFiles | None = None  # the first files of format 2 lack this
+    # Whether transformers itself computes other logits through this model's cache than without it.
+    cache_drifts: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Golden:
     columns: Array  # [rows, columns]: the token ids whose logits every trace keeps
     traces: dict[str, Trace]
     weights: list[ReferenceTensor]
-    # For experts, by prompt: [layers, fed tokens, experts per token], as EXACT chose them.
+    # By prompt, the routers' choices in the run EXACT; see reference/routing.py.
     routing: dict[int, Array] = field(default_factory=dict)
     probes: Sequence[Probe] = ()  # the only evidence on weights, in a recording without `weights`
     gaps: Gaps = Gaps()
@@ -214,7 +216,8 @@ def assemble(description: Description, tensors: dict[str, Array]) -> Golden:
     facts = description.facts
     columns = with_swept_columns(tensors["top_columns"], facts.vocab_size)
     weights = list(unpack(description.weights, facts.heads, tensors))
-    routed = range(len(description.prompts) if facts.experts_per_token else 0)
+    is_routed = facts.experts_per_token or "routing.0" in tensors
+    routed = range(len(description.prompts) if is_routed else 0)
     routing = {index: tensors[f"routing.{index}"] for index in routed}
     golden = Golden(description, columns, traces_in(tensors), weights, routing)
     by_adapter = []

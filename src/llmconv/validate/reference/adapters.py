@@ -2,23 +2,30 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from packaging.version import Version
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import ModulesToSaveWrapper
 from torch.nn import functional
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
-from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora
+from llmconv.hf.live.streaming import StreamedModel, holding, is_plain_lora, is_unloaded
 from llmconv.hf.live.structure import live_namer, name_of
 from llmconv.hf.live.weights import Weights
 from llmconv.hf.names import is_old_buffer, unwrapped
-from llmconv.validate.reference.stack_adapters import AdaptedStacks, unwrap_stacks
+from llmconv.validate.reference.expert_adapters import (
+    AdaptedExperts,
+    experts_in_stacks,
+    wrapped_stand_ins,
+)
+from llmconv.validate.reference.stack_adapters import AdaptedStacks, fit_to_file, unwrap_stacks
+from llmconv.validate.reference.trained_class import class_trained_in
 from llmconv.weights.torch_io import read_tensor
 
 _NAME = "default"
@@ -29,20 +36,50 @@ _TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
 def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
-    head = name_of(model.module.get_output_embeddings(), model.module)
-    state = _as_peft_saves_it(adapter, live_namer(model.module))
+    trained = class_trained_in(model.module, adapter)
+    head = name_of(trained.get_output_embeddings(), trained)
+    state = _as_peft_saves_it(adapter, live_namer(trained))
+    in_stacks = experts_in_stacks(trained, state)
+    of_experts = {key: state.pop(key) for key in in_stacks}
     try:
-        wrapped = peft.get_peft_model(model.module, _config(adapter, head))
-        before = {parameter: parameter._version for parameter in model.module.parameters()}
-        outcome = peft.set_peft_model_state_dict(wrapped, state)
+        if of_experts:
+            # A wrapper has the same stacks as its text model, under other names.
+            parts = {
+                module: dataclasses.replace(
+                    part, tensor=model.name_of(trained.get_parameter(part.tensor))
+                )
+                for module, part in in_stacks.values()
+            }
+            layers = wrapped_stand_ins(parts, _config(adapter, head), of_experts)
+            model.weights = AdaptedExperts(model.weights, layers)
+        if state:
+            config = _config(adapter, head)
+            _name_targets_in_full(config, trained, state, has_experts=bool(of_experts))
+            _wrap(model, trained, config, state, adapter)
     except Exception as error:  # PEFT has no error type of its own
         raise _unloadable(adapter, str(error)) from error
+
+
+def _wrap(
+    model: StreamedModel,
+    trained: Any,
+    config: Any,
+    state: dict[str, torch.Tensor],
+    adapter: Adapter,
+) -> None:
+    own_head, head = (name_of(m.get_output_embeddings(), m) for m in (model.module, trained))
+    wrapped = peft.get_peft_model(trained, config)
+    if trained is not model.module:  # the two share every module, but each holds the head
+        model.module.set_submodule(own_head, trained.get_submodule(head))
+    in_file = fit_to_file(wrapped, state, _NAME)
+    before = {parameter: parameter._version for parameter in model.module.parameters()}
+    outcome = peft.set_peft_model_state_dict(wrapped, state)
     copies = (".original_module.", ".modules_to_save.", f"{head}.token_adapter.trainable_tokens")
     unexpected = [key for key in outcome.unexpected_keys if not is_old_buffer(key, True)]
     if stray := [key for key in unexpected if not any(part in key for part in copies)]:
-        raise _unloadable(adapter, f"PEFT would ignore {stray[0]}")
+        raise ValueError(f"PEFT would ignore {stray[0]}")
     model.keep(parameter for parameter, version in before.items() if parameter._version != version)
-    unwrap_stacks(model, adapter, _NAME)
+    unwrap_stacks(model, adapter, _NAME, in_file)
 
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
@@ -73,21 +110,23 @@ class PeftMerged(Weights):
     def earlier(self) -> Weights:
         """The weights before this adapter."""
         weights = self._model.weights
-        return weights.inner if isinstance(weights, AdaptedStacks) else weights
+        while isinstance(weights, AdaptedStacks):
+            weights = weights.inner
+        return weights
 
     def merges(self, name: str) -> int:
         """Count the adapters, up to this one, that change the tensor by arithmetic."""
         stacks, earlier = self._model.weights, self.earlier
         is_adapted = isinstance(self._owner(name)[0], BaseTunerLayer)
-        is_adapted |= isinstance(stacks, AdaptedStacks) and name in stacks.factors
+        is_adapted |= isinstance(stacks, AdaptedStacks) and stacks.changes(name)
         return is_adapted + (earlier.merges(name) if isinstance(earlier, PeftMerged) else 0)
 
     def read(self, name: str, rows: range) -> torch.Tensor:
         owner, kind = self._owner(name)
-        if not isinstance(owner, BaseTunerLayer) and self._model.is_unloaded(getattr(owner, kind)):
+        if not isinstance(owner, BaseTunerLayer) and is_unloaded(getattr(owner, kind)):
             return self._model.weights.read(name, rows)
         by_rows = kind == "weight" and is_plain_lora(owner) and not owner.lora_bias[_NAME]
-        if by_rows and self._model.is_unloaded(weight := owner.get_base_layer().weight):
+        if by_rows and is_unloaded(weight := owner.get_base_layer().weight):
             block = self._model.weights.read(name, rows).to(self._model.device)
             up = owner.lora_B[_NAME].weight
             with holding({weight: block, up: up.data[rows.start : rows.stop]}):
@@ -97,7 +136,7 @@ class PeftMerged(Weights):
         return functional.pad(held, (0, 0, 0, len(rows) - len(held))).clone()
 
     def _merge_whole(self, name: str) -> torch.Tensor:
-        merged = self._merged(*self._owner(name))
+        merged = self._merged(*self._owner(name)).float()
         return merged.reshape(-1, merged.shape[-1] if merged.ndim > 1 else 1)
 
     def _merged(self, owner: Any, kind: str) -> torch.Tensor:
@@ -106,7 +145,7 @@ class PeftMerged(Weights):
             return self._merged(layer.token_adapter, kind).add(owner.get_delta_weight(_NAME).cpu())
         parameters = list(layer.parameters(recurse=False))
         # PEFT merges in place, so the parameters that stay in memory are copied first.
-        copies = {p: p.data.clone() for p in parameters if not self._model.is_unloaded(p)}
+        copies = {p: p.data.clone() for p in parameters if not is_unloaded(p)}
         with holding(copies), self._model.loaded(parameters):
             if layer is not owner:
                 _merge_layer(owner)
@@ -116,9 +155,12 @@ class PeftMerged(Weights):
         *path, kind = name.split(".")
         module = self._model.module
         for part in path:
-            module = getattr(module, part)
+            inner = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+            module = getattr(inner, part)
             if isinstance(module, ModulesToSaveWrapper):
                 module = module.modules_to_save[_NAME]
+        while getattr(module, "parameter_name", kind) != kind:  # PEFT wraps once for each parameter
+            module = module.base_layer
         return getattr(module, "token_adapter", module), kind
 
 
@@ -142,10 +184,34 @@ def _config(adapter: Adapter, head: str) -> Any:
     return kind(**values | {"task_type": None, "inference_mode": True})
 
 
+def _name_targets_in_full(
+    config: Any, model: Any, keys: Collection[str], has_experts: bool
+) -> None:
+    """List the target modules one by one, where PEFT would misread their short names.
+
+    In Gemma 4's towers, q_proj only contains the linear layer, and PEFT refuses it. In a mixture,
+    PEFT takes gate_proj to mean the stacks too, and changes their rank.
+    """
+    if not config.target_modules:
+        return
+    matched = {
+        n: m for n, m in model.named_modules() if n and check_target_module_exists(config, n)
+    }
+    adapted = {key.removeprefix(KEY_PREFIX).rpartition(".lora_")[0] for key in keys}
+    containers = {n for n, m in matched.items() if list(m.children()) and not hasattr(m, "weight")}
+    if containers or (matched and (has_experts or getattr(config, "target_parameters", None))):
+        inside = {name for name in adapted if name.rpartition(".")[0] in containers}
+        config.target_modules = (matched.keys() - containers) | inside
+        config.layers_to_transform = config.layers_pattern = None
+
+
 def _unloadable(adapter: Adapter, found: str) -> InputError:
+    fix = "use the merged folder as --model-dir, without --adapter-dir"
+    if adapter.peft_release != Version(peft.__version__).release[:2]:
+        stated = adapter.config.get("peft_version") or "before 0.18"
+        fix = f"install the PEFT ({stated}) and transformers that trained the adapter; or {fix}"
     return InputError(
         f"PEFT {peft.__version__} cannot load {adapter.folder.label}, so there is no reference",
         found=" ".join(found.split())[:300],
-        fix="install the PEFT version that trained the adapter, or validate against the merged "
-        "folder",
+        fix=fix,
     )

@@ -12,6 +12,7 @@ from llmconv.hf.live.loading import load_tokenizer
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.weights import TORCH_DTYPES
 from llmconv.store.manifest import InputRecord, timestamp
+from llmconv.trtllm.classes import has_class_for
 from llmconv.trtllm.machine import package_version
 from llmconv.validate.golden import file as golden
 from llmconv.validate.golden import prompts
@@ -26,6 +27,8 @@ from llmconv.validate.golden.tokenizer import (
     serving_samples,
 )
 from llmconv.validate.golden.trace import TOP_TOKENS, Prompt, Recorder, ScoredPositions, Trace
+from llmconv.validate.judge.bounds import cpu_bounds
+from llmconv.validate.reference.bypassed import refusing_bypassed_adapters
 from llmconv.validate.reference.known_differences import exact_alibi
 from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
@@ -66,9 +69,10 @@ def record(
     with exact_alibi(reference.config):
         unfinished = serving.endings if serving and stop_ids else []
         stops = stop_ids.required if stop_ids else []
-        rows, endings = _continue_greedily(reference, requests, unfinished, stops)
+        rows, endings, decoded = _continue_greedily(reference, requests, unfinished, stops)
         runs = _Runs(reference, rows)
-        runs.add(golden.EXACT, reference.exact, "float32", hidden=True)
+        with refusing_bypassed_adapters(reference.exact):
+            runs.add(golden.EXACT, reference.exact, "float32", hidden=True)
         perturbed = reference.perturbed()
         runs.add(golden.PERTURBED, perturbed, "float32 noise", hidden=True)
         runs.check_float32()
@@ -108,14 +112,30 @@ def record(
         adapter_weights=[[tensor.entry for tensor in own] for own in by_adapter],
         files=describe_files(reference.config, folders, tokenizer),
     )
-    return Golden(
+    recorded = Golden(
         description,
         runs.columns,
         runs.traces,
         weights,
-        routing=runs.routing.chosen if runs.routing else {},
+        routing=runs.routing.chosen,
         by_adapter=by_adapter,
-    ).as_stored()
+    )
+    if not has_class_for(facts.model_type) and _cache_drifts(recorded, decoded):
+        recorded = replace(
+            recorded, description=description.model_copy(update={"cache_drifts": True})
+        )
+    return recorded.as_stored()
+
+
+def _cache_drifts(recorded: Golden, decoded: list[Array]) -> bool:
+    """Return whether transformers usually computes other logits through its cache than without."""
+    scored = recorded.traces[golden.EXACT].logits[recorded.rows.decoding, : recorded.top]
+    errors = [
+        np.abs(ours[: recorded.top] - theirs).max()
+        for ours, theirs in zip(decoded, scored, strict=True)
+    ]
+    bound = cpu_bounds(recorded, "float32", "float32", 0).float32_error
+    return bool(errors and np.median(errors) > bound / 2)
 
 
 class _Runs:
@@ -127,8 +147,7 @@ class _Runs:
         self._reference, self.rows = reference, rows
         self.top = min(TOP_TOKENS, reference.facts.vocab_size - 1)
         self.traces: dict[str, Trace] = {}
-        top_k = reference.facts.experts_per_token
-        self.routing = Routing(top_k) if top_k else None
+        self.routing = Routing()
 
     def add(self, name: str, model: StreamedModel, label: str, hidden: bool = False) -> None:
         """Record a run that is routed to the same experts as the first run."""
@@ -194,7 +213,7 @@ class _Runs:
             if not np.isfinite(self.traces[name].rest).all():
                 # Eager attention has 16-bit scores, which can overflow where fused ones do not.
                 self._add(name, self._reference.computed_in(dtype, fused=True), label, None)
-            if self.routing:  # a GPU may hit a router near-tie that this run did not
+            if self.routing.chosen:  # a GPU may hit a router near-tie that this run did not
                 margin = _NEAR_TIE_STEPS * torch.finfo(TORCH_DTYPES[dtype]).eps
                 tipped = replace(self.routing, tipped_within=margin)
                 self._add(golden.tipped(dtype), self._reference.exact, f"{dtype} near ties", tipped)
@@ -202,16 +221,22 @@ class _Runs:
 
 def _continue_greedily(
     reference: Reference, requests: list[prompts.Request], endings: list[Ending], stops: list[int]
-) -> tuple[ScoredPositions, list[Ending]]:
-    """Continue the prompts and the chat endings greedily, in the same passes."""
+) -> tuple[ScoredPositions, list[Ending], list[Array]]:
+    """Continue the prompts and the chat endings greedily, in the same passes.
+
+    Also return the largest logits of each position that was decoded through the cache.
+    """
     ids = [request.ids for request in requests] + [tuple(ending.ids) for ending in endings]
     steps = [request.new_tokens for request in requests]
     steps += [max(steps)] * len(endings)
     chosen: list[list[int]] = [[] for _ in ids]
     ended: dict[int, Ending] = {}
+    largest: list[list[Array]] = [[] for _ in requests]
 
     def choose(index: int, step: int, logits: torch.Tensor) -> int:
         token = int(logits.argmax())
+        if step and index < len(requests):
+            largest[index].append(logits.topk(min(TOP_TOKENS, len(logits))).values.numpy())
         if index >= len(requests) and token in stops and index not in ended:
             best = logits.topk(len(stops) + 1)
             rival = next(v for v, n in zip(*best, strict=True) if int(n) not in stops)
@@ -224,7 +249,7 @@ def _continue_greedily(
     decode(reference.exact, ids, steps, choose, switch, "reference: greedy tokens")
     continued = [Prompt(ids[index], tuple(chosen[index])) for index in range(len(requests))]
     finished = [ended.get(index, ending) for index, ending in enumerate(endings, len(requests))]
-    return ScoredPositions(continued), finished
+    return ScoredPositions(continued), finished, [row for own in largest for row in own]
 
 
 def _token_texts(tokenizer: Any, rows: ScoredPositions, columns: Array) -> dict[int, str]:
