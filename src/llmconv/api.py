@@ -96,6 +96,7 @@ def compare(
     group_size: int | None = None,
     calibration: Location | None = None,
     calibration_columns: str | Sequence[str] | None = None,
+    gpu: str | None = None,
     prompts: Location | None = None,
     prompts_columns: str | Sequence[str] | None = None,
     device: str = "cpu",
@@ -104,7 +105,7 @@ def compare(
     adapter_revision: str | Sequence[str] | None = None,
     trained_on: str | None = None,
 ) -> results.CompareResult:
-    """Measure what each quantization scheme would cost this model. No checkpoint is written."""
+    """Measure what each quantization scheme would cost this model. It leaves no output folder."""
     given = options.CompareOptions(**locals())
     from llmconv.commands.compare import CompareJob
 

@@ -85,6 +85,12 @@ def _group_size() -> Any:
     return option(None, one_of(*GROUP_SIZES), text)
 
 
+def _gpu(text: str) -> Any:
+    return option(
+        None, one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}), text
+    )
+
+
 def _calibration(scope: Scope) -> Any:
     text = "The data that the model was trained on, or a part of it; by default a built-in text."
     return option(None, FILE, text, scope)
@@ -355,6 +361,7 @@ class CompareOptions(ReferenceOptions):
     group_size: int | None = _group_size()
     calibration: Path | None = _calibration(COMMAND)
     calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
+    gpu: str | None = _gpu("Name the most faithful scheme that fits on one GPU of this kind.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -464,11 +471,7 @@ class InspectOptions(Options):
     gpu_memory: float | None = option(
         None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."
     )
-    gpu: str | None = option(
-        None,
-        one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}),
-        "Show how many tokens of KV cache fit on GPUs of this kind.",
-    )
+    gpu: str | None = _gpu("Show how many tokens of KV cache fit on GPUs of this kind.")
     max_seq_len: int | None = option(None, COUNT, "Tokens in each sequence that must fit.")
     concurrency: int | None = option(None, COUNT, "Sequences that must fit at once.")
 

@@ -296,7 +296,8 @@ class ValidationResult:
 @dataclass(frozen=True, kw_only=True)
 class SchemeSummary:
     name: str
-    flags: str  # the `convert` flags that select this scheme
+    flags: str  # that select this scheme
+    commands: tuple[str, ...] = ()  # that can write it: convert, merge. `gpus` are for the first
     weight_bytes: int | None = None  # in GPU memory, on one GPU
     kv_cache_bytes_per_token: int | None = None
     gpus: tuple[str, ...] = ()
@@ -310,6 +311,8 @@ class CompareResult:
     reference: str
     positions: int  # the number of token positions on which the costs were measured
     next_command: str
+    gpu: str | None = None  # as asked
+    best_fit: str | None = None  # the most faithful scheme that fits on one such GPU
 
 
 @dataclass(frozen=True, kw_only=True)

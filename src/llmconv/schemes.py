@@ -159,13 +159,15 @@ def named_scheme(
     return replace(scheme, kv_cache=KV_CACHES[kv_cache_dtype] if kv_cache_dtype else None)
 
 
-def usual_schemes(group_size: int | None = None) -> list[Scheme]:
+def usual_schemes(
+    group_size: int | None = None, names: tuple[str, ...] = CHECKPOINT_SCHEMES
+) -> list[Scheme]:
     """Return the schemes that `compare` and `inspect` show side by side.
 
     A scheme that quantizes activations is listed a second time, with a KV cache in the same format.
     """
     schemes = [Scheme()]
-    for name in CHECKPOINT_SCHEMES:
+    for name in names:
         schemes.append(scheme := named_scheme(name, group_size))
         if scheme.inputs in KV_CACHES.values():
             schemes.append(replace(scheme, kv_cache=scheme.inputs))

@@ -53,6 +53,7 @@ def wide(monkeypatch):
         monkeypatch.setitem(model_types._SIZES, key, {48: 64, 24: 32}.get(size, size))
     for key, size in {"n_heads": 16, "num_heads": 16, "d_head": 4, "head_dim": 4}.items():
         monkeypatch.setitem(model_types._SIZES, f"mamba_{key}", size)
+    monkeypatch.delitem(model_types._OWN_SETTINGS, "gemma4_text")  # its experts are refused
     monkeypatch.setitem(model_types._OWN_SETTINGS, "mamba2", {"num_heads": 16, "head_dim": 4})
 
 
@@ -297,3 +298,25 @@ def test_broken_weights_are_not_streamed(refused, value):
     with edited_tensors(base / "model.safetensors") as tensors:
         tensors["model.layers.1.mlp.down_proj.weight"][3, 4] = value
     assert "NaN" in refused("merge", "--model-dir", base, "--quantize", "fp8-dynamic")
+
+
+def test_a_recipe_ends_in_a_verified_folder(tuned, refused):
+    write_samples(Path("prompts"), SAMPLES[:1])
+    write_samples(Path("samples"))
+    Path("r.yaml").write_text(
+        f"adapter_dir: {tuned[0]}\nvalidate: {{prompts: prompts}}\n"
+        "merge: {quantize: int4, runtime: vllm, group_size: 64, calibration: samples}"
+    )
+    result = llmconv.run("r.yaml")
+    assert [(s.stage, s.verdict) for s in result.stages] == [
+        ("merge", "done"),
+        ("validate", "verified"),
+    ]
+    assert result.next_command == "vllm serve out/r/merged"
+    assert [stage.reused for stage in llmconv.run("r.yaml").stages] == [True, True]
+    write_samples(Path("samples"), SAMPLES[1:])
+    assert not llmconv.run("r.yaml", until="merge").stages[0].reused
+    assert "no build stage" in refused("run", "r.yaml", "--until", "build")
+    assert "both merge.quantize and convert" in refused(
+        "run", "r.yaml", "--set", "convert.tp_size=2"
+    )

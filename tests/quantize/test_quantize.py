@@ -298,38 +298,6 @@ def test_a_recipe_quantizes_again_only_when_its_samples_change(model):
     assert not is_reused()
 
 
-def test_compare_measures_what_validate_then_finds(cli, model, tmp_path):
-    make_adapter(tmp_path / "lora", model, strength=0.03)
-    inputs = {"adapter_dir": "lora", "calibration": write_samples(tmp_path / "samples")}
-    before = set(tmp_path.iterdir())
-    rows = llmconv.compare(**inputs).schemes
-    assert set(tmp_path.iterdir()) == before
-    plain, int8, fp8, with_cache, int4 = rows
-    assert plain.cost.kl < int8.cost.kl < fp8.cost.kl < with_cache.cost.kl < int4.cost.kl
-    assert plain.weight_bytes > int8.weight_bytes > int4.weight_bytes
-    assert 2 * with_cache.kv_cache_bytes_per_token == fp8.kv_cache_bytes_per_token
-    assert ("A100" in fp8.gpus, "B200" in fp8.gpus, "B200" in int4.gpus) == (False, True, False)
-    for row in (with_cache, int4):
-        cli(
-            "convert",
-            "--adapter-dir",
-            "lora",
-            "--calibration",
-            "samples",
-            "--force",
-            *row.flags.split(),
-        )
-        cost = llmconv.validate(adapter_dir="lora", checkpoint_dir="trt_ckpt").quantization
-        assert cost.kl == pytest.approx(row.cost.kl, rel=0.1)
-        assert cost.adapter_effect_left == pytest.approx(1, abs=0.1)
-
-
-def test_compare_says_why_a_scheme_does_not_fit(cli, base):
-    out = cli("compare", "--model-dir", base, "--calibration", write_samples(Path("s"))).out
-    assert "\n  fp8 " in out
-    assert "no int4: mlp.fc is [96, 128]" in out
-
-
 @pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3"])
 def test_a_merged_folder_in_fp8(cli, refused, tmp_path, family):
@@ -351,8 +319,3 @@ def test_a_merged_folder_in_fp8(cli, refused, tmp_path, family):
         tensors[f"{name}.{'input' if cache else 'weight'}_scale"] /= 4
     words = ["validate", "--adapter-dir", "lora", "--merged-dir", "fp8", "--max-kl", 10]
     assert "layer 1, in attention" in cli(*words, code=1).out
-
-
-def test_fp8_folders_are_only_for_families_that_1_3_has(refused, tmp_path):
-    model = make_quantizable(tmp_path / "base", "falcon")
-    assert "convert --quantize fp8" in refused("merge", "--model-dir", model, "--quantize", "fp8")

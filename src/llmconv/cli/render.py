@@ -71,8 +71,8 @@ def compare(result: results.CompareResult) -> None:
     console.write(f"{result.reference}, at {result.positions} positions", label="reference")
     costs = [row.cost for row in result.schemes if row.cost]
     has_adapter = any(cost.adapter_effect_left is not None for cost in costs)
-    headings = ["scheme", "weights", "KV/token", "KL", "top-1", "perplexity", "adapter", "GPUs"]
-    rows = [headings]
+    headings = ["scheme", "weights", "KV/token", "KL", "top-1", "perplexity", "adapter"]
+    rows = [[*headings, "command", "GPUs"]]
     for row in result.schemes:
         if cost := row.cost:
             sizes = (
@@ -80,7 +80,6 @@ def compare(result: results.CompareResult) -> None:
             )
             before, left = cost.reference_perplexity, cost.adapter_effect_left
             rise = f"{cost.perplexity / before - 1:+.1%}" if cost.perplexity and before else "-"
-            lacking = [name for name in GPU_NAMES if name not in row.gpus]
             rows.append(
                 [
                     row.name,
@@ -89,10 +88,11 @@ def compare(result: results.CompareResult) -> None:
                     f"{cost.top1_agreement:.1%}",
                     rise,
                     "-" if left is None else f"{left:.0%}",
-                    f"not {listing(lacking)}" if lacking else "all",
+                    row.commands[0],
+                    _among_gpus(row.gpus),
                 ]
             )
-    console.table(rows if has_adapter else [[*row[:-2], row[-1]] for row in rows])
+    console.table(rows if has_adapter else [[*row[:-3], *row[-2:]] for row in rows])
     for row in result.schemes:
         if row.refused:
             console.write(row.refused, label=f"no {row.name}", colour="yellow")
@@ -101,7 +101,20 @@ def compare(result: results.CompareResult) -> None:
         "The costs are simulated, and no engine was run",
         label="note",
     )
+    if result.best_fit:
+        console.write(
+            f"The most faithful scheme that fits on one {result.gpu} is {result.best_fit}."
+        )
+    elif result.gpu:
+        console.write(f"No scheme fits on one {result.gpu}.")
     console.next_command(result.next_command)
+
+
+def _among_gpus(gpus: tuple[str, ...]) -> str:
+    lacking = [name for name in GPU_NAMES if name not in gpus]
+    if len(lacking) > len(gpus):
+        return listing(gpus) or "none"
+    return f"not {listing(lacking)}" if lacking else "all"
 
 
 def export_lora(result: results.ExportLoraResult) -> None:

@@ -34,21 +34,26 @@ from llmconv.weights.source import Parts, main_dtype
 class MergeJob(PlannedJob[MergeResult]):
     options: MergeOptions
 
-    def __init__(self, options: MergeOptions, fine_tune: FineTune | None = None) -> None:
+    def __init__(
+        self,
+        options: MergeOptions,
+        fine_tune: FineTune | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
         if not options.adapter_dir and not options.quantize:
             raise InputError("no adapter was given", fix="pass --adapter-dir")
         self._fine_tune = fine_tune or FineTune(options)
         self._given, self.options = options, _with_defaults(options, self._fine_tune)
         model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
-        self._plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
-        self._calibration = Calibration(options)
+        self.plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
+        self._calibration = calibration or Calibration(options)
         self._quantized: QuantizedModules | None = None
         self._largest_cache_scale = 1.0
         if options.quantize:
-            self._choices = FolderChoices(model, self._plan.config, self.options.dtype)
+            self._choices = FolderChoices(model, self.plan.config, self.options.dtype)
             self._quantized = self._choices.choose(options.scheme, options.runtime)
-            self._plan = self._quantized.planned_in(self._plan)
-        self.nbytes = self._plan.nbytes
+            self.plan = self._quantized.planned_in(self.plan)
+        self.nbytes = self.plan.nbytes
 
     @property
     def provenance(self) -> Provenance:
@@ -77,7 +82,7 @@ class MergeJob(PlannedJob[MergeResult]):
         self.destination.check()
         fine_tune.fetch()
         model = self.planned_model
-        self._plan = self._plan.with_tying_settled(fine_tune.base, model)
+        self.plan = self.plan.with_tying_settled(fine_tune.base, model)
         matrices = self._quantized.matrices.values() if self._quantized else ()
         quantized = {part.tensor for part in matrices}
         retention = measure_retention(fine_tune.base, fine_tune.merged, model.weights, quantized)
@@ -85,8 +90,8 @@ class MergeJob(PlannedJob[MergeResult]):
             self._calibration.prepare(fine_tune)
         computed = self._quantized_tensors(retention)
         floats = Parts(model.weights, self._quantized.parts) if self._quantized else model.weights
-        with staged(self.destination, self._plan.nbytes) as staging, closing(computed):
-            self._plan.write(staging, floats, computed, self.options.threads)
+        with staged(self.destination, self.plan.nbytes) as staging, closing(computed):
+            self.plan.write(staging, floats, computed, self.options.threads)
             held = merged_adapters(fine_tune.base_folder)
             recorded = {
                 "calibration": self._calibration.record,
@@ -97,7 +102,7 @@ class MergeJob(PlannedJob[MergeResult]):
 
         if not self.options.quantize and _can_be_converted(model):
             return self._result(retention, ConvertOptions.command_line(model_dir=output))
-        if is_classifier(model.config) or "auto_map" in self._plan.config:  # no reference can run
+        if is_classifier(model.config) or "auto_map" in self.plan.config:  # no reference can run
             return self._result(retention, InspectOptions.command_line(path=output))
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
@@ -115,7 +120,7 @@ class MergeJob(PlannedJob[MergeResult]):
             for number, layer in enumerate(layers):
                 if layer.kv_cache_scale is not None:
                     self._check_cache_scale(modules, float(layer.kv_cache_scale[0]))
-                yield from modules.packed_layer(self._plan, number, layer)
+                yield from modules.packed_layer(self.plan, number, layer)
             return
         from llmconv.quantize.streamed import Sources, quantize_strips
 
@@ -132,7 +137,7 @@ class MergeJob(PlannedJob[MergeResult]):
         )
         with closing(strips):
             for strip in strips:
-                yield from modules.packed(self._plan, strip.name, strip.matrix, strip.first_row)
+                yield from modules.packed(self.plan, strip.name, strip.matrix, strip.first_row)
 
     def _check_cache_scale(self, modules: QuantizedModules, scale: float) -> None:
         """Only calibration shows whether the cache needs a scale that a runtime would ignore."""
@@ -160,13 +165,13 @@ class MergeJob(PlannedJob[MergeResult]):
             output_dir=self.options.output_dir,
             dry_run=self.options.dry_run,
             dtype=self.options.dtype,
-            tensors=sum(len(shard.tensors) for shard in self._plan.shards),
+            tensors=sum(len(shard.tensors) for shard in self.plan.shards),
             tensors_changed=retention.tensors_changed,
             change_kept=retention.kept,
             change_error=retention.error,
-            vocab_size=self._plan.config.get("vocab_size"),
-            tied_embeddings=self._plan.tied,
-            total_bytes=self._plan.nbytes,
+            vocab_size=self.plan.config.get("vocab_size"),
+            tied_embeddings=self.plan.tied,
+            total_bytes=self.plan.nbytes,
             next_command=next_command,
             quantize=self.options.quantize,
             group_size=scheme.as_options()["group_size"],
@@ -179,23 +184,23 @@ def _with_defaults(options: MergeOptions, fine_tune: FineTune) -> MergeOptions:
     """Resolve the dtype "auto", and the default output folder, which is named after the dtype."""
     dtype, suffix = options.dtype, "bf16"
     if dtype == "auto":
-        dtype = "float16" if _stays_in_float16(fine_tune, options.dry_run) else "bfloat16"
+        dtype = default_dtype(fine_tune, options.dry_run)
         suffix = "fp16" if dtype == "float16" else suffix
     output = options.output_dir or Path(f"merged-{options.quantize or suffix}")
     return replace(options, dtype=dtype, output_dir=output)
 
 
-def _stays_in_float16(fine_tune: FineTune, dry_run: bool) -> bool:
-    """Return whether the base is in float16, and has values that bfloat16 cannot hold."""
+def default_dtype(fine_tune: FineTune, dry_run: bool) -> str:
+    """Return bfloat16, unless the base is in float16 and has values that bfloat16 cannot hold."""
     files = fine_tune.stored.files
     if main_dtype(files.tensors) != "F16":
-        return False
+        return "bfloat16"
     if dry_run and not all(map(fine_tune.base_folder.cached, files.file_names)):
-        return True  # true of nearly all such models, and a dry run downloads no weights
+        return "float16"  # true of nearly all such models, and a dry run downloads no weights
     from llmconv.weights.precision import effective_precision
 
     files.fetch()
-    return effective_precision([fine_tune.named.weights]) == "float16"
+    return "float16" if effective_precision([fine_tune.named.weights]) == "float16" else "bfloat16"
 
 
 def _checked(model: Model) -> Model:

@@ -13,6 +13,7 @@ from llmconv.events import remembering_warnings, warnings_so_far
 from llmconv.files.folders import Folder, local_folder, open_folder
 from llmconv.inputs.fine_tune import FineTune
 from llmconv.inputs.reference import DataReader, LiveReference
+from llmconv.merge.folder import MergedFolder
 from llmconv.option_types import Scope
 from llmconv.options import ValidateOptions
 from llmconv.results import ValidationResult
@@ -51,10 +52,10 @@ class ValidateJob(Job[ValidationResult]):
         self,
         options: ValidateOptions,
         fine_tune: FineTune | None = None,
-        after: Plan | BuildPlan | None = None,
+        after: MergedFolder | Plan | BuildPlan | None = None,
         read: DataReader = read_data,
     ) -> None:
-        """In a recipe, `after` is the plan of the checkpoint or engine that is not yet written."""
+        """In a recipe, `after` is the plan of the subject, which is not yet written."""
         self.options, self._after = options, after
         self._engine_limits: LengthLimits | None = None
         check_reports(options.report)

@@ -40,6 +40,8 @@ class Calibration:
 
     def prepare(self, fine_tune: FineTune) -> None:
         """Tokenize the samples, and check the device."""
+        if self._samples:
+            return
         from llmconv.hf.live.loading import load_config, load_tokenizer, quietly, readable_config
         from llmconv.hf.live.structure import positions_of
         from llmconv.weights.torch_io import require_device

@@ -10,7 +10,7 @@ from llmconv.hf.model import Model
 from llmconv.inputs.reference import refuse_own_class
 from llmconv.merge.formats import folder_format
 from llmconv.merge.formats.base import FolderFormat
-from llmconv.merge.quantized import QuantizedModules
+from llmconv.merge.quantized import FUSED_QKV, QuantizedModules
 from llmconv.quantize.types import LinearGroup
 from llmconv.runtimes import RUNTIMES, obstacle
 from llmconv.schemes import DEFAULT_SCHEME, FOLDER_SCHEMES, SCHEMES, Scheme
@@ -64,6 +64,20 @@ class FolderChoices:
         """Return the folder's config.json and hf_quant_config.json."""
         headers = modules.headers
         return self._config | {"quantization_config": headers.inline}, headers.beside
+
+    @property
+    def cached_values(self) -> int:
+        """The number of values that the KV cache holds for one token."""
+        text = self._config.get("text_config") or self._config
+        heads = text.get("num_attention_heads") or text.get("n_head") or 1
+        kv_heads = 1 if text.get("multi_query") else text.get("num_key_value_heads") or heads
+        # The share of each module's outputs that is cached.
+        shares = dict.fromkeys(FUSED_QKV, 2 * kv_heads / (heads + 2 * kv_heads))
+        shares |= dict.fromkeys(("k_proj", "v_proj", "kv_a_proj_with_mqa"), 1)
+        shapes = (s for groups in self._linears.layers for g in groups for s in g.shapes.items())
+        return round(
+            sum(shares.get(name.rpartition(".")[2], 0) * rows for name, (rows, _) in shapes)
+        )
 
     def _attempts(
         self, scheme: Scheme, runtimes: tuple[str, ...]

@@ -12,7 +12,7 @@ from llmconv.weights.dtypes import Array
 from llmconv.weights.plan import ComputedTensor
 from llmconv.weights.source import Part, TensorInfo, TensorSource
 
-_MAKE_KEYS = ("k_proj", "qkv_proj", "query_key_value", "c_attn", "Wqkv")
+FUSED_QKV = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class QuantizedModules:
     def cache_scales(self, groups: Sequence[LinearGroup]) -> dict[str, TensorInfo]:
         """Return the scales of one layer's KV cache, if that is quantized."""
         for modules in (list(group.shapes) for group in groups if self.format.scheme.kv_cache):
-            if any(name.rpartition(".")[2] in _MAKE_KEYS for name in modules):
+            if any(name.rpartition(".")[2] in ("k_proj", *FUSED_QKV) for name in modules):
                 return self.format.cache_scales(modules)
         return {}
 

@@ -73,6 +73,11 @@ class Recipe:
     # Several validations may name one file, and a pipe can be read only once.
     read_data: Callable[[Path, tuple[str, ...]], DataSet]
 
+    @property
+    def ends_in_folder(self) -> bool:
+        """Whether it makes a quantized folder for a server, and no engine."""
+        return "quantize" in self.sections["merge"]
+
     def reports(self, stage: str) -> tuple[Path, ...]:
         return tuple(self.sections[stage.replace("-", "_")].get("report", ()))
 
@@ -106,7 +111,18 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     served = top.pop("serve_adapters", ())
     optional = sections["build"].pop("optional", False)
     triton = ("export_triton",) in lines or values.get("export_triton") is not None
-    return Recipe(top, output, sections, optional, triton, served, cache(read_data))
+    recipe = Recipe(top, output, sections, optional, triton, served, cache(read_data))
+    for_engines = [
+        name for name in sections if sections[name] and name not in ("merge", "validate")
+    ]
+    for_engines += ["export_triton"] * triton + ["serve_adapters"] * bool(served)
+    if recipe.ends_in_folder and for_engines:
+        raise InputError(
+            f"{path} has both merge.quantize and {for_engines[0]}",
+            cause="a quantized folder is served as it is, and no engine can be built from it",
+            fix=f"remove {for_engines[0]}; or, for an engine, move quantize to the convert section",
+        )
+    return recipe
 
 
 def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:

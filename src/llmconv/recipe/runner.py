@@ -29,9 +29,11 @@ from llmconv.store.output import Destination
 from llmconv.text import counted
 from llmconv.trtllm.engine import open_engine
 from llmconv.validate.reports import red_on_failure
+from llmconv.validate.subjects.served_folder import serve_command
 
 Jobs = dict[str, FolderJob[Any] | ValidateJob]
 _MERGED, _CHECKPOINT, _ENGINE, _TRITON = "merged", "trt_ckpt", "trt_engine", "triton_repo"
+_FOLDER_STAGES = ("merge", "validate")
 
 
 def run_with(arguments: dict[str, Any]) -> RunResult:
@@ -69,11 +71,7 @@ def reports_of_refused(recipe: object, overrides: object) -> Iterator[Path]:
 
 def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     fine_tune = FineTune(options.FineTuneOptions(**recipe.fine_tune))
-    applies = {
-        "merge": bool(fine_tune.adapters),
-        "export-triton": recipe.exports_triton or given.until == "export-triton",
-    }
-    stages = [stage for stage in STAGES if applies.get(stage, True)]
+    stages = _stages_of(recipe, bool(fine_tune.adapters), given.until)
     wanted = STAGES[: STAGES.index(given.until or stages[-1]) + 1]
     jobs, served = _prepare(recipe, fine_tune, wanted, given.dry_run)
     skipped = {} if given.dry_run else _beyond_this_machine(jobs, recipe.build_is_optional)
@@ -118,7 +116,9 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     exporting = jobs.get("export-triton")
     if isinstance(exporting, ExportTritonJob) and results["export-triton"].verdict == "done":
         next_command = exporting.start_command()
-    elif results["validate-engine"].verdict == "verified":
+    elif recipe.ends_in_folder and results["validate"].verdict == "verified":
+        next_command = serve_command(local_folder(recipe.output_dir / _MERGED))
+    elif not recipe.ends_in_folder and results["validate-engine"].verdict == "verified":
         next_command = open_engine(local_folder(recipe.output_dir / _ENGINE)).serve_command()
     elif given.dry_run or wanted[-1] != stages[-1]:
         settings = [f"{key}={'' if value is None else value}" for key, value in given.overrides]
@@ -126,6 +126,19 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     else:
         next_command = options.DoctorOptions.command_line()
     return replace(outcome, next_command=next_command)
+
+
+def _stages_of(recipe: Recipe, has_adapters: bool, until: str | None) -> list[str]:
+    if not recipe.ends_in_folder:
+        exports = recipe.exports_triton or until == "export-triton"
+        applies = {"merge": has_adapters, "export-triton": exports}
+        return [stage for stage in STAGES if applies.get(stage, True)]
+    if until not in (None, *_FOLDER_STAGES):
+        raise InputError(
+            f"this recipe ends in a quantized folder, so it has no {until} stage",
+            fix="pass --until merge, or leave it out",
+        )
+    return list(_FOLDER_STAGES)
 
 
 def _prepare(
@@ -144,12 +157,15 @@ def _prepare(
         reference = {} if "golden" in values else recipe.fine_tune
         return options.ValidateOptions(**reference | values | subject)
 
-    if fine_tune.adapters:
+    if fine_tune.adapters or recipe.ends_in_folder:
         merging = options.MergeOptions(
             **recipe.fine_tune, **writing("merge", merged), dry_run=dry_run
         )
         jobs["merge"] = merge = MergeJob(merging, fine_tune)
-    if "convert" not in wanted:
+        if recipe.ends_in_folder and "validate" in wanted:
+            checking = validating("validate", merged_dir=merged)
+            jobs["validate"] = ValidateJob(checking, fine_tune, merge.plan, recipe.read_data)
+    if recipe.ends_in_folder or "convert" not in wanted:
         return jobs, None
     settings = writing("convert", checkpoint)
     if fine_tune.adapters and not Scheme(settings.get("quantize")).stores_codes:
@@ -195,9 +211,10 @@ def _beyond_this_machine(jobs: Jobs, build_is_optional: bool) -> dict[str, str]:
 
 
 def _summary(results: Mapping[str, StageResult]) -> str:
+    subjects = {"validate": "checkpoint", "validate-engine": "engine"}
     return "\n".join(
         f"Verified: {results[stage].detail}."
         if results[stage].verdict == "verified"
         else f"Not verified: the {subject} ({results[stage].detail})."
-        for stage, subject in (("validate", "checkpoint"), ("validate-engine", "engine"))
+        for stage, subject in (subjects if "convert" in results else {"validate": "folder"}).items()
     )
