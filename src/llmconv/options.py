@@ -46,7 +46,7 @@ from llmconv.text import in_words, listing
 COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
 DTYPES = ("bfloat16", "float16", "float32")
-STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+STAGES = ("merge", "convert", "validate", "build", "validate-engine", "export-triton")
 GPU_NAMES = tuple(kind.name for kind in GPU_KINDS)
 _GROUPED = [name for name, scheme in SCHEMES.items() if scheme.group_sizes]
 _UNCALIBRATED = [name for name in FOLDER_SCHEMES if not SCHEMES[name].is_calibrated]
@@ -83,6 +83,12 @@ def _group_size() -> Any:
         f"For {listing(_GROUPED)}: how many inputs share a scale. By default the largest that fits."
     )
     return option(None, one_of(*GROUP_SIZES), text)
+
+
+def _gpu(text: str) -> Any:
+    return option(
+        None, one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}), text
+    )
 
 
 def _calibration(scope: Scope) -> Any:
@@ -308,6 +314,21 @@ class BuildOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportTritonOptions(Options):
+    command_name = "export-triton"
+
+    engine_dir: Path = option("trt_engine", FOLDER, "The engine to serve.", COMMAND)
+    output_dir: Path = _output_dir("triton_repo")
+    engine_path: str | None = option(
+        None, TEXT, "The engine's folder as Triton's container sees it; by default as it is here."
+    )
+    gpu_memory: float | None = option(
+        None, GIBIBYTES, "GiB in each GPU that will serve; by default as in the one that built it."
+    )
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReferenceOptions(FineTuneOptions):
     """What transformers runs as the reference, and where."""
 
@@ -340,6 +361,7 @@ class CompareOptions(ReferenceOptions):
     group_size: int | None = _group_size()
     calibration: Path | None = _calibration(COMMAND)
     calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
+    gpu: str | None = _gpu("Name the most faithful scheme that fits on one GPU of this kind.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -449,11 +471,7 @@ class InspectOptions(Options):
     gpu_memory: float | None = option(
         None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."
     )
-    gpu: str | None = option(
-        None,
-        one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}),
-        "Show how many tokens of KV cache fit on GPUs of this kind.",
-    )
+    gpu: str | None = _gpu("Show how many tokens of KV cache fit on GPUs of this kind.")
     max_seq_len: int | None = option(None, COUNT, "Tokens in each sequence that must fit.")
     concurrency: int | None = option(None, COUNT, "Sequences that must fit at once.")
 
@@ -475,7 +493,9 @@ class RunOptions(Options):
         spelling="--set",
     )
     until: str | None = option(
-        None, one_of(*STAGES, aliases={"validate_engine": STAGES[-1]}), "Stop after this stage."
+        None,
+        one_of(*STAGES, aliases={stage.replace("-", "_"): stage for stage in STAGES}),
+        "Stop after this stage.",
     )
     dry_run: bool = _dry_run()
     force: bool = option(False, SWITCH, "Run the stages that are up to date too.")

@@ -117,6 +117,23 @@ class BuildResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportTritonResult:
+    output_dir: Path
+    engine_path: str  # where Triton will look for the engine
+    tensorrt_llm: str  # the version that Triton's backend must have
+    text_model: str
+    streaming_model: str
+    has_chat_template: bool
+    max_batch_size: int
+    attention_windows: tuple[int, ...] | None
+    block_reuse: bool
+    lora_dtype: str | None  # the type in which a request sends an adapter; None if it cannot
+    lora_cache_bytes: int | None  # on each GPU
+    total_bytes: int
+    next_command: str  # starts Triton, inside NVIDIA's container
+
+
+@dataclass(frozen=True, kw_only=True)
 class GoldenResult:
     output: Path
     prompts: int
@@ -279,7 +296,8 @@ class ValidationResult:
 @dataclass(frozen=True, kw_only=True)
 class SchemeSummary:
     name: str
-    flags: str  # the `convert` flags that select this scheme
+    flags: str  # that select this scheme
+    commands: tuple[str, ...] = ()  # that can write it: convert, merge. `gpus` are for the first
     weight_bytes: int | None = None  # in GPU memory, on one GPU
     kv_cache_bytes_per_token: int | None = None
     gpus: tuple[str, ...] = ()
@@ -293,6 +311,8 @@ class CompareResult:
     reference: str
     positions: int  # the number of token positions on which the costs were measured
     next_command: str
+    gpu: str | None = None  # as asked
+    best_fit: str | None = None  # the most faithful scheme that fits on one such GPU
 
 
 @dataclass(frozen=True, kw_only=True)

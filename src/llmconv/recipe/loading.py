@@ -55,6 +55,7 @@ _SECTIONS = {
     "validate": _keys(options.ValidateOptions),
     "build": _keys(_Build),
     "validate_engine": _keys(options.ValidateOptions),
+    "export_triton": _keys(options.ExportTritonOptions),
 }
 _TOP_LEVEL = {option.name: option for option in _TopLevel.declared()}
 
@@ -67,9 +68,15 @@ class Recipe:
     output_dir: Path
     sections: dict[str, Json]
     build_is_optional: bool
+    exports_triton: bool  # whether it has that section, with keys or without
     serve_adapters: tuple[str | Path, ...]
     # Several validations may name one file, and a pipe can be read only once.
     read_data: Callable[[Path, tuple[str, ...]], DataSet]
+
+    @property
+    def ends_in_folder(self) -> bool:
+        """Whether it makes a quantized folder for a server, and no engine."""
+        return "quantize" in self.sections["merge"]
 
     def reports(self, stage: str) -> tuple[Path, ...]:
         return tuple(self.sections[stage.replace("-", "_")].get("report", ()))
@@ -103,7 +110,19 @@ def load_recipe(path: Path, overrides: Iterable[tuple[str, object]]) -> Recipe:
     output = top.pop("output_dir", None) or _beside(path.parent, f"out/{path.stem}")
     served = top.pop("serve_adapters", ())
     optional = sections["build"].pop("optional", False)
-    return Recipe(top, output, sections, optional, served, cache(read_data))
+    triton = ("export_triton",) in lines or values.get("export_triton") is not None
+    recipe = Recipe(top, output, sections, optional, triton, served, cache(read_data))
+    for_engines = [
+        name for name in sections if sections[name] and name not in ("merge", "validate")
+    ]
+    for_engines += ["export_triton"] * triton + ["serve_adapters"] * bool(served)
+    if recipe.ends_in_folder and for_engines:
+        raise InputError(
+            f"{path} has both merge.quantize and {for_engines[0]}",
+            cause="a quantized folder is served as it is, and no engine can be built from it",
+            fix=f"remove {for_engines[0]}; or, for an engine, move quantize to the convert section",
+        )
+    return recipe
 
 
 def files_named_in(path: Path, overrides: Iterable[tuple[str, object]]) -> Iterator[Path]:
