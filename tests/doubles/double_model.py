@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 from double_log import setting
-from double_weights import kv_heads_per_rank, padded_vocabulary, read_engine, rounded_to_fp8
+from double_weights import kv_heads_per_rank, padded_vocabulary, read_engine
 from safetensors.torch import save_file
 from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
 
@@ -81,7 +81,7 @@ class Model:
 
 def _load(folder, config, windows):
     """Return the engine as a transformers model. A short list of windows repeats over layers."""
-    tensors, scales = read_engine(folder, config)
+    tensors, roundings = read_engine(folder, config)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(_as_transformers_config(config)))
         save_file(tensors, Path(scratch, "model.safetensors"), {"format": "pt"})
@@ -102,11 +102,31 @@ def _load(folder, config, windows):
             module.register_forward_hook(lambda _, inputs, output: stored(output))
         if name.endswith(".self_attn"):
             module.window = windows[module.layer_idx % len(windows)] if windows else torch.inf
-            module.stored, module.cache_scale = stored, scales.get(name)
-            module.has_fp8_prompts = config["quantization"]["quant_algo"] == "FP8"
-        elif name in scales:
-            module.register_forward_pre_hook(lambda _, x, s=scales[name]: rounded_to_fp8(x[0], s))
+            module.stored, module.cached = stored, roundings.get(name)
+            module.has_fp8_prompts = config["quantization"]["quant_algo"] in ("FP8", "NVFP4")
+        elif name.endswith(".experts"):
+            layer = name.rsplit(".", 2)[0]
+            if of_input := roundings.get(f"{layer}.experts.input"):
+                _round_in_experts(module, of_input, roundings[f"{layer}.experts.activation"])
+        elif name in roundings:
+            _round_input(module, roundings[name])
     return model.requires_grad_(False)
+
+
+def _round_input(module, rounding):
+    module.register_forward_pre_hook(lambda _, inputs: (rounding(inputs[0]), *inputs[1:]))
+
+
+def _round_in_experts(experts, of_input, of_activation):
+    """The router sees its input unrounded. transformers 5 has no module for one expert."""
+    if isinstance(experts, torch.nn.ModuleList):
+        for expert in experts:
+            _round_input(expert, of_input)
+            _round_input(expert.w2, of_activation)
+    else:
+        _round_input(experts, of_input)
+        apply_gate = experts._apply_gate
+        experts._apply_gate = lambda both: of_activation(apply_gate(both))
 
 
 def _as_transformers_config(config):
@@ -136,8 +156,8 @@ def _attention(module, query, key, value, _mask, *, scaling, softcap=None, **_):
     """Eager attention, with the runtime's window and with what an FP8 cache holds."""
     query, key = module.stored(query), module.stored(key)
     new, total = query.shape[2], key.shape[2]
-    if module.cache_scale is not None and (new < total or module.has_fp8_prompts):
-        key, value = (rounded_to_fp8(each, module.cache_scale) for each in (key, value))
+    if module.cached and (new < total or module.has_fp8_prompts):
+        key, value = module.cached(key), module.cached(value)
     distance = torch.arange(total - new, total)[:, None] - torch.arange(total)
     is_visible = (distance >= 0) & (distance < module.window)
     mask = torch.where(is_visible, 0, -torch.inf)[None, None]

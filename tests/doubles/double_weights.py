@@ -1,9 +1,12 @@
 """Reads an "engine's" rank files back into one model's tensors, under Hugging Face's names."""
 
+from functools import partial
+
 import torch
 from safetensors.torch import load_file
 
 _FP8_LIMIT = 448
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # By the checkpoint's name: Hugging Face's name, and the axis along which the ranks split it.
 _LINEARS = {
     "attention.dense": ("self_attn.o_proj", 1),
@@ -24,6 +27,19 @@ def rounded_to_fp8(values, scale):
     return codes.float() * scale
 
 
+def _rounded_to_nvfp4(values, scale):
+    """Each 16 inputs of a token get an FP8 scale of their own, on top of the stored one."""
+    blocks = values.unflatten(-1, (-1, 16))
+    steps = rounded_to_fp8(blocks.abs().amax(-1, keepdim=True) / 6, scale)
+    points = torch.cat([_E2M1[::2], _E2M1[1::2]])  # of two that are as near, the even code wins
+    sizes = (blocks / steps).nan_to_num().abs().clamp(max=6)
+    nearest = (sizes[..., None] - points).abs().argmin(-1)
+    return (points[nearest] * blocks.sign() * steps).flatten(-2)
+
+
+_INPUT_ROUNDINGS = {"FP8": rounded_to_fp8, "NVFP4": _rounded_to_nvfp4}
+
+
 def kv_heads_per_rank(config):
     """With fewer KV heads than ranks, each rank holds a copy of one."""
     return -(-config["num_key_value_heads"] // config["mapping"]["tp_size"])
@@ -35,7 +51,7 @@ def padded_vocabulary(config):
 
 
 def read_engine(folder, config):
-    """Return the float tensors by name, and the scales of FP8 inputs and caches by module."""
+    """Return the float tensors by name, and by module what rounds its input or its cache."""
     ranks, stages = config["mapping"]["tp_size"], config["mapping"]["pp_size"]
     files = [load_file(folder / f"rank{rank}.engine") for rank in range(ranks * stages)]
     first, last = _Stage(files[:ranks], config), _Stage(files[-ranks:], config)
@@ -44,16 +60,16 @@ def read_engine(folder, config):
         "model.norm.weight": last.norm("transformer.ln_f.weight"),
         "lm_head.weight": torch.cat(last.shards("lm_head.weight")),
     }
-    scales, number = {}, 0
+    roundings, number = {}, 0
     shortest, longer_stages = divmod(config["num_hidden_layers"], stages)
     for index in range(stages):
         stage = _Stage(files[index * ranks :][:ranks], config)
         for local in range(shortest + (index < longer_stages)):  # names restart on each stage
-            for found, whole in zip(stage.layer(local), (tensors, scales), strict=True):
+            for found, whole in zip(stage.layer(local), (tensors, roundings), strict=True):
                 whole |= {f"model.layers.{number}.{name}": value for name, value in found.items()}
             number += 1
     assert not any(files), f"the double has no use for {[list(file) for file in files]}"
-    return tensors, scales
+    return tensors, roundings
 
 
 class _Stage:
@@ -85,28 +101,34 @@ class _Stage:
         return torch.nn.functional.pad(table, (0, 0, 0, padded_vocabulary(config) - len(table)))
 
     def layer(self, index):
-        """Return one layer's tensors and scales, by their names within the layer."""
+        """Return one layer's tensors and roundings, by their names within the layer."""
         prefix, config = f"transformer.layers.{index}.", self.config
         tensors = {
             f"{theirs}.weight": self.norm(f"{prefix}{ours}.weight")
             for ours, theirs in _NORMS.items()
             if f"{prefix}{ours}.weight" in self.files[0]
         }
+        roundings = {}
         if "moe" in config:
             tensors |= self._experts(prefix)
-
-        scales = {}
+            roundings |= self._input_rounding(f"{prefix}mlp.fc", ["experts.input"])
+            roundings |= self._input_rounding(f"{prefix}mlp.proj", ["experts.activation"])
         for ours, modules, axis, shards in self._linears(prefix):
             for module, parts in zip(modules, zip(*shards, strict=True), strict=True):
                 tensors[f"{module}.weight"] = torch.cat(parts, axis)
-            if config["quantization"]["quant_algo"] == "FP8":
-                scale = self.replicated(f"{prefix}{ours}.activation_scaling_factor", torch.float32)
-                scales |= dict.fromkeys(modules, scale)
+            roundings |= self._input_rounding(prefix + ours, modules)
         if cache := config["quantization"]["kv_cache_quant_algo"]:
             assert cache == "FP8"
-            name = f"{prefix}attention.kv_cache_scaling_factor"
-            scales["self_attn"] = self.replicated(name, torch.float32)
-        return tensors, scales
+            scale = self.replicated(f"{prefix}attention.kv_cache_scaling_factor", torch.float32)
+            roundings["self_attn"] = partial(rounded_to_fp8, scale=scale)
+        return tensors, roundings
+
+    def _input_rounding(self, module, readers):
+        if not (rounding := _INPUT_ROUNDINGS.get(self.config["quantization"]["quant_algo"])):
+            return {}
+        scale = self.replicated(f"{module}.activation_scaling_factor", torch.float32)
+        assert scale.shape == (1,)
+        return dict.fromkeys(readers, partial(rounding, scale=scale))
 
     def _linears(self, prefix):
         """Yield each matrix's name, its modules in transformers, its axis and the ranks' parts."""
@@ -128,7 +150,8 @@ class _Stage:
     def _experts(self, prefix):
         """With n groups, rank t holds the (t mod n)-th run of experts, and a slice of each."""
         groups = self.config["mapping"]["moe_ep_size"]
-        inputs, outputs = (self.shards(f"{prefix}mlp.{name}.weight") for name in ("fc", "proj"))
+        assert self.config["quantization"]["quant_algo"] in (None, "W8A16", "FP8")
+        inputs, outputs = (self._decoded(f"{prefix}mlp.{name}") for name in ("fc", "proj"))
         up, gate = zip(*(shard.chunk(2, 1) for shard in inputs), strict=True)
         router = self.replicated(f"{prefix}mlp.router.weight", torch.float32)
         tensors = {"block_sparse_moe.gate.weight": router}
@@ -152,14 +175,17 @@ def _floats(file, module, dtype):
 def _int8(file, module, dtype):
     """The loader quantizes each row of a rank's float shard, and rounds halves away from zero."""
     weight = _floats(file, module, dtype).float()
-    scales = weight.abs().amax(1, keepdim=True) / 128
+    scales = weight.abs().amax(-1, keepdim=True) / 128
     steps = (weight / scales).nan_to_num()
     return (steps + steps.sign() / 2).trunc().clamp(-128, 127) * scales.to(dtype)
 
 
 def _fp8(file, module, dtype):
+    """A stack of experts has one scale for each."""
     codes = _take(file, f"{module}.weight", torch.float8_e4m3fn)
-    return codes.float() * _take(file, f"{module}.weights_scaling_factor", torch.float32)
+    scales = _take(file, f"{module}.weights_scaling_factor", torch.float32)
+    assert scales.shape == (*codes.shape[:-2], 1)
+    return codes.float() * scales[..., None]
 
 
 def _int4_in_groups(file, module, dtype):
@@ -170,4 +196,19 @@ def _int4_in_groups(file, module, dtype):
     return (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
 
 
-_DECODERS = {None: _floats, "W8A16": _int8, "FP8": _fp8, "W4A16_AWQ": _int4_in_groups}
+def _nvfp4(file, module, dtype):
+    """Input 2j is the low nibble of byte j. A nibble's highest bit is the sign."""
+    pairs = _take(file, f"{module}.weight", torch.uint8).long()
+    codes = torch.stack([pairs % 16, pairs // 16], -1).view(len(pairs), -1, 16)
+    blocks = _take(file, f"{module}.weights_scaling_factor", torch.float8_e4m3fn).float()
+    whole = _take(file, f"{module}.weights_scaling_factor_2", torch.float32)
+    return (torch.cat([_E2M1, -_E2M1])[codes] * blocks[..., None] * whole).flatten(1)
+
+
+_DECODERS = {
+    None: _floats,
+    "W8A16": _int8,
+    "FP8": _fp8,
+    "W4A16_AWQ": _int4_in_groups,
+    "NVFP4": _nvfp4,
+}

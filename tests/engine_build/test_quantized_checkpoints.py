@@ -23,6 +23,11 @@ ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
 QUANTIZED = SHARED / "conformance/quantized"
 FALCON_7B = {"architecture": "FalconForCausalLM", "hidden_size": 4544, "intermediate_size": 18176}
 FALCON_7B |= {"num_attention_heads": 71, "num_key_value_heads": 1}
+MIXTRAL = {"architecture": "MixtralForCausalLM", "hidden_act": "swiglu"}
+MIXTRAL |= {"moe": {"num_experts": 8, "top_k": 2}}
+QWEN2_MOE = MIXTRAL | {"architecture": "Qwen2MoeForCausalLM", "qwen_type": "qwen2_moe"}
+QWEN2_MOE |= {"moe_intermediate_size": 1408, "moe_shared_expert_intermediate_size": 5632}
+AWQ = {"quantization": {"quant_algo": "W4A16_AWQ", "has_zero_point": True}}
 
 
 def scheme(weights, cache=None, **more):
@@ -46,6 +51,18 @@ def test_the_gpus_of_each_scheme(weights, cache, gpus):
     scheme = scheme_of(Quantization(quant_algo=weights, kv_cache_quant_algo=cache))
     assert [kind.name for kind in GPU_KINDS if can_run(kind.sm, scheme)] == gpus.split()
     assert not can_run(75, scheme)
+
+
+def test_nvfp4_has_kernels_for_only_some_blackwells():
+    scheme = scheme_of(Quantization(quant_algo="NVFP4"))
+    assert [sm for sm in range(70, 140) if can_run(sm, scheme)] == [100, 103, 120, 121]
+
+
+def test_a_mixture_is_offered_only_the_schemes_that_it_can_have(doubles):
+    doubles.set(capability="10.0")
+    for changes, offered in (({}, "fp8 or nvfp4, or"), (MIXTRAL, "fp8, or")):
+        with pytest.raises(llmconv.MachineError, match=f"--quantize {offered} build"):
+            check_machine(planned(**changes | scheme("W8A16")))
 
 
 def test_a_gpu_without_the_schemes_kernels(cli, doubles):
@@ -97,6 +114,30 @@ def test_a_quantized_cache_has_one_byte_a_value(cache):
         (scheme(ROWWISE) | {"attention_multiplier": 0.5}, "scale of the scores"),
         (scheme(ROWWISE) | {"options": {"extra_args": ["--lora_plugin", "auto"]}}, "no adapters"),
         (scheme("W8A16") | {"options": {"extra_args": ["--gemm_plugin", "fp8"]}}, "suit a W8A16"),
+        (scheme("NVFP4") | {"intermediate_size": 96, "tp_size": 2}, "multiples of 8 and 32"),
+        (scheme("NVFP4") | {"options": {"extra_args": ["--lora_plugin", "auto"]}}, "no adapters"),
+        (MIXTRAL | scheme("FP8") | {"intermediate_size": 24}, "multiples of 32 and 16"),
+        (MIXTRAL | scheme("FP8") | {"mlp_bias": True}, "no biases"),
+        (MIXTRAL | scheme("NVFP4") | {"intermediate_size": 96}, "multiples of 128 and 64"),
+        (MIXTRAL | scheme(ROWWISE), "FP8 by row"),
+        (MIXTRAL | scheme("W4A16_AWQ"), "has_zero_point or pre_quant_scale"),
+        (MIXTRAL | scheme("W4A16_AWQ", has_zero_point=True, group_size=64), "--group-size 128"),
+        (MIXTRAL | AWQ | {"intermediate_size": 768, "tp_size": 4}, "--tp-size 4 --moe-ep-size 2"),
+        (
+            MIXTRAL | AWQ | {"mapping": {"world_size": 8, "tp_size": 8, "moe_ep_size": 8}},
+            "at least two",
+        ),
+        (
+            MIXTRAL | scheme("W8A16") | {"options": {"extra_args": ["--moe_plugin", "disable"]}},
+            "need the MoE plugin",
+        ),
+        (QWEN2_MOE | scheme("W8A16") | {"tp_size": 4}, "--tp-size 4 --moe-ep-size 2"),
+        (
+            QWEN2_MOE | scheme("W8A16") | {"moe_shared_expert_intermediate_size": 96},
+            "mlp.shared_expert.proj is [4096, 96]",
+        ),
+        (QWEN2_MOE | AWQ, "shared expert does not take weights in groups"),
+        (QWEN2_MOE | scheme("NVFP4") | {"tp_size": 2}, "once for each rank"),
     ],
 )
 def test_what_cannot_be_built(changes, said):
@@ -110,6 +151,11 @@ def test_what_cannot_be_built(changes, said):
         (FALCON_7B | scheme("W4A16_AWQ", group_size=64), "", None),
         (FALCON_7B | scheme(ROWWISE), "", "untested since"),
         (scheme("FP8"), "--gemm_plugin fp8", None),
+        (scheme("NVFP4"), "--gemm_plugin nvfp4", None),
+        (MIXTRAL | AWQ | {"tp_size": 8}, "", None),
+        (MIXTRAL | scheme("NVFP4") | {"tp_size": 8}, "", None),
+        (QWEN2_MOE | scheme("NVFP4"), "", None),
+        (QWEN2_MOE | scheme("W8A16") | {"tp_size": 2}, "", None),
         (scheme("FP8"), "--use_paged_context_fmha disable", "attention in FP8"),
         (scheme("FP8", "FP8"), "", "attention in FP8"),
         (scheme("NVFP4", "FP8"), "", "attention in FP8"),

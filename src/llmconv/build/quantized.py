@@ -1,5 +1,7 @@
 """Check that a quantized checkpoint can be built, whichever converter wrote it."""
 
+from itertools import product
+
 from llmconv.build.flags import Flags
 from llmconv.errors import InputError, MachineError
 from llmconv.events import note, warn
@@ -7,7 +9,7 @@ from llmconv.kernels import GROUP_SIZES, HOPPER_SM
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.quantization import IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
+from llmconv.trtllm.quantization import GROUPWISE, IN_GROUPS, ROWWISE, WEIGHT_ONLY_BITS
 from llmconv.trtllm.shapes import config_misfit, has_no_plugin
 from llmconv.trtllm.stages import pads_alike
 
@@ -30,7 +32,9 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
             f"TensorRT-LLM's kernels do not take groups of {group_size}",
             fix="quantize again with --group-size 64 or 128",
         )
-    if found := config_misfit(config, config.mapping.tp_size):
+    if algorithm and graph_of(config).experts:
+        _check_experts(config, flags)
+    if found := config_misfit(config, config.mapping.tp_size, 0, config.mapping.expert_groups):
         raise InputError(
             f"this checkpoint's shapes do not suit {algorithm} with TP {config.mapping.tp_size}",
             found=found,
@@ -39,6 +43,11 @@ def check_scheme(config: CheckpointConfig, flags: Flags) -> None:
         )
     if algorithm == ROWWISE:
         _check_rowwise(config, flags)
+    if algorithm == "NVFP4" and flags.get("--lora_plugin", ["disable"]) != ["disable"]:
+        raise InputError(
+            "NVFP4 takes no adapters at run time, which --lora_plugin asks for",
+            fix="merge the adapter, or convert again with `llmconv convert --quantize fp8`",
+        )
 
 
 def stored_layout(checkpoint: Checkpoint) -> str | None:
@@ -117,14 +126,51 @@ def warn_of_prompt_attention(config: CheckpointConfig, flags: Flags) -> None:
 
 
 def _what_fits(config: CheckpointConfig) -> str:
+    """Return the fix: the most ranks, up to the checkpoint's own, on which the shapes fit."""
     ranks, in_groups = config.mapping.tp_size, config.quantization.quant_algo in IN_GROUPS
-    for fewer in (size for size in range(ranks, 0, -1) if ranks % size == 0):
-        if not config_misfit(config, fewer, min(GROUP_SIZES)):
-            finer = " --group-size 64" if in_groups and config_misfit(config, fewer) else ""
-            stages = config.mapping.pp_size
-            unstaged = "" if pads_alike(config.vocab_size, fewer, stages) else " --pp-size 1"
-            return f"convert again with --tp-size {fewer}{unstaged}{finer}"
+    experts, stages = graph_of(config).experts, config.mapping.pp_size
+    sizes = (config.quantization.group_size, *GROUP_SIZES) if in_groups else (0,)
+    for fewer in _divisors(ranks)[::-1]:
+        groups = [n for n in _divisors(fewer) if experts.count % n == 0] if experts else [1]
+        for count, size in product(groups, sizes):
+            if not config_misfit(config, fewer, size, count):
+                flags = f"--tp-size {fewer}" + (f" --moe-ep-size {count}" if experts else "")
+                flags += "" if pads_alike(config.vocab_size, fewer, stages) else " --pp-size 1"
+                is_regrouped = size not in (0, config.quantization.group_size)
+                return f"convert again with {flags}" + f" --group-size {size}" * is_regrouped
     return "convert again with another scheme; `llmconv inspect MODEL --gpu NAME` shows which fit"
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _check_experts(config: CheckpointConfig, flags: Flags) -> None:
+    graph, settings = graph_of(config), config.quantization
+    algorithm, has_shared = settings.quant_algo, graph.experts and graph.experts.shared_width
+    if flags.get("--moe_plugin") == ["disable"]:
+        raise InputError(
+            "quantized experts need the MoE plugin", fix="leave out --moe_plugin disable"
+        )
+    obstacles = {
+        "TensorRT-LLM's experts do not take FP8 by row": algorithm == ROWWISE,
+        "TensorRT-LLM's FP8 experts take no biases": algorithm == "FP8" and graph.mlp_bias,
+        "the class with a shared expert does not take weights in groups": (
+            has_shared and algorithm in IN_GROUPS
+        ),
+        "the plugin recognises groups only by has_zero_point or pre_quant_scale; both are off": (
+            algorithm == GROUPWISE and not (settings.has_zero_point or settings.pre_quant_scale)
+        ),
+        "with TP above 1, the engine would silently add the shared expert once for each rank": (
+            has_shared and algorithm == "NVFP4" and config.mapping.tp_size > 1
+        ),
+    }
+    if cause := next((cause for cause, applies in obstacles.items() if applies), None):
+        raise InputError(
+            f"{algorithm} cannot be built for this mixture of experts",
+            cause=cause,
+            fix="convert again with `llmconv convert --quantize fp8`, or in 16 bits",
+        )
 
 
 def _check_rowwise(config: CheckpointConfig, flags: Flags) -> None:

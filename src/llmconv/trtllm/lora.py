@@ -64,7 +64,8 @@ def why_no_lora(config: CheckpointConfig) -> str | None:
         return f"{config.architecture} is not known to apply adapters correctly"
     if graph_of(config).experts:
         return "a mixture of experts is not known to apply adapters correctly"
-    return "rowwise quantization has no LoRA" if config.quantization.quant_algo == ROWWISE else None
+    without_lora = {ROWWISE: "rowwise quantization has no LoRA", "NVFP4": "NVFP4 has no LoRA"}
+    return without_lora.get(config.quantization.quant_algo or "")
 
 
 def require_lora(config: CheckpointConfig, label: object, fix: str = "") -> None:
