@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llmconv.kernels import GROUP_SIZES
-from llmconv.schemes import FP8, INT4, INT8, Format, Scheme
+from llmconv.schemes import FP8, INT4, INT8, NVFP4, Format, Scheme
 from llmconv.trtllm.config import CheckpointConfig, Quantization
 from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.source import TensorInfo
@@ -15,7 +15,7 @@ WEIGHT_ONLY_BITS = {"W8A16": 8, "W4A16": 4}
 PREQUANT = "prequant_scaling_factor"
 # NVIDIA's tools write these too. They repeat what the config or another tensor says.
 OPTIONAL = ("k_cache_scaling_factor", "v_cache_scaling_factor", "clamp_val")
-_FP8_BY_ROW, _FP4 = replace(FP8, scale_per="row"), Format("fp", 4, "group", 16)
+_FP8_BY_ROW = replace(FP8, scale_per="row")
 _INT8_BY_ROW, _INT4_IN_GROUPS = replace(INT8, scale_per="row"), replace(INT4, scale_per="group")
 # By quant_algo: the formats of the weights, and of a linear layer's inputs.
 _FORMATS: dict[str, tuple[Format, Format | None]] = {
@@ -28,10 +28,10 @@ _FORMATS: dict[str, tuple[Format, Format | None]] = {
     "W4A8_AWQ": (_INT4_IN_GROUPS, FP8),
     "W8A16_GPTQ": (replace(INT8, scale_per="group"), None),
     "W8A8_SQ": (_INT8_BY_ROW, INT8),  # SmoothQuant, whose several names start like this
-    "NVFP4": (_FP4, _FP4),
-    "W4A8_NVFP4_FP8": (_FP4, FP8),
+    "NVFP4": (NVFP4, NVFP4),
+    "W4A8_NVFP4_FP8": (NVFP4, FP8),
 }
-_CACHE_FORMATS = {"FP8": FP8, "INT8": INT8, "NVFP4": _FP4}
+_CACHE_FORMATS = {"FP8": FP8, "INT8": INT8, "NVFP4": NVFP4}
 _DECODED = ("W8A16", "W4A16", GROUPWISE, "FP8", ROWWISE)  # by validate/stored/trtllm.py
 _MATRICES = ("attention.qkv", "attention.dense", "mlp.fc", "mlp.gate", "mlp.proj")
 _ONE_SCALE = TensorInfo("F32", (1,))

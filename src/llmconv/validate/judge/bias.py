@@ -1,9 +1,11 @@
-"""Looks for a pattern in the errors of weights that are quantized in groups.
+"""Looks for a pattern in the errors of weights that were not simply rounded to the nearest.
 
 GPTQ may move any one value by more than a step, so limits on single values are wide. But honest
 errors have no mean, and do not follow the weights, in any row, column or group. All values here are
-in steps.
+in the steps of INT4, which are a seventh of a group's largest weight.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -17,50 +19,87 @@ _WIDEST_NOISE = 2 / 12**0.5  # of one error: twice that of rounding to the neare
 # What honest errors may show beyond chance, since weights are not spread evenly within a step.
 _OFFSET, _OFFSET_OF_FEW = 0.04, 0.12
 _SLOPE, _SLOPE_OF_A_ROW, _SHRINKAGE_OF_A_COLUMN = 0.008, 0.05, 0.3
+# With unbounded corrections. llm-compressor's GPTQ on SmolLM2-135M reaches 0.008 and 0.37.
+_SLOPE_IF_UNBOUNDED, _SHARE_OF_SCATTER = 0.012, 0.6
+_FEWEST_UNBOUNDED = 64  # in a smaller group, one large correction can shift every value
+_QUIETEST = 1.25  # the variance in GPTQ's first column, as a multiple of nearest rounding's
 
 
 class Bias:
     """Takes one matrix's errors a block of rows at a time."""
 
-    def __init__(self, rows: int, width: int, group_size: int, shards: int) -> None:
-        self._group_size, self._shards = group_size, shards
+    def __init__(
+        self, rows: int, width: int, group_size: int | None, shards: int, is_bounded: bool
+    ) -> None:
+        """`is_bounded` says that no error is much more than a step, in any row or column."""
+        self._shard_width, self._is_bounded = width // shards, is_bounded
+        self._group_size = math.gcd(group_size or 0, self._shard_width)
         self._wrong = np.zeros(rows, bool)
         # By column. Each has a sum, a sum of squares, and what the sum is a share of.
         self._offsets, self._slopes = torch.zeros(2, 3, width, dtype=torch.float64)
-        self._shrinkage = torch.zeros(2, width, dtype=torch.float64)
+        self._shrinkage = torch.zeros(4, width, dtype=torch.float64)  # as _sums_of_fit has them
+        self._noise = torch.zeros(2, width, dtype=torch.float64)  # found, and of nearest rounding
 
-    def add(self, rows: Array, errors: Tensor, weights: Tensor) -> None:
-        errors, sizes = errors.nan_to_num(0, 0, 0), weights.nan_to_num(0, 0, 0).abs()
-        unclipped = weights.nan_to_num(0, 0, 0) * (sizes <= UNCLIPPED_STEPS)
+    def add(self, rows: Array, errors: Tensor, weights: Tensor, steps: Tensor) -> None:
+        """`steps` are the distances between the codes that the matrix really has."""
+        errors, weights, steps = (part.nan_to_num(0, 0, 0) for part in (errors, weights, steps))
+        sizes = weights.abs()
+        is_unclipped = sizes <= UNCLIPPED_STEPS
         # The smallest weights round to zero, so their errors do follow them.
-        is_telling = (sizes > 1) & (sizes <= UNCLIPPED_STEPS)
-        telling = errors * is_telling
+        is_telling = (sizes > 1) & is_unclipped
+        telling, unclipped = errors * is_telling, weights * is_unclipped
         offsets = torch.stack([telling, telling.square(), is_telling.float()])
-        lean, energy = errors * unclipped, unclipped.square()
+        lean = errors * unclipped
         self._offsets += offsets.sum(1)
-        self._slopes += torch.stack([lean.sum(0), lean.square().sum(0), energy.sum(0)])
-        self._shrinkage += torch.stack([(part * (sizes > 0.5)).sum(0) for part in (lean, energy)])
+        self._slopes += torch.stack([lean.sum(0), lean.square().sum(0), unclipped.square().sum(0)])
+        self._shrinkage += _sums_of_fit(errors, unclipped * (sizes > 0.5), 0)
+        noise = (errors.square(), steps.square() / 12 + (weights / 256).square())
+        self._noise += torch.stack([(part * is_unclipped).sum(0) for part in noise])
 
         by_group = offsets.unflatten(2, (-1, self._group_size)).sum(3)
-        wrong = _is_off(by_group, _OFFSET_OF_FEW).any(1) | _is_off(by_group.sum(2), _OFFSET)
-        lean, energy = ((part * is_telling).sum(1) for part in (lean, energy))
-        wrong |= lean.abs() > _SIGMAS * _WIDEST_NOISE * energy.sqrt() + _SLOPE_OF_A_ROW * energy
+        wrong = _is_off(by_group.sum(2), _OFFSET)
+        if self._is_bounded or self._group_size >= _FEWEST_UNBOUNDED:
+            wrong |= _is_off(by_group, _OFFSET_OF_FEW).any(1)
+        wrong |= self._leans(_sums_of_fit(errors, weights * is_telling, 1), _SLOPE_OF_A_ROW)
         self._wrong[rows] = wrong.numpy()
 
     def wrong_rows(self) -> Array:
         """Return a mask of the rows that show a pattern. One along the columns marks them all."""
-        lean, energy = self._shrinkage
-        chance = _SIGMAS * _WIDEST_NOISE * energy.sqrt()
-        is_lost = (-lean > chance + _SHRINKAGE_OF_A_COLUMN * energy).any()  # zeroed or swapped
-        is_off = _is_off(self._offsets, _OFFSET_OF_FEW).any()
-        for size in (self._group_size, self._offsets.shape[1] // self._shards):
+        shrinks = self._shrinkage[0] < 0  # as a column does that was zeroed or swapped
+        is_lost = (shrinks & self._leans(self._shrinkage, _SHRINKAGE_OF_A_COLUMN)).any()
+        # Unbounded corrections for a column of outliers can shift another column as a whole.
+        is_off = _is_off(self._offsets, _OFFSET_OF_FEW).any() & self._is_bounded
+        slope = _SLOPE if self._is_bounded else _SLOPE_IF_UNBOUNDED
+        for size in (self._group_size, self._shard_width):
             offsets, slopes = (
                 sums.unflatten(1, (-1, size)).sum(2) for sums in (self._offsets, self._slopes)
             )
             # Some groups of columns have mostly small weights, which do shrink.
-            margin = _SLOPE_OF_A_ROW if size < self._offsets.shape[1] // self._shards else _SLOPE
+            margin = _SLOPE_OF_A_ROW if size < self._shard_width else slope
             is_off |= _is_off(offsets, _OFFSET).any() | _is_tilted(slopes, margin).any()
-        return np.asarray(self._wrong | bool(is_lost | is_off))
+        # GPTQ's first column gets no correction. The noise of other weights is in every column.
+        found, nearest = self._noise
+        most = _QUIETEST + _SIGMAS / len(self._wrong) ** 0.5
+        is_noisy = not self._is_bounded and bool((found > most * nearest).all())
+        return np.asarray(self._wrong | bool(is_lost | is_off) | is_noisy)
+
+    def _leans(self, sums: Tensor, margin: float) -> Tensor:
+        """Return where the errors follow the weights, by more than `margin` and chance."""
+        lean, energy, squares, count = sums
+        leans = lean.abs() > _SIGMAS * _WIDEST_NOISE * energy.sqrt() + margin * energy
+        if self._is_bounded:
+            return leans
+        # A few rows and columns are then far noisier, and some of that noise follows the weights.
+        scatter = (squares - lean.square() / energy) / (count - 1).clamp_min(1)
+        sigmas = (_SHARE_OF_SCATTER * count.sqrt()).clamp_min(_SIGMAS - 1)
+        return leans & (lean.abs() > sigmas * (scatter.clamp_min(0) * energy).sqrt())
+
+
+def _sums_of_fit(errors: Tensor, weights: Tensor, axis: int) -> Tensor:
+    """Return the sums for fitting the errors to the weights, of which zeros do not count."""
+    counts = weights != 0
+    terms = (errors * weights, weights.square(), errors.square() * counts, counts.float())
+    return torch.stack([term.sum(axis) for term in terms])
 
 
 def _is_off(sums: Tensor, margin: float) -> Tensor:

@@ -8,8 +8,10 @@ so that a scale that is too large cannot excuse its own error.
   small as rounding makes them, row by row and on average.
 - A live reference has every value. Rounded to the nearest code, each is within half a step.
 
-GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A checkpoint
-whose typical matrix shows that gets the wider limits.
+GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A subject
+that shows this gets wider limits, if it has 4-bit groups or its header says that it was clipped.
+llm-compressor's GPTQ does not bound its corrections, which reach many steps on a trained model. A
+folder that names that method is held to the size and the pattern of a whole matrix's errors.
 """
 
 from collections import defaultdict
@@ -23,6 +25,7 @@ from torch import Tensor
 
 from llmconv.events import task
 from llmconv.results import WeightFault
+from llmconv.schemes import Format
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.sketch import direction
 from llmconv.validate.golden.weights import ReferenceTensor
@@ -36,6 +39,7 @@ from llmconv.validate.judge.adapter import (
 from llmconv.validate.judge.bias import Bias, is_shifted
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.stored.rows import Pairing, StoredMatrix
+from llmconv.validate.stored.scales import largest_in_groups
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
@@ -52,10 +56,12 @@ class _Limits:
     clipped: float  # the share of a weight that may also be clipped off
     spread: float  # of the errors, as a multiple of nearest rounding's
     bias: float  # by which a whole matrix may shrink
+    row_spread: float  # the spread of the noisiest row
 
 
-_NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
-_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025)
+_NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005, row_spread=1.1)
+_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025, row_spread=2)
+_UNBOUNDED = _Limits(steps=np.inf, clipped=1 / 3, spread=4, bias=0.025, row_spread=16)
 
 
 @dataclass(frozen=True)
@@ -76,10 +82,14 @@ class _Rows:
     length_errors: Array  # zeros where the golden file has no lengths
     # whether any value is outside these limits; needs a live reference
     beyond: dict[_Limits, Array]
-    # The relative amount by which values are too large. 0 in groups, or without a live reference.
+    # The relative amount by which values are too large. 0 without a live reference.
     slopes: Array  # by shard
     is_biased: Array  # whether the errors show a pattern
     evidence: Evidence | None
+
+    @property
+    def format(self) -> Format:
+        return _format_of(self.pairing.stored)
 
 
 def compare_codes(
@@ -93,31 +103,56 @@ def compare_codes(
             unfolded = pairing.reference and plain[pairing.reference.entry.name]
             measured.append(_measure(pairing, unfolded, reference))
             advance(1)
-    limits = _COMPENSATED if _is_compensated(measured) else _NEAREST
+    formats = {rows.format for rows in measured}
+    limits = {each: _limits_for([r for r in measured if r.format == each]) for each in formats}
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
     for rows in measured:
-        if (mask := _wrong(rows, limits)).any():
+        if (mask := _wrong(rows, limits[rows.format])).any():
             wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows.pairing, mask))
     evidence = [rows.evidence for rows in measured if rows.evidence]
-    shares = shares_under_noise(evidence, limits.bias)
+    shares = shares_under_noise(evidence, max(each.bias for each in limits.values()))
     faults = list(map(fault_in, wrong.values()))
-    noise = sum(np.square(rows.noise).sum() for rows in measured)
-    size = sum(np.square(p.stored.norms[p.rows], dtype=float).sum() for p in coded) + 1e-30
-    blind_spot = limits.spread * float(np.sqrt(noise / size))
-    if reference and limits is _NEAREST:  # every value had to be the nearest to the reference's
-        blind_spot = min(blind_spot, 2 * _16_BITS)
+    blind_spot = max(
+        _blind_spot([rows for rows in measured if rows.format == each], limits[each])
+        for each in formats
+    )
     return CodeComparison(faults, shares, bool(evidence) and not shares, blind_spot)
 
 
-def _is_compensated(measured: Sequence[_Rows]) -> bool:
-    if not measured or not measured[0].pairing.stored.coded_in[0].scheme.group_size:
-        return False
+def _limits_for(measured: Sequence[_Rows]) -> _Limits:
+    """Return the limits for matrices of one format: the tightest that their method allows."""
+    subject = measured[0].pairing.stored.coded_in[0]
+    wide = _wide_limits(measured[0].pairing.stored)
     if not measured[0].beyond:
         # Sketches cannot reveal GPTQ. But prequant scales indicate AWQ, which rounds to the
         # nearest.
         nearest = np.mean([not _wrong(rows, _NEAREST).any() for rows in measured])
-        return not (measured[0].pairing.stored.coded_in[0].has_prequant and nearest > 0.75)
-    return bool(np.median([rows.beyond[_NEAREST].mean() for rows in measured]) > 0.1)
+        return _NEAREST if subject.has_prequant and nearest > 0.75 else wide
+    is_nearest = np.median([rows.beyond[_NEAREST].mean() for rows in measured]) <= 0.1
+    # A tool that clips or compensates may still leave most rows at their nearest codes.
+    is_nearest &= not (subject.method and any(r.beyond[_NEAREST].any() for r in measured))
+    return _NEAREST if is_nearest else wide
+
+
+def _wide_limits(stored: StoredMatrix) -> _Limits:
+    own, method = _format_of(stored), stored.coded_in[0].method
+    if method == "gptq":
+        return _UNBOUNDED
+    return _COMPENSATED if method or (own.bits == 4 and own.group_size) else _NEAREST
+
+
+def _blind_spot(measured: Sequence[_Rows], limits: _Limits) -> float:
+    """Return how far the weights behind these codes can be from the reference's, relatively."""
+    pairings = [rows.pairing for rows in measured]
+    size = sum(np.square(p.stored.norms[p.rows], dtype=float).sum() for p in pairings) + 1e-30
+    noise = float(np.sqrt(sum(np.square(rows.noise).sum() for rows in measured) / size))
+    if measured[0].beyond and limits is _NEAREST:  # every value had to be the nearest
+        return min(limits.spread * noise, 2 * _16_BITS)
+    if limits is _NEAREST:
+        return limits.spread * noise
+    # Nothing can hide in these errors that is larger than they are.
+    errors = sum(np.square(np.nan_to_num(p.errors("float32"), posinf=0)).sum() for p in pairings)
+    return max(_COMPENSATED.spread * noise, float(np.sqrt(errors / size)), limits.bias)
 
 
 def _wrong(rows: _Rows, limits: _Limits) -> Array:
@@ -128,9 +163,11 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
         stretch, chance = rows.length_errors / lengths, limits.spread * rows.length_noise / lengths
         swelling = np.square(limits.spread * rows.noise / lengths) / 2  # noise lengthens a row
         margin = _SIGMAS * chance + _16_BITS
-        wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= margin + swelling))
-        wrong |= ~(scores <= _SIGMAS + 4 * limits.clipped) | rows.beyond.get(limits, False)
-        wrong |= rows.is_biased
+        noisiest = limits.row_spread / limits.spread
+        longest = noisiest * margin + noisiest**2 * swelling
+        wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= longest))
+        wrong |= ~(scores <= noisiest * (_SIGMAS + 4 * limits.clipped))
+        wrong |= rows.is_biased | rows.beyond.get(limits, False)
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors too small to prove in one row can still show across all rows.
@@ -149,12 +186,13 @@ def _measure(
     """Measure one pairing's errors and expected noise. `plain` is its unfolded reference."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
-    shards, group_size = len(stored.coded_in), stored.coded_in[0].scheme.group_size
+    shards, own, wide = len(stored.coded_in), _format_of(stored), _wide_limits(stored)
     leaning, step_sketch = torch.zeros(2, shards), np.zeros(count)
-    bias = Bias(count, stored.width, group_size, shards) if group_size and reference else None
-    beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
+    bias, beyond = None, {limits: np.zeros(count, bool) for limits in (_NEAREST, wide) if reference}
+    if reference and wide is not _NEAREST:
+        bias = Bias(count, stored.width, own.group_size, shards, is_bounded=wide is _COMPENSATED)
     for part, found in _blocks(pairing):
-        own_steps = _steps(stored, found)
+        own_steps = _steps(stored, found, pairing.rows[part])
         step_sketch[part] = (own_steps @ direction(stored.width)).numpy()
         variance = own_steps.square() / 12 + (found * _16_BITS / 2).square()
         noise[part] = variance.sum(1).sqrt().numpy()
@@ -163,15 +201,20 @@ def _measure(
             theirs = pairing.reference_rows[part]
             read = reference.bare if stored.terms else reference.merged
             expected = read(plain.entry, theirs) * pairing.factor
-            errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
+            errors, sizes = found - expected, expected.abs()
+            steps = units = _steps(stored, expected, pairing.rows[part])
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
             if bias:
-                bias.add(part, errors / steps, expected / steps)
+                if own.name != "int4":  # Bias measures in INT4's steps, which are even
+                    units = largest_in_groups(expected, own.group_size) / 7
+                bias.add(part, errors / units, expected / units, steps / units)
             else:
                 products = torch.stack([errors * expected, expected.square()]).sum(1)
                 leaning += products.view(2, shards, -1).sum(2)
             for limits, mask in beyond.items():
-                allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
+                # A correction that carries over from larger weights is as large as their steps.
+                step = torch.maximum(steps, units) if limits.clipped and own.is_float else steps
+                allowed = limits.steps * (step + 1e-30) + limits.clipped * sizes + 1e-7
                 mask[part] = ~(excess <= allowed).all(1).numpy()
             if plain.entry.sampled and not stored.terms:
                 change = expected - reference.bare(plain.entry, theirs) * pairing.factor
@@ -190,7 +233,7 @@ def _measure(
         evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
     length_noise, slopes = length_noise / (lengths + 1e-30), leaning[0] / (leaning[1] + 1e-30)
     is_biased = bias.wrong_rows() if bias else np.zeros(count, bool)
-    if group_size and not reference:
+    if own.scale_per == "group" and not own.is_float and not reference:
         is_biased |= is_shifted(pairing.errors("float32") / noise, step_sketch / noise)
     return _Rows(
         pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_biased, evidence
@@ -219,6 +262,11 @@ def _blocks(pairing: Pairing) -> Iterator[tuple[Array, Tensor]]:
             yield part, values[torch.from_numpy(rows - span.start)]
 
 
-def _steps(stored: StoredMatrix, weights: Tensor) -> Tensor:
-    shards = zip(stored.coded_in, weights.chunk(len(stored.coded_in), 1), strict=True)
-    return torch.cat([s.steps(stored.name.removesuffix(".weight"), part) for s, part in shards], 1)
+def _format_of(stored: StoredMatrix) -> Format:
+    return stored.coded_in[0].format_of(stored.name.removesuffix(".weight"))
+
+
+def _steps(stored: StoredMatrix, weights: Tensor, rows: Array) -> Tensor:
+    module, parts = stored.name.removesuffix(".weight"), weights.chunk(len(stored.coded_in), 1)
+    shards = zip(stored.coded_in, parts, strict=True)
+    return torch.cat([shard.steps(module, part, rows) for shard, part in shards], 1)

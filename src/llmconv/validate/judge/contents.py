@@ -17,6 +17,7 @@ from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.neighbours import distant_values
 from llmconv.validate.judge.source import SourceComparison, compare_source
 from llmconv.validate.judge.weights import compare_weights
+from llmconv.validate.stored.headers import RESCALES, unreadable
 from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 from llmconv.weights.source import TensorSource
@@ -164,6 +165,24 @@ def _with_source(
         hides_adapter=stored.hides_adapter and not shares,
         blind_spot=None,
     )
+
+
+def refuse_rescaled(golden: Golden, faults: Sequence[WeightFault], label: str) -> None:
+    """Refuse another tool's folder if it has the marks of AWQ or SmoothQuant.
+
+    Those give each value of a norm its own factor, in every layer, and change nothing outside them.
+    """
+    entries = {tensor.entry.name: tensor.entry for tensor in golden.weights}
+    norms = [
+        fault
+        for fault in faults
+        if (entry := entries.get(fault.reference or "")) and entry.kind == "norm"
+        if fault.kind == "differs" and fault.count > entry.rows / 2
+    ]
+    in_most_layers = len({fault.layer for fault in norms}) > golden.facts.layers / 2
+    if in_most_layers and all(fault.layer is not None for fault in faults):
+        form = f"norms that look rescaled by AWQ or SmoothQuant, such as {norms[0].tensor}"
+        raise unreadable(label, form, f"{RESCALES}; or the folder is of a model with other norms")
 
 
 def _doubt_zero_columns(pairings: Sequence[Pairing], findings: Findings) -> None:

@@ -6,6 +6,7 @@ The run with the engine's rounding measures the loss, and the run without it get
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
@@ -23,9 +24,11 @@ from llmconv.weights.dtypes import Array
 _MOST_SATURATED_TOKENS = 0.2
 _MOST_CLIPPED = 0.5  # of the activations' norm, which a few massive ones may make up
 _MOST_HEADROOM = {"fp": 32, "int": 8}  # a scale's limit, divided by the largest value it saw
+_MORE_FOR_EXPERTS = 8  # times that: the prompts may miss the expert that set the layer's scale
+_FEWEST_TOKENS = 20  # an expert that fewer tokens reach may saturate by chance
 _ROUNDING = 1.02  # two copies of a scale may have been through different dtypes
 _ENGINE_FACTOR = 1.5  # on the simulation's KL
-_RECALIBRATE = "convert the model again, with --calibration samples that resemble these prompts"
+_RECALIBRATE = "quantize the model again, with --calibration samples that resemble these prompts"
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,11 @@ def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[Wr
     if not scales:
         return []
     scales.sort(key=lambda scale: (scale.layer, scale.part))
+    layers = {layer: list(same) for layer, same in groupby(scales, lambda scale: scale.layer)}
     wrong = [
         WrongScale(scale.layer, scale.part, f"In layer {scale.layer}, {scale.name} {problem}.")
         for scale in scales
-        if (problem := _problem(scale, [each for each in scales if each.layer == scale.layer]))
+        if (problem := _problem(scale, layers[scale.layer]))
     ]
     findings.at_most("wrong_activation_scales", len(wrong), 0)
     worst = max(scales, key=lambda scale: scale.saturated_tokens / max(1, scale.tokens))
@@ -134,17 +138,21 @@ def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[Wr
 
 def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
     # One scale may serve all the ranks, of which only one holds the largest values.
-    peak = max((each.peak for each in of_layer if scale.is_a_copy_of(each)), default=0)
+    copies = scale.of_experts or [each for each in of_layer if scale.is_a_copy_of(each)]
+    peak = max((each.peak for each in copies), default=0)
     sizes = f"the scale covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)
     is_default = scale.of_cache and scale.format.is_float and float(scale.scale) == 1
     if not 0 < scale.limit < np.inf:
         return "is not a positive number"
-    if share > _MOST_SATURATED_TOKENS or scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy:
+    clips = scale.clipped_energy > _MOST_CLIPPED**2 * scale.energy
+    is_telling = not scale.of_experts or scale.tokens >= _FEWEST_TOKENS
+    if is_telling and (share > _MOST_SATURATED_TOKENS or clips):
         return f"saturates for {share:.1%} of the tokens: {sizes}"
-    if 0 < _MOST_HEADROOM[scale.format.number_type] * peak < scale.limit and not is_default:
+    room = _MOST_HEADROOM[scale.format.number_type] * (_MORE_FOR_EXPERTS if scale.of_experts else 1)
+    if 0 < room * peak < scale.limit and not is_default:
         return f"is {scale.limit / peak:.0f} times larger than its activations need: {sizes}"
-    for other in of_layer:
+    for other in () if scale.of_experts else (each for each in of_layer if not each.of_experts):
         if scale.met_the_same_as(other) and scale.limit > _ROUNDING * other.limit > 0:
             return f"is {scale.limit / other.limit:.3g} times {other.name}, for the same values"
     return None

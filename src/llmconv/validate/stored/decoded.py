@@ -1,22 +1,28 @@
 """The interface to a quantized subject's tensors, with its codes (quantized values) decoded."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from llmconv.schemes import Scheme
-from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale
+from llmconv.schemes import Format, Scheme
+from llmconv.validate.stored.scales import StaticScale
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import Renamed, TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
+
+# How another tool says that it chose the codes: by GPTQ, or to the nearest after clipping.
+Method = Literal["gptq", "clipped"]
 
 
 class Decoded(TensorSource):
     """A quantized model's tensors as floats. Those in `matrices` are dequantized when read."""
 
     has_prequant = False
+    rounds_inputs = True
+    method: Method | None = None
+    notes: Sequence[str] = ()  # for the report
 
     def __init__(
         self,
@@ -49,8 +55,12 @@ class Decoded(TensorSource):
     def decode(self, module: str, rows: range) -> Tensor: ...
 
     @abstractmethod
-    def steps(self, module: str, weights: Tensor) -> Tensor:
-        """Return the distance between neighbouring codes at each of these weights."""
+    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+        """Return the distance between neighbouring codes at each weight of these rows."""
+
+    def format_of(self, module: str) -> Format:
+        assert self.scheme.weights is not None
+        return self.scheme.weights
 
     def rounded(self, module: str, x: Tensor) -> Tensor:
         """Round a linear's input, or attention's keys or values, as the engine does."""
@@ -58,12 +68,3 @@ class Decoded(TensorSource):
 
     def whole(self, name: str) -> Tensor:
         return read_tensor(self.stored, name).float()
-
-    def fp8_codes(self, module: str, rows: range) -> Tensor:
-        return read_tensor(self.stored, f"{module}.weight", rows).view(torch.float8_e4m3fn).float()
-
-
-def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
-    """Return the FP8 step at each weight. e4m3 has eight codes per power of two, down to 2**-6."""
-    exponents = torch.frexp((weights / scale).abs().clamp(2**-6, LARGEST_FP8)).exponent
-    return torch.exp2(exponents - 4.0) * scale.abs()

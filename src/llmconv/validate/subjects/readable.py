@@ -1,5 +1,6 @@
 """A subject whose weights can be read, and that runs in float32: a merged folder or checkpoint."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -88,12 +89,14 @@ class Readable(FolderSubject):
             same_base=origin.has_same_base(golden, self.manifest),
         )
         stored = contents.check_weights(golden, weights, live, findings)
+        findings.notes += [note for rank in self.decoded[:1] for note in rank.notes]
+        if stored.blind_spot and not self.is_trtllm_graph:
+            contents.refuse_rescaled(golden, stored.faults, self.folder.label)
         if stored.blind_spot or (stored.slack and not self.holds_codes):
             origin.doubt_other_origin(golden, self.manifest, findings)
         if stored.blind_spot:
-            findings.limits.append(
-                f"weights that differ by less than {stored.blind_spot:.0%} could pass too"
-            )
+            percent = math.ceil(100 * stored.blind_spot)
+            findings.limits.append(f"weights that differ by less than {percent}% could pass too")
         return stored
 
     def runs(
@@ -117,14 +120,12 @@ class Readable(FolderSubject):
                 golden, precision, [*map(Dithered, ranks)], "measuring quantization noise"
             )
             judged = own
-            self._check_arithmetic(bounds, precision, stored, findings)
+            self._check_arithmetic(bounds, stored, findings)
             bounds = quantization.with_quantization_noise(bounds, own.trace, noisy.trace)
         is_restored = self.holds_codes and live is not None
         return Runs(bounds, judged, own, True, is_restored, wrong_scales)
 
-    def _check_arithmetic(
-        self, bounds: Bounds, precision: str, stored: StoredFindings, findings: Findings
-    ) -> None:
+    def _check_arithmetic(self, bounds: Bounds, stored: StoredFindings, findings: Findings) -> None:
         """Check the settings whose effect could hide in the quantization noise."""
         from llmconv.validate.reference.on_subject import run_on_subjects_weights
 
@@ -136,7 +137,7 @@ class Readable(FolderSubject):
             findings.skip("settings_logit_error", because="the weights are not the reference's")
         else:
             floats = [*map(Dequantized, self.decoded)]
-            found = self.run_with(golden, precision, floats, "checking its settings").trace
+            found = self.run_with(golden, "float32", floats, "checking its settings").trace
             expected = run_on_subjects_weights(golden, files.config, stored.pairings)
             check_same_arithmetic(bounds, expected, found, self.make_again, findings)
 
