@@ -21,7 +21,13 @@ from support.models import (
     read_json,
 )
 from support.processes import LLMCONV, mpirun, needs_mpi, needs_shared, run, shared_folders
-from support.quantized import SAMPLES, int4_matrix, make_quantizable, write_samples
+from support.quantized import (
+    SAMPLES,
+    int4_matrix,
+    make_quantizable,
+    simulated_logits,
+    write_samples,
+)
 
 import llmconv
 from llmconv.calibrate import layers, text
@@ -31,9 +37,7 @@ from llmconv.trtllm.checkpoint import open_checkpoint
 from llmconv.validate.executor.model import Executor
 from llmconv.validate.golden.passages import PASSAGES
 from llmconv.validate.golden.trace import Prompt
-from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.stored.trtllm import decoded_rank
-from llmconv.validate.subjects.merged import MergedSubject
 
 DENSE = [family for family in FAMILIES if family not in MIXTURES]
 NVIDIAS = [path for path in shared_folders("conformance/quantized") if path.suffix != ".md"]
@@ -63,18 +67,11 @@ def inputs_of(live, name, samples=SAMPLES):
 
 @needs_shared
 @pytest.mark.parametrize("case", NVIDIAS, ids=lambda case: case.name)
-def test_the_simulation_matches_nvidias_logits(case, refused):
+def test_the_simulation_matches_nvidias_logits(case):
     stored, spec = load_file(case / "logits.safetensors"), read_json(case / "case.json")
     ids, folder = stored["input_ids"].view(-1, stored["input_ids"].shape[-1]), case / "checkpoint"
-    if spec["format"] == "hf" and spec["scheme"] != "fp8":
-        words = ["validate", "--model-dir", case / spec["hf"], "--merged-dir", folder]
-        assert "reads only static FP8" in refused(*words)
-        return
     if spec["format"] == "hf":
-        subject = MergedSubject(local_folder(folder))
-        live = subject._model.rounded_to("float32")
-        with torch.no_grad(), rounding_activations(live, *subject.decoded):
-            found = live.module(input_ids=ids).logits
+        found = simulated_logits(folder, ids)
     else:
         checkpoint = open_checkpoint(local_folder(folder))
         ranks = [decoded_rank(checkpoint, rank) for rank in range(len(checkpoint.ranks))]

@@ -1,9 +1,12 @@
-"""Models whose shapes every scheme takes, and a reading of codes that owes nothing to llmconv."""
+"""Models whose shapes every scheme takes, and two readings of quantized weights."""
 
 import json
 
 import torch
 
+from llmconv.files.folders import local_folder
+from llmconv.validate.stored.simulation import rounding_activations
+from llmconv.validate.subjects.merged import MergedSubject
 from support.models import FAMILIES, make_model
 
 SAMPLES = torch.randint(3, 131, (6, 48), generator=torch.Generator().manual_seed(5)).tolist()
@@ -24,7 +27,17 @@ def write_samples(path, samples=SAMPLES):
 
 
 def int4_matrix(tensors, module):
+    """A reading of a checkpoint's codes that owes nothing to llmconv."""
     packed, scales = (tensors[f"{module}.{kind}"] for kind in ("weight", "weights_scaling_factor"))
     nibbles = torch.stack([packed.view(torch.uint8) % 16, packed.view(torch.uint8) // 16], 1)
     codes = (nibbles.flatten(0, 1).float() + 8) % 16 - 8
     return codes * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+
+
+def simulated_logits(folder, ids, prepare=lambda model: None):
+    """What validate computes for a quantized folder. `prepare` may add hooks to its model."""
+    subject = MergedSubject(local_folder(folder))
+    live = subject._model.rounded_to("float32")
+    prepare(live.module)
+    with torch.no_grad(), rounding_activations(live, *subject.decoded):
+        return live.module(input_ids=ids).logits

@@ -6,6 +6,7 @@ in the steps of INT4, which are a seventh of a group's largest weight.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -63,6 +64,11 @@ class Bias:
         wrong |= self._leans(_sums_of_fit(errors, weights * is_telling, 1), _SLOPE_OF_A_ROW)
         self._wrong[rows] = wrong.numpy()
 
+    @property
+    def tilt(self) -> Tensor:
+        """The sums that show how far the whole matrix's errors follow its weights."""
+        return self._slopes.sum(1).float()
+
     def wrong_rows(self) -> Array:
         """Return a mask of the rows that show a pattern. One along the columns marks them all."""
         shrinks = self._shrinkage[0] < 0  # as a column does that was zeroed or swapped
@@ -111,6 +117,13 @@ def _is_off(sums: Tensor, margin: float) -> Tensor:
 def _is_tilted(sums: Tensor, margin: float) -> Tensor:
     total, squares, energy = sums
     return torch.gt(total.abs(), (_SIGMAS - 1) * squares.sqrt() + margin * energy)
+
+
+def are_all_tilted(tilts: Sequence[Tensor]) -> bool:
+    """Return whether matrices are scaled alike, by too little to prove in any one of them."""
+            "TILT", (lambda t: (t[0] / t[2], t[1].sqrt() / t[2]))(torch.stack(list(tilts)).sum(0))
+        )
+    return bool(tilts) and bool(_is_tilted(torch.stack(list(tilts)).sum(0), _SLOPE))
 
 
 def is_shifted(errors: Array, steps: Array) -> bool:

@@ -9,7 +9,7 @@ so that a scale that is too large cannot excuse its own error.
 - A live reference has every value. Rounded to the nearest code, each is within half a step.
 
 GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A subject
-that shows this gets wider limits, if it has 4-bit groups or its header says that it was clipped.
+that shows this gets wider limits, if it has 4-bit groups or names such a method.
 llm-compressor's GPTQ does not bound its corrections, which reach many steps on a trained model. A
 folder that names that method is held to the size and the pattern of a whole matrix's errors.
 """
@@ -36,7 +36,7 @@ from llmconv.validate.judge.adapter import (
     scatter,
     shares_under_noise,
 )
-from llmconv.validate.judge.bias import Bias, is_shifted
+from llmconv.validate.judge.bias import Bias, are_all_tilted, is_shifted
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.stored.rows import Pairing, StoredMatrix
 from llmconv.validate.stored.scales import largest_in_groups
@@ -85,11 +85,8 @@ class _Rows:
     # The relative amount by which values are too large. 0 without a live reference.
     slopes: Array  # by shard
     is_biased: Array  # whether the errors show a pattern
+    tilt: Tensor  # Bias.tilt, or zeros
     evidence: Evidence | None
-
-    @property
-    def format(self) -> Format:
-        return _format_of(self.pairing.stored)
 
 
 def compare_codes(
@@ -103,19 +100,24 @@ def compare_codes(
             unfolded = pairing.reference and plain[pairing.reference.entry.name]
             measured.append(_measure(pairing, unfolded, reference))
             advance(1)
-    formats = {rows.format for rows in measured}
-    limits = {each: _limits_for([r for r in measured if r.format == each]) for each in formats}
-    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
+    formats: dict[Format, list[_Rows]] = defaultdict(list)
     for rows in measured:
-        if (mask := _wrong(rows, limits[rows.format])).any():
-            wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows.pairing, mask))
+        formats[_format_of(rows.pairing.stored)].append(rows)
+    limits = {each: _limits_for(alike) for each, alike in formats.items()}
+    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
+    for each, alike in formats.items():
+        masks = [_wrong(rows, limits[each]) for rows in alike]
+        all_scaled = are_all_tilted(
+            [r.tilt for r, m in zip(alike, masks, strict=True) if not m.any()]
+        )
+        for rows, mask in zip(alike, masks, strict=True):
+            if mask.any() or all_scaled:
+                stored = rows.pairing.stored
+                wrong[stored.name, stored.ranks].append((rows.pairing, mask | all_scaled))
     evidence = [rows.evidence for rows in measured if rows.evidence]
     shares = shares_under_noise(evidence, max(each.bias for each in limits.values()))
     faults = list(map(fault_in, wrong.values()))
-    blind_spot = max(
-        _blind_spot([rows for rows in measured if rows.format == each], limits[each])
-        for each in formats
-    )
+    blind_spot = max(_blind_spot(alike, limits[each]) for each, alike in formats.items())
     return CodeComparison(faults, shares, bool(evidence) and not shares, blind_spot)
 
 
@@ -138,7 +140,8 @@ def _wide_limits(stored: StoredMatrix) -> _Limits:
     own, method = _format_of(stored), stored.coded_in[0].method
     if method == "gptq":
         return _UNBOUNDED
-    return _COMPENSATED if method or (own.bits == 4 and own.group_size) else _NEAREST
+    may_be_compensated = method is None and own.bits == 4 and own.group_size
+    return _COMPENSATED if method == "bounded" or may_be_compensated else _NEAREST
 
 
 def _blind_spot(measured: Sequence[_Rows], limits: _Limits) -> float:
@@ -150,9 +153,13 @@ def _blind_spot(measured: Sequence[_Rows], limits: _Limits) -> float:
         return min(limits.spread * noise, 2 * _16_BITS)
     if limits is _NEAREST:
         return limits.spread * noise
-    # Nothing can hide in these errors that is larger than they are.
-    errors = sum(np.square(np.nan_to_num(p.errors("float32"), posinf=0)).sum() for p in pairings)
-    return max(_COMPENSATED.spread * noise, float(np.sqrt(errors / size)), limits.bias)
+    # Nothing can hide in a matrix's errors that is larger than they are.
+    distances = (
+        np.linalg.norm(p.errors("float32")) / (np.linalg.norm(p.stored.norms[p.rows]) + 1e-30)
+        for p in pairings
+    )
+    farthest = max((float(each) for each in distances if each < 1), default=1)
+    return max(_COMPENSATED.spread * noise, farthest, limits.bias)
 
 
 def _wrong(rows: _Rows, limits: _Limits) -> Array:
@@ -235,9 +242,8 @@ def _measure(
     is_biased = bias.wrong_rows() if bias else np.zeros(count, bool)
     if own.scale_per == "group" and not own.is_float and not reference:
         is_biased |= is_shifted(pairing.errors("float32") / noise, step_sketch / noise)
-    return _Rows(
-        pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_biased, evidence
-    )
+    patterns = slopes.numpy(), is_biased, bias.tilt if bias else torch.zeros(3)
+    return _Rows(pairing, noise, length_noise, length_errors, beyond, *patterns, evidence)
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:

@@ -12,8 +12,9 @@ from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import Renamed, TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
 
-# How another tool says that it chose the codes: by GPTQ, or to the nearest after clipping.
-Method = Literal["gptq", "clipped"]
+# How another tool says that it chose the codes. A "bounded" method, such as a search for the best
+# clipping, stays near the nearest codes.
+Method = Literal["nearest", "bounded", "gptq"]
 
 
 class Decoded(TensorSource):

@@ -195,7 +195,7 @@ def _compressed_tensors(stated: _Groups, where: str) -> Header:
     if any(each.actorder for each in weights):
         method = "gptq"
     elif any("minmax" not in each.observer for each in weights):
-        method = "clipped"
+        method = "bounded"
     return Header(COMPRESSED_TENSORS, rules, _cache_format(stated.kv_cache_scheme, where), method)
 
 

@@ -219,11 +219,13 @@ def _method(folder: Folder, header: Header) -> Method | None:
     """Return the method that the header or llm-compressor's recipe names. Refuse rescaling."""
     if header.name != COMPRESSED_TENSORS or _RECIPE not in folder.names:
         return header.method
-    recipe = read_document(folder.path(_RECIPE))
-    if rescaling := re.search(rb"\b(AWQ|SmoothQuant|LogarithmicEqualization)Modifier", recipe):
-        form = f"weights that {rescaling[1].decode()} has rescaled, says its {_RECIPE}"
+    steps = set(re.findall(rb"(\w+)Modifier:", read_document(folder.path(_RECIPE))))
+    if rescaling := steps & {b"AWQ", b"SmoothQuant", b"LogarithmicEqualization"}:
+        form = f"weights that {min(rescaling).decode()} has rescaled (see its {_RECIPE})"
         raise unreadable(folder.label, form, RESCALES)
-    return "gptq" if b"GPTQModifier" in recipe else header.method
+    if steps == {b"Quantization"}:
+        return header.method or "nearest"
+    return "gptq" if b"GPTQ" in steps else header.method or ("bounded" if steps else None)
 
 
 def _is_coded(name: str, info: TensorInfo) -> bool:

@@ -1,23 +1,26 @@
 """Makes a transformers model round its activations and KV cache as a quantized runtime does."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from llmconv.errors import InputError
-from llmconv.hf.live.experts import matrices_in, takes_one_expert_at_a_time
+from llmconv.hf.live.loaded import LoadedTensors
 from llmconv.hf.live.streaming import StreamedModel
 from llmconv.hf.live.structure import attention_of, live_namer, name_of
 from llmconv.validate.stored.decoded import Decoded
 from llmconv.validate.stored.headers import USE_A_SERVER
+from llmconv.validate.stored.places import coded_places
+from llmconv.weights.source import Part
+
+_Rounding = Callable[[Tensor], Tensor]
 
 
 @contextmanager
@@ -31,35 +34,46 @@ def rounding_activations(model: StreamedModel, weights: Decoded) -> Iterator[Non
 
 
 def _round_inputs(model: StreamedModel, weights: Decoded, hooks: ExitStack) -> None:
-    def round_input(stored: str, _: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        x, *rest = arguments
-        return weights.rounded(stored, x.reshape(-1, x.shape[-1])).view(x.shape), *rest
+    loaded = LoadedTensors(weights, model.module)
 
-    live_name = live_namer(model.module)
-    stored_as = {
-        matrix: name.removesuffix(".weight")
-        for name in weights.matrices
-        for matrix in matrices_in(live_name(name), ())
-    }
-    experts: dict[tuple[str, int], list[str]] = {}  # by stack and expert
-    for name, shape in model.shapes.items():
-        module = model.module.get_submodule(name.rpartition(".")[0])
-        parts = matrices_in(name, shape)
-        for matrix in filter(stored_as.__contains__, parts):
-            if len(shape) == 3 and takes_one_expert_at_a_time(module):
-                place = name, parts[matrix].rows.start // shape[1]
-                experts.setdefault(place, []).append(stored_as[matrix])
-            elif isinstance(module, nn.Linear):
-                hook = partial(round_input, stored_as[matrix])
-                hooks.enter_context(module.register_forward_pre_hook(hook))
-            elif not isinstance(module, nn.Embedding):
-                raise _cannot_simulate(f"the quantized inputs of {matrix}")
+    def rounding(name: str, rows: range) -> _Rounding:
+        places = coded_places(loaded, Part(name, rows, ()))
+        coded = [place.stored for place in places if weights.holds_codes(place.stored)]
+        return partial(_rounded, weights, [each.removesuffix(".weight") for each in coded])
 
-    def load_expert(load: Any, stack: nn.Parameter, expert: int) -> Any:
-        matrix, modules = load(stack, expert), experts.get((model.name_of(stack), expert))
-        return _Expert(matrix, modules, weights) if modules else matrix
+    def before_linear(rounded: _Rounding, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return rounded(arguments[0]), *arguments[1:]
 
-    hooks.enter_context(mock.patch.object(model, "_expert", partial(load_expert, model._expert)))
+    def take_expert(name: str, take: Callable[[int], Tensor], expert: int) -> _Expert:
+        height = model.shapes[name][1]
+        unrounded.discard(name)
+        return _Expert(take(expert), rounding(name, range(expert * height, (expert + 1) * height)))
+
+    def check_all_were_rounded(*_: object) -> None:
+        if unrounded:
+            raise _cannot_simulate(f"the quantized inputs of {min(unrounded)}")
+
+    unrounded = set()
+    for name, origin in loaded.origins.items():
+        if weights.matrices.isdisjoint(origin.sources):
+            continue
+        path, _, attribute = name.rpartition(".")
+        module = model.module.get_submodule(path)
+        if isinstance(module, nn.Linear):
+            hook = partial(before_linear, rounding(name, range(origin.shape[0])))
+            hooks.enter_context(module.register_forward_pre_hook(hook))
+        elif not isinstance(module, nn.Embedding):
+            stack = getattr(module, attribute)
+            taking = partial(take_expert, name, stack.entry)
+            hooks.enter_context(mock.patch.object(stack, "entry", taking))
+            unrounded.add(name)
+    hooks.enter_context(model.module.register_forward_hook(check_all_were_rounded))
+
+
+def _rounded(weights: Decoded, modules: Sequence[str], x: Tensor) -> Tensor:
+    """Round the input of stored matrices that run as one. Each keeps count for its own scale."""
+    rounded = [weights.rounded(module, x.reshape(-1, x.shape[-1])) for module in modules]
+    return rounded[0].view(x.shape) if rounded else x
 
 
 @dataclass(frozen=True)
@@ -67,16 +81,14 @@ class _Expert:
     """Stands in for an expert's part of a stack, which has no module of its own to hook."""
 
     matrix: Tensor
-    modules: Sequence[str]  # its gate and up projections, or its down projection
-    weights: Decoded
+    rounded: _Rounding
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not functional.linear or len(args) != 2 or kwargs:
+        if func is not functional.linear:
             raise _cannot_simulate("the quantized inputs of this family's experts")
-        x, own = args
-        parts = zip(own.modules, own.matrix.chunk(len(own.modules)), strict=True)
-        return torch.cat([func(own.weights.rounded(name, x), part) for name, part in parts], -1)
+        x, own, *bias = args
+        return func(own.rounded(x), own.matrix, *bias, **kwargs or {})
 
 
 def _round_cache(model: StreamedModel, weights: Decoded, hooks: ExitStack) -> None:
