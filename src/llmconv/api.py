@@ -34,6 +34,8 @@ def merge(
     output_dir: Location | None = None,
     dtype: str = "auto",
     quantize: str | None = None,
+    runtime: str | None = None,
+    group_size: int | None = None,
     kv_cache_dtype: str | None = None,
     calibration: Location | None = None,
     calibration_columns: str | Sequence[str] | None = None,
@@ -94,6 +96,7 @@ def compare(
     group_size: int | None = None,
     calibration: Location | None = None,
     calibration_columns: str | Sequence[str] | None = None,
+    gpu: str | None = None,
     prompts: Location | None = None,
     prompts_columns: str | Sequence[str] | None = None,
     device: str = "cpu",
@@ -102,7 +105,7 @@ def compare(
     adapter_revision: str | Sequence[str] | None = None,
     trained_on: str | None = None,
 ) -> results.CompareResult:
-    """Measure what each quantization scheme would cost this model. No checkpoint is written."""
+    """Measure what each quantization scheme would cost this model. It leaves no output folder."""
     given = options.CompareOptions(**locals())
     from llmconv.commands.compare import CompareJob
 
@@ -149,6 +152,22 @@ def build(
     from llmconv.commands.build import BuildJob
 
     return BuildJob(given).execute()
+
+
+@_documented(options.ExportTritonOptions)
+def export_triton(
+    *,
+    engine_dir: Location = "trt_engine",
+    output_dir: Location = "triton_repo",
+    engine_path: Location | None = None,
+    gpu_memory: float | None = None,
+    force: bool = False,
+) -> results.ExportTritonResult:
+    """Write a Triton model repository that serves this engine. It needs no GPU."""
+    given = options.ExportTritonOptions(**locals())
+    from llmconv.commands.export_triton import ExportTritonJob
+
+    return ExportTritonJob(given).run()
 
 
 @_documented(options.GoldenOptions)

@@ -31,6 +31,7 @@ from llmconv.option_types import (
     option,
     repeated,
 )
+from llmconv.runtimes import RUNTIMES
 from llmconv.schemes import (
     CHECKPOINT_SCHEMES,
     DEFAULT_SCHEME,
@@ -40,14 +41,15 @@ from llmconv.schemes import (
     Scheme,
     named_scheme,
 )
-from llmconv.text import listing
+from llmconv.text import in_words, listing
 
 COMMAND, RECIPE = Scope.COMMAND, Scope.RECIPE
 
 DTYPES = ("bfloat16", "float16", "float32")
-STAGES = ("merge", "convert", "validate", "build", "validate-engine")
+STAGES = ("merge", "convert", "validate", "build", "validate-engine", "export-triton")
 GPU_NAMES = tuple(kind.name for kind in GPU_KINDS)
 _GROUPED = [name for name, scheme in SCHEMES.items() if scheme.group_sizes]
+_UNCALIBRATED = [name for name in FOLDER_SCHEMES if not SCHEMES[name].is_calibrated]
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -81,6 +83,12 @@ def _group_size() -> Any:
         f"For {listing(_GROUPED)}: how many inputs share a scale. By default the largest that fits."
     )
     return option(None, one_of(*GROUP_SIZES), text)
+
+
+def _gpu(text: str) -> Any:
+    return option(
+        None, one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}), text
+    )
 
 
 def _calibration(scope: Scope) -> Any:
@@ -171,7 +179,7 @@ class QuantizationOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeOptions(FineTuneOptions):
+class MergeOptions(QuantizationOptions, FineTuneOptions):
     command_name = "merge"
 
     output_dir: Path = option(
@@ -186,34 +194,28 @@ class MergeOptions(FineTuneOptions):
         one_of("auto", *DTYPES, aliases=_SHORT_DTYPES),
         "The weights' dtype. auto is bfloat16, unless that cannot hold a float16 base's values.",
     )
-    # A recipe converts its merged folder, which must therefore stay in floats.
     quantize: str | None = option(
         None,
         one_of(*FOLDER_SCHEMES),
-        "Write quantized weights, for TensorRT-LLM 1.3 and later.",
-        COMMAND,
+        f"Write a quantized folder, for a server. {in_words(_UNCALIBRATED)} need no calibration.",
     )
-    kv_cache_dtype: str | None = option(
-        None, one_of(*KV_CACHES), "Quantize the KV cache too.", COMMAND
+    runtime: str | None = option(
+        None,
+        one_of(*RUNTIMES),
+        "The server that must load the quantized folder. By default trtllm if it can, else vllm.",
     )
-    calibration: Path | None = _calibration(COMMAND)
-    calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
-    device: str = option("cpu", one_of("cpu", "cuda"), "Where calibration runs.", COMMAND)
     dry_run: bool = _dry_run()
     threads: int | None = _threads()
     force: bool = _force()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_columns(self.calibration, self.calibration_columns, "--calibration")
-        if not self.quantize and (self.calibration or self.kv_cache_dtype):
-            flag = "--calibration" if self.calibration else "--kv-cache-dtype"
-            needed = f"--quantize {DEFAULT_SCHEME}"
-            raise InputError(f"{flag} needs {needed}", fix="add that, or leave it out")
-
-    @property
-    def scheme(self) -> Scheme:
-        return named_scheme(self.quantize, None, self.kv_cache_dtype)
+        for name in ("kv_cache_dtype", "runtime"):
+            if getattr(self, name) and not self.quantize:
+                raise InputError(
+                    f"--{name.replace('_', '-')} needs --quantize",
+                    fix=f"add --quantize {DEFAULT_SCHEME}, or leave it out",
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -312,6 +314,21 @@ class BuildOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportTritonOptions(Options):
+    command_name = "export-triton"
+
+    engine_dir: Path = option("trt_engine", FOLDER, "The engine to serve.", COMMAND)
+    output_dir: Path = _output_dir("triton_repo")
+    engine_path: str | None = option(
+        None, TEXT, "The engine's folder as Triton's container sees it; by default as it is here."
+    )
+    gpu_memory: float | None = option(
+        None, GIBIBYTES, "GiB in each GPU that will serve; by default as in the one that built it."
+    )
+    force: bool = _force()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReferenceOptions(FineTuneOptions):
     """What transformers runs as the reference, and where."""
 
@@ -344,6 +361,7 @@ class CompareOptions(ReferenceOptions):
     group_size: int | None = _group_size()
     calibration: Path | None = _calibration(COMMAND)
     calibration_columns: tuple[str, ...] | None = _columns("--calibration", COMMAND)
+    gpu: str | None = _gpu("Name the most faithful scheme that fits on one GPU of this kind.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -453,11 +471,7 @@ class InspectOptions(Options):
     gpu_memory: float | None = option(
         None, GIBIBYTES, "Find the smallest layout for GPUs of this many GiB: 80, 80GB or 24GiB."
     )
-    gpu: str | None = option(
-        None,
-        one_of(*GPU_NAMES, aliases={name.lower(): name for name in GPU_NAMES}),
-        "Show how many tokens of KV cache fit on GPUs of this kind.",
-    )
+    gpu: str | None = _gpu("Show how many tokens of KV cache fit on GPUs of this kind.")
     max_seq_len: int | None = option(None, COUNT, "Tokens in each sequence that must fit.")
     concurrency: int | None = option(None, COUNT, "Sequences that must fit at once.")
 
@@ -479,7 +493,9 @@ class RunOptions(Options):
         spelling="--set",
     )
     until: str | None = option(
-        None, one_of(*STAGES, aliases={"validate_engine": STAGES[-1]}), "Stop after this stage."
+        None,
+        one_of(*STAGES, aliases={stage.replace("-", "_"): stage for stage in STAGES}),
+        "Stop after this stage.",
     )
     dry_run: bool = _dry_run()
     force: bool = option(False, SWITCH, "Run the stages that are up to date too.")

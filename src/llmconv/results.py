@@ -1,6 +1,6 @@
 """What the commands return. `--json` prints the same fields."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class MergeResult:
     total_bytes: int
     next_command: str
     quantize: str | None = None
+    group_size: int | None = None
+    kv_cache_dtype: str | None = None
+    # For a quantized folder: the runtimes that serve it, each with the GPUs that it needs.
+    runtimes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +114,23 @@ class BuildResult:
     max_lora_rank: int | None = None
     lora_requests: tuple[dict[str, Any], ...] = ()  # as in ExportedAdapter
     next_command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportTritonResult:
+    output_dir: Path
+    engine_path: str  # where Triton will look for the engine
+    tensorrt_llm: str  # the version that Triton's backend must have
+    text_model: str
+    streaming_model: str
+    has_chat_template: bool
+    max_batch_size: int
+    attention_windows: tuple[int, ...] | None
+    block_reuse: bool
+    lora_dtype: str | None  # the type in which a request sends an adapter; None if it cannot
+    lora_cache_bytes: int | None  # on each GPU
+    total_bytes: int
+    next_command: str  # starts Triton, inside NVIDIA's container
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,7 +296,8 @@ class ValidationResult:
 @dataclass(frozen=True, kw_only=True)
 class SchemeSummary:
     name: str
-    flags: str  # the `convert` flags that select this scheme
+    flags: str  # that select this scheme
+    commands: tuple[str, ...] = ()  # that can write it: convert, merge. `gpus` are for the first
     weight_bytes: int | None = None  # in GPU memory, on one GPU
     kv_cache_bytes_per_token: int | None = None
     gpus: tuple[str, ...] = ()
@@ -289,6 +311,8 @@ class CompareResult:
     reference: str
     positions: int  # the number of token positions on which the costs were measured
     next_command: str
+    gpu: str | None = None  # as asked
+    best_fit: str | None = None  # the most faithful scheme that fits on one such GPU
 
 
 @dataclass(frozen=True, kw_only=True)

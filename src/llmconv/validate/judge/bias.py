@@ -121,8 +121,6 @@ def _is_tilted(sums: Tensor, margin: float) -> Tensor:
 
 def are_all_tilted(tilts: Sequence[Tensor]) -> bool:
     """Return whether matrices are scaled alike, by too little to prove in any one of them."""
-            "TILT", (lambda t: (t[0] / t[2], t[1].sqrt() / t[2]))(torch.stack(list(tilts)).sum(0))
-        )
     return bool(tilts) and bool(_is_tilted(torch.stack(list(tilts)).sum(0), _SLOPE))
 
 
