@@ -1,13 +1,14 @@
 """Every scheme in every container. A new row in the tables of schemes.py joins these tests."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.models import edited_tensors, make_adapter, make_model
+from support.models import edited_tensors, lora, make_adapter, make_model
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
@@ -33,6 +34,7 @@ class Container:
     option: str  # by which validate takes it
     file: str
     module: str  # the one to damage, in layer 1
+    model: str = "dense"
 
 
 CONTAINERS = {
@@ -53,19 +55,30 @@ CONTAINERS = {
         "model.layers.1.mlp.down_proj",
     ),
 }
+CONTAINERS["folder for vllm"] = replace(
+    CONTAINERS["folder"], schemes=("int4",), write=partial(llmconv.merge, runtime="vllm")
+)
+CONTAINERS["mixture"] = replace(
+    CONTAINERS["folder"], module="model.layers.1.mlp.experts.1.down_proj", model="mixture"
+)
 CASES = [(kind, scheme) for kind, container in CONTAINERS.items() for scheme in container.schemes]
 LARGEST_ERROR = {8: 0.04, 4: 0.25}  # of a matrix's norm, by the bits of a weight
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A fine-tune, and what each container holds of it in floats."""
+    """Two fine-tunes, and what each container holds of them in floats."""
     folder = tmp_path_factory.mktemp("schemes")
-    make_adapter(folder / "lora", make_quantizable(folder / "base"), strength=0.04)
+    sizes = {"num_key_value_heads": 4}  # so that K and V fill a block of 128
+    dense = make_quantizable(folder / "base", **sizes)
+    mixture = make_quantizable(folder / "experts", "qwen3_moe", moe_intermediate_size=128, **sizes)
+    make_adapter(folder / "dense", dense, strength=0.04)
+    make_adapter(folder / "mixture", mixture, lora(target_modules=["o_proj"]), strength=0.04)
     write_samples(folder / "samples")
-    write_samples(folder / "prompts", [list(range(5, 45))])
-    for kind, container in CONTAINERS.items():
-        container.write(adapter_dir=folder / "lora", output_dir=folder / kind)
+    write_samples(folder / "prompts", [list(range(5, 85))])
+    for kind, model in {(each.subject, each.model) for each in CONTAINERS.values()}:
+        floats = llmconv.merge if kind is MergedSubject else llmconv.convert
+        floats(adapter_dir=folder / model, output_dir=folder / f"{kind.__name__}-{model}")
     return folder
 
 
@@ -73,19 +86,21 @@ def test_every_scheme_has_a_container():
     assert {scheme for _, scheme in CASES} == set(SCHEMES)
 
 
+@pytest.mark.slow_except("checkpoint-*", "folder-fp8", "folder-int4", "mixture-nvfp4")
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_a_scheme_is_written_decoded_and_verified_but_not_with_a_fault(made, kind, name):
-    container, scheme, tuned = CONTAINERS[kind], SCHEMES[name], {"adapter_dir": made / "lora"}
+    container, scheme = CONTAINERS[kind], SCHEMES[name]
+    tuned = {"adapter_dir": made / container.model}
     samples = {"calibration": made / "samples"} if scheme.is_calibrated else {}
     container.write(**tuned, **samples, quantize=name, output_dir="out")
 
     (decoded,) = container.subject(local_folder("out")).decoded
     stated = scheme.in_groups_of(decoded.scheme.group_size)
     assert (decoded.scheme.weights, decoded.scheme.inputs) == (stated.weights, stated.inputs)
-    floats = load_file(made / kind / container.file)
+    floats = load_file(made / f"{container.subject.__name__}-{container.model}" / container.file)
     matrices = {key for key, tensor in floats.items() if ".layers." in key and tensor.ndim == 2}
-    assert decoded.matrices == matrices
-    for key in matrices:
+    assert decoded.matrices == {key for key in matrices if not key.endswith(".mlp.gate.weight")}
+    for key in decoded.matrices:
         error = (read_tensor(decoded, key) - floats[key]).norm() / floats[key].float().norm()
         assert 0 < error < LARGEST_ERROR[scheme.weights.bits], key
 
@@ -99,7 +114,8 @@ def test_a_scheme_is_written_decoded_and_verified_but_not_with_a_fault(made, kin
 
     file = Path("out", container.file)
     right = file.read_bytes()
-    for key in (key for key in load_file(file) if key.startswith(f"{container.module}.")):
+    parts = [key for key in load_file(file) if key.startswith(f"{container.module}.")]
+    for key in (key for key in parts if not key.endswith(".weight_shape")):  # which is refused
         with edited_tensors(file) as tensors:
             damage(tensors[key], is_scale="scal" in key)
         result = validate(max_kl=100)

@@ -7,12 +7,13 @@ import random
 import re
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from support.bpe import make_bpe_tokenizer
-from support.models import edit_json, edited_tensors, make_faint_adapter, read_json
+from support.models import edit_json, edited_tensors, lora, make_faint_adapter, read_json
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
@@ -21,19 +22,27 @@ from llmconv.schemes import CHECKPOINT_SCHEMES, FOLDER_SCHEMES, SCHEMES
 OUTPUTS = [
     *(("checkpoint", name) for name in (None, *CHECKPOINT_SCHEMES)),
     *(("merged", name) for name in (None, *FOLDER_SCHEMES)),
+    *(("mixture", name) for name in ("fp8", "fp8-block", "int4", "nvfp4")),
 ]
 STRENGTHS = {"first": 3e-2, "second": 2e-3}
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("every-kind")
-    make_bpe_tokenizer(make_quantizable(folder / "base", vocab_size=272))
-    for seed, (name, ratio) in enumerate(STRENGTHS.items()):
-        make_faint_adapter(folder / name, folder / "base", ratio, seed=seed)
-    write_samples(folder / "samples")
-    llmconv.golden(adapter_dir=[folder / name for name in STRENGTHS], output=folder / "golden")
-    return folder
+def make(tmp_path_factory):
+    @cache
+    def make(is_mixture):
+        folder = tmp_path_factory.mktemp("every-kind")
+        sizes = {"vocab_size": 272, "num_key_value_heads": 4}  # K and V fill a block of 128
+        sizes |= {"family": "qwen3_moe", "moe_intermediate_size": 128} if is_mixture else {}
+        make_bpe_tokenizer(make_quantizable(folder / "base", **sizes))
+        config = lora(r=8, target_modules=["q_proj", "v_proj", "o_proj"]) if is_mixture else None
+        for seed, (name, ratio) in enumerate(STRENGTHS.items()):
+            make_faint_adapter(folder / name, folder / "base", ratio, config, seed=seed)
+        write_samples(folder / "samples")
+        llmconv.golden(adapter_dir=[folder / name for name in STRENGTHS], output=folder / "golden")
+        return folder
+
+    return make
 
 
 @dataclass(frozen=True)
@@ -72,18 +81,23 @@ class Output:
 
 
 @pytest.fixture(params=OUTPUTS, ids=lambda pair: "-".join(map(str, pair)))
-def output(request, made, monkeypatch):
+def output(request, make, monkeypatch):
+    kind, scheme = request.param
+    made = make(kind == "mixture")
     monkeypatch.setenv("XDG_CACHE_HOME", str(made / "cache"))  # one recording serves all
-    return Output(made, *request.param)
+    return Output(made, "merged" if kind == "mixture" else kind, scheme)
 
 
 def a_matrix(tensors, chance):
-    names = [n for n, t in tensors.items() if ".layers." in n and t.ndim == 2 and t.shape[1] > 64]
-    return chance.choice(sorted(name for name in names if name.endswith(".weight")))
+    """Of a mixture, an expert's."""
+    names = [n for n, t in tensors.items() if ".layers." in n and t.ndim == 2 and len(t) > 4]
+    names = [name for name in names if name.endswith((".weight", ".weight_packed"))]
+    return chance.choice(sorted([name for name in names if ".experts." in name] or names))
 
 
 def columns_of(tensors, name):
-    return tensors[name].view(torch.uint8) if tensors[name].element_size() == 1 else tensors[name]
+    is_coded = tensors[name].element_size() == 1 or tensors[name].dtype == torch.int32
+    return tensors[name].view(torch.uint8) if is_coded else tensors[name]
 
 
 # Each fault returns the relative size of its change to the weights, if that is what it changes.
@@ -122,7 +136,8 @@ def zeroed_column(output, chance):
 def swapped_columns(output, chance):
     with edited_tensors(output.weights) as tensors:
         values = columns_of(tensors, a_matrix(tensors, chance))
-        pair = chance.sample(range(64), 2)  # within one group, whose scale then still fits
+        # Within one group, whose scale then still fits.
+        pair = chance.sample(range(8 if output.scheme == "nvfp4" else 64), 2)
         values[:, pair] = values[:, pair[::-1]]
     return 2 * values.shape[1] ** -0.5
 
@@ -131,6 +146,7 @@ def scales_two_percent_off(output, chance):
     factor = chance.choice([0.98, 1.02])
     with edited_tensors(output.weights) as tensors:
         scales = [name for name in tensors if re.search(r"weights?_scal", name)]
+        scales = [name for name in scales if name.endswith("_2")] or scales  # NVFP4's own are FP8
         for name in scales or [a_matrix(tensors, chance)]:
             tensors[name] *= factor
     return 0.02
@@ -190,7 +206,8 @@ def two_quantization_headers(output, chance):
     if not Path("out/hf_quant_config.json").exists():
         pytest.skip("it has one header")
     stated = read_json(path := Path("out/config.json"))["quantization_config"]
-    wrong = [{"quant_method": "gptq", "bits": 4}, stated | {"ignore": ["lm_head", "*.down_proj"]}]
+    ignored = [*stated["ignore"], "model.layers.0.self_attn.o_proj"]
+    wrong = [{"quant_method": "gptq", "bits": 4}, stated | {"ignore": ignored}]
     edit_json(path, quantization_config=chance.choice(wrong))
 
 
@@ -238,7 +255,8 @@ def test_no_false_alarm(output):
 
 
 @pytest.mark.slow_except("checkpoint-int4")
-def test_the_same_model_in_another_folder_verifies(output, made):
+def test_the_same_model_in_another_folder_verifies(output):
+    made = output.made
     if not (made / "tuned").exists():
         adapters = [made / name for name in STRENGTHS]
         llmconv.merge(adapter_dir=adapters, output_dir=made / "tuned")

@@ -20,9 +20,11 @@ _WIDEST_NOISE = 2 / 12**0.5  # of one error: twice that of rounding to the neare
 # What honest errors may show beyond chance, since weights are not spread evenly within a step.
 _OFFSET, _OFFSET_OF_FEW = 0.04, 0.12
 _SLOPE, _SLOPE_OF_A_ROW, _SHRINKAGE_OF_A_COLUMN = 0.008, 0.05, 0.3
-# With unbounded corrections. llm-compressor's GPTQ on SmolLM2-135M reaches 0.008 and 0.37.
-_SLOPE_IF_UNBOUNDED, _SHARE_OF_SCATTER = 0.012, 0.6
-_FEWEST_UNBOUNDED = 64  # in a smaller group, one large correction can shift every value
+# In small groups, or with unbounded corrections, one large error can shift a whole group, and slopes
+# are steeper. On SmolLM2-135M, those of one matrix reach 0.01, and those of all matrices 0.005.
+_SMALL_GROUP, _SMALL_IF_UNBOUNDED = 16, 32
+_STEEPER_SLOPE, _SLOPE_OF_ALL = 0.015, 0.01
+_SHARE_OF_SCATTER = 0.6  # llm-compressor's GPTQ reaches 0.37 in a row of SmolLM2-135M
 _QUIETEST = 1.25  # the variance in GPTQ's first column, as a multiple of nearest rounding's
 
 
@@ -59,7 +61,7 @@ class Bias:
 
         by_group = offsets.unflatten(2, (-1, self._group_size)).sum(3)
         wrong = _is_off(by_group.sum(2), _OFFSET)
-        if self._is_bounded or self._group_size >= _FEWEST_UNBOUNDED:
+        if self._group_size > (_SMALL_GROUP if self._is_bounded else _SMALL_IF_UNBOUNDED):
             wrong |= _is_off(by_group, _OFFSET_OF_FEW).any(1)
         wrong |= self._leans(_sums_of_fit(errors, weights * is_telling, 1), _SLOPE_OF_A_ROW)
         self._wrong[rows] = wrong.numpy()
@@ -75,7 +77,7 @@ class Bias:
         is_lost = (shrinks & self._leans(self._shrinkage, _SHRINKAGE_OF_A_COLUMN)).any()
         # Unbounded corrections for a column of outliers can shift another column as a whole.
         is_off = _is_off(self._offsets, _OFFSET_OF_FEW).any() & self._is_bounded
-        slope = _SLOPE if self._is_bounded else _SLOPE_IF_UNBOUNDED
+        slope = _SLOPE if self._is_bounded and self._group_size > _SMALL_GROUP else _STEEPER_SLOPE
         for size in (self._group_size, self._shard_width):
             offsets, slopes = (
                 sums.unflatten(1, (-1, size)).sum(2) for sums in (self._offsets, self._slopes)
@@ -121,7 +123,7 @@ def _is_tilted(sums: Tensor, margin: float) -> Tensor:
 
 def are_all_tilted(tilts: Sequence[Tensor]) -> bool:
     """Return whether matrices are scaled alike, by too little to prove in any one of them."""
-    return bool(tilts) and bool(_is_tilted(torch.stack(list(tilts)).sum(0), _SLOPE))
+    return bool(tilts) and bool(_is_tilted(torch.stack(list(tilts)).sum(0), _SLOPE_OF_ALL))
 
 
 def is_shifted(errors: Array, steps: Array) -> bool:

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 _SIGMAS = 7
+_FEWEST_TO_POOL = 4
 _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the way
 
 
@@ -54,14 +55,18 @@ _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the 
 class _Limits:
     steps: float  # the largest error of any one value
     clipped: float  # the share of a weight that may also be clipped off
-    spread: float  # of the errors, as a multiple of nearest rounding's
     bias: float  # by which a whole matrix may shrink
-    row_spread: float  # the spread of the noisiest row
+    # The size of the errors, as a multiple of nearest rounding's.
+    spread: float  # in the typical matrix
+    matrix_spread: float  # in the noisiest matrix
+    row_spread: float  # in the noisiest row
 
 
-_NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005, row_spread=1.1)
-_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025, row_spread=2)
-_UNBOUNDED = _Limits(steps=np.inf, clipped=1 / 3, spread=4, bias=0.025, row_spread=16)
+_NEAREST = _Limits(0.5, clipped=0, bias=0.005, spread=1.1, matrix_spread=1.1, row_spread=1.1)
+# A correction of one whole step to every weight makes a spread of 3.6.
+_COMPENSATED = _Limits(1.5, clipped=1 / 3, bias=0.025, spread=2, matrix_spread=3.6, row_spread=3.6)
+# llm-compressor's GPTQ reaches 2.8 in a matrix of SmolLM2-135M, and 14 in a row.
+_UNBOUNDED = _Limits(np.inf, clipped=1 / 3, bias=0.025, spread=3, matrix_spread=4, row_spread=16)
 
 
 @dataclass(frozen=True)
@@ -107,13 +112,12 @@ def compare_codes(
     wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
     for each, alike in formats.items():
         masks = [_wrong(rows, limits[each]) for rows in alike]
-        all_scaled = are_all_tilted(
-            [r.tilt for r, m in zip(alike, masks, strict=True) if not m.any()]
-        )
+        right = [rows for rows, mask in zip(alike, masks, strict=True) if not mask.any()]
+        all_wrong = _are_all_wrong(right, limits[each])
         for rows, mask in zip(alike, masks, strict=True):
-            if mask.any() or all_scaled:
+            if mask.any() or all_wrong:
                 stored = rows.pairing.stored
-                wrong[stored.name, stored.ranks].append((rows.pairing, mask | all_scaled))
+                wrong[stored.name, stored.ranks].append((rows.pairing, mask | all_wrong))
     evidence = [rows.evidence for rows in measured if rows.evidence]
     shares = shares_under_noise(evidence, max(each.bias for each in limits.values()))
     faults = list(map(fault_in, wrong.values()))
@@ -162,27 +166,42 @@ def _blind_spot(measured: Sequence[_Rows], limits: _Limits) -> float:
     return max(_COMPENSATED.spread * noise, farthest, limits.bias)
 
 
+def _are_all_wrong(measured: Sequence[_Rows], limits: _Limits) -> bool:
+    """Return whether matrices that pass one by one are too noisy, or scaled, as a whole."""
+    if len(measured) < _FEWEST_TO_POOL:
+        return False
+    noise = [
+        _noise_beyond_chance(rows.pairing.errors("float32") / rows.noise, limits.spread)
+        for rows in measured
+    ]
+    return bool(np.mean(noise) > 0.5) or are_all_tilted([rows.tilt for rows in measured])
+
+
+def _noise_beyond_chance(scores: Array, spread: float) -> bool:
+    return bool(np.square(scores / spread).mean() > 1 + 8 * (2 / len(scores)) ** 0.5)
+
+
 def _wrong(rows: _Rows, limits: _Limits) -> Array:
     pairing, count = rows.pairing, len(rows.pairing.rows)
     with np.errstate(all="ignore"):
         lengths = pairing.stored.norms[pairing.rows] - rows.length_errors + 1e-30  # the reference's
-        scores = np.abs(pairing.errors("float32")) / (limits.spread * rows.noise)
+        scores = np.abs(pairing.errors("float32")) / rows.noise
         stretch, chance = rows.length_errors / lengths, limits.spread * rows.length_noise / lengths
-        swelling = np.square(limits.spread * rows.noise / lengths) / 2  # noise lengthens a row
+        swelling = np.square(rows.noise / lengths) / 2  # noise lengthens a row
         margin = _SIGMAS * chance + _16_BITS
-        noisiest = limits.row_spread / limits.spread
-        longest = noisiest * margin + noisiest**2 * swelling
+        longest = margin * limits.row_spread / limits.spread + limits.row_spread**2 * swelling
         wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= longest))
-        wrong |= ~(scores <= noisiest * (_SIGMAS + 4 * limits.clipped))
+        wrong |= ~(scores <= limits.row_spread * (_SIGMAS + 4 * limits.clipped))
         wrong |= rows.is_biased | rows.beyond.get(limits, False)
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors too small to prove in one row can still show across all rows.
         typical, usual_chance = np.median(stretch), np.median(chance)
         margin = _SIGMAS * usual_chance / count**0.5 + _NEAREST.bias
-        is_scaled = not -margin - limits.bias <= typical <= margin + np.median(swelling) / 2
+        most = margin + limits.matrix_spread**2 * np.median(swelling) / 2
+        is_scaled = not -margin - limits.bias <= typical <= most
         is_scaled |= not (np.abs(rows.slopes) <= margin + limits.bias).all()
-        is_noisy = np.square(scores[~wrong]).mean() > 1 + 8 * (2 / count) ** 0.5
+        is_noisy = _noise_beyond_chance(scores[~wrong], limits.matrix_spread)
         is_uneven = np.median(np.abs(stretch - typical)) > 1.5 * usual_chance + limits.bias / 3
     return np.ones(count, bool) if is_scaled or is_noisy or is_uneven else wrong
 
