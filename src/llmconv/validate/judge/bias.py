@@ -20,8 +20,8 @@ _WIDEST_NOISE = 2 / 12**0.5  # of one error: twice that of rounding to the neare
 # What honest errors may show beyond chance, since weights are not spread evenly within a step.
 _OFFSET, _OFFSET_OF_FEW = 0.04, 0.12
 _SLOPE, _SLOPE_OF_A_ROW, _SHRINKAGE_OF_A_COLUMN = 0.008, 0.05, 0.3
-# In small groups, or with unbounded corrections, one large error can shift a whole group, and slopes
-# are steeper. On SmolLM2-135M, those of one matrix reach 0.01, and those of all matrices 0.005.
+# In small groups, or with unbounded corrections, one large error can shift a whole group. Slopes
+# are steeper too: on SmolLM2-135M, one matrix reaches 0.01, and all matrices together 0.005.
 _SMALL_GROUP, _SMALL_IF_UNBOUNDED = 16, 32
 _STEEPER_SLOPE, _SLOPE_OF_ALL = 0.015, 0.01
 _SHARE_OF_SCATTER = 0.6  # llm-compressor's GPTQ reaches 0.37 in a row of SmolLM2-135M
