@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINNED := .venv-pinned
 MODELOPT := .venv-modelopt
+COMPRESSOR := .venv-llmcompressor
 TRITON := out/triton
 PIP_FLAGS ?=
 ADAPTER := out/demo/adapter/adapter_config.json
@@ -71,13 +72,15 @@ demo: setup $(ADAPTER)
 $(ADAPTER): demo/train_adapter.py | setup
 	$(BIN)/python demo/train_adapter.py $(@D)
 
-bench: setup $(MODELOPT)/.installed
+bench: setup $(MODELOPT)/.installed $(COMPRESSOR)/.installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/validation.py $(ARGS)
 	$(BIN)/python benchmarks/rounding.py
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/lora.py $(ARGS)
 	$(BIN)/python benchmarks/quantization.py --modelopt-python $(MODELOPT)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/folders.py --peer-python $(COMPRESSOR)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/folders.py $(ARGS)
 
 bench-server: test-server  # after make demo
 	PATH="$$PATH:$(CURDIR)/out/llama.cpp/bin" $(BIN)/python benchmarks/server.py
@@ -110,4 +113,9 @@ $(MODELOPT)/.installed:
 	$(PYTHON) -m venv $(MODELOPT)
 	$(MODELOPT)/bin/python -m pip install --quiet \
 		torch==2.13.0 transformers==4.57.3 accelerate nvidia-modelopt==0.37.0
+	touch $@
+
+$(COMPRESSOR)/.installed:
+	$(PYTHON) -m venv $(COMPRESSOR)
+	$(COMPRESSOR)/bin/python -m pip install --quiet torch==2.13.0 llmcompressor==0.14.0.1
 	touch $@

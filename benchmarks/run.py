@@ -50,7 +50,13 @@ def contenders(family: str, model: Path, output: Path, with_peft: bool) -> dict[
             "convert --tp-size 4 --moe-ep-size 2": convert + split,
         }
     if family == "llama":
-        return commands | {"convert --tp-size 8": [*LLMCONV, "convert", *paths, "--tp-size", 8]}
+        merge = [*LLMCONV, "merge", *paths, *adapter]
+        return commands | {
+            "convert --tp-size 8": [*LLMCONV, "convert", *paths, "--tp-size", 8],
+            "merge": merge,
+            "merge --quantize fp8-dynamic": [*merge, "--quantize", "fp8-dynamic"],
+            "merge --quantize fp8-block": [*merge, "--quantize", "fp8-block"],
+        }
     commands |= {
         "convert": [*LLMCONV, "convert", *paths],
         "convert --dtype float16": [*LLMCONV, "convert", *paths, "--dtype", "float16"],

@@ -76,7 +76,7 @@ def test_e4m3_is_torchs():
     points = every[finite].sort().values
     ties = (points[1:] + points[:-1]) / 2
     near = [ties.nextafter(torch.tensor(end)) for end in (-1e9, 1e9)]
-    values = torch.cat([points, ties, *near, torch.tensor([1e-40, -1e-9, 449, -1e30])])
+    values = torch.cat([points, ties, *near, torch.tensor([1e-40, -1e-9, 448.001])])
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     assert torch.from_numpy(e4m3.encode(values.numpy())).equal(expected)
 

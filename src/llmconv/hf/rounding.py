@@ -38,11 +38,11 @@ class Rounded(Cast):
 
     def as_written(self, name: str, rows: range, values: Array) -> Array:
         """Return what `read_float32` would, for a caller that has the source's values already."""
-        from llmconv.weights.floats import narrow, widen
+        from llmconv.weights.floats import rounded_values
 
         if self._unchanged(name):
             return values
-        return widen(narrow(values, self._dtype, name, self._noise(name, rows)), self._dtype)
+        return rounded_values(values, self._dtype, name, self._noise(name, rows))
 
     def _noise(self, name: str, rows: range) -> Array | None:
         """Return the noise for these rows, or None if they are rounded to the nearest."""

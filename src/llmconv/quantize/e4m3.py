@@ -10,15 +10,14 @@ _DROPPED_BITS = 20  # float32 has 23 bits of mantissa, and e4m3 has 3
 
 
 def encode(values: Array) -> Array:
-    """Return the nearest codes, with ties to even. A value beyond the largest gets the largest.
+    """Return the nearest codes, with ties to even. No value may be beyond the largest.
 
     Adding 2**20 times a value's own power of two makes the processor round it to three bits of
     mantissa, which end up in the sum's lowest byte. The addend brings the code's exponent there.
     """
     sizes = np.abs(values)
-    np.minimum(sizes, np.float32(LARGEST), out=sizes)
     addend = sizes.view(np.int32) >> 23
-    np.maximum(addend, np.int32(_SMALLEST_NORMAL_EXPONENT), out=addend)
+    addend.clip(_SMALLEST_NORMAL_EXPONENT, 255, out=addend)  # much faster than np.maximum
     addend *= (1 << 23) + 8
     addend += (_DROPPED_BITS << 23) - 8 * _SMALLEST_NORMAL_EXPONENT
     sizes += addend.view(np.float32)

@@ -11,7 +11,7 @@ from llmconv.schemes import Format, Scheme
 from llmconv.weights.dtypes import Array
 
 _SMALLEST_NORMAL_FLOAT16, _SMALLEST_FLOAT16 = 2**-14, 2**-24
-_VALUES_AT_ONCE = 1 << 16  # they then stay in the processor's cache from one step to the next
+_VALUES_AT_ONCE = 1 << 17  # they then stay in the processor's cache from one step to the next
 
 
 def quantize(

@@ -53,8 +53,9 @@ class QuantizedMatrix:
         scales = self.scales[np.arange(*rows.indices(len(self.codes))) // rows_per_scale]
         if self.tensor_scale is not None:
             scales *= self.tensor_scale
-        values.reshape(len(codes), scales.shape[1], -1)[...] *= scales[..., None]
-        return values
+        groups = values.reshape(len(codes), scales.shape[1], -1)
+        groups *= scales[..., None]
+        return groups.reshape(codes.shape)
 
     def split(self, count: int, axis: int) -> list["QuantizedMatrix"]:
         """Cut the matrix into equal parts. A scale that spans the whole axis goes to each part."""

@@ -81,12 +81,26 @@ def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> 
         if noise is not None:  # this cuts the values to float16's precision, before the cast
             values = ((bits + (noise >> 3)) & 0xFFFFE000).view(np.float32).clip(-65504, 65504)
         return float16.from_float32(values)
-    if noise is None:
-        rounded: Array = bits >> 16
-        rounded &= 1
-        rounded += 0x7FFF
-        rounded += bits
-    else:
-        rounded = bits + noise
+    rounded = _with_carry(bits, noise)
     rounded >>= 16
     return rounded.astype(np.uint16)
+
+
+def rounded_values(values: Array, dtype: str, name: str, noise: Array | None) -> Array:
+    """Return in float32 what `narrow` would store."""
+    if dtype != "BF16":
+        return widen(narrow(values, dtype, name, noise), dtype)
+    rounded = _with_carry(values.view(np.uint32), noise)
+    rounded &= 0xFFFF0000
+    return rounded.view(np.float32)
+
+
+def _with_carry(bits: Array, noise: Array | None) -> Array:
+    """Return float32 bits whose upper half is the rounded bfloat16."""
+    if noise is not None:
+        return np.asarray(bits + noise)
+    rounded: Array = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    return rounded
