@@ -99,7 +99,8 @@ def test_a_scheme_is_written_decoded_and_verified_but_not_with_a_fault(made, kin
     assert (decoded.scheme.weights, decoded.scheme.inputs) == (stated.weights, stated.inputs)
     floats = load_file(made / f"{container.subject.__name__}-{container.model}" / container.file)
     matrices = {key for key, tensor in floats.items() if ".layers." in key and tensor.ndim == 2}
-    assert decoded.matrices == {key for key in matrices if not key.endswith(".mlp.gate.weight")}
+    routers = {key for key in matrices if kind == "mixture" and key.endswith(".mlp.gate.weight")}
+    assert decoded.matrices == matrices - routers
     for key in decoded.matrices:
         error = (read_tensor(decoded, key) - floats[key]).norm() / floats[key].float().norm()
         assert 0 < error < LARGEST_ERROR[scheme.weights.bits], key
