@@ -19,7 +19,7 @@ KINDS = {
     "dense": "apertus arcee cohere2 ernie4_5 exaone4 gemma3n_text glm4 llama nemotron olmo2 olmo3 "
     "persimmon seed_oss smollm3 stablelm",
     "mixture": "dbrx dots1 ernie4_5_moe gemma4_text glm4_moe gpt_oss granitemoeshared "
-    "hunyuan_v1_moe jetmoe llama4_text minimax_m2 mixtral olmoe phimoe sarvam_moe",
+    "hunyuan_v1_moe jetmoe laguna llama4_text minimax_m2 mixtral olmoe phimoe sarvam_moe",
     "latent attention": "deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 glm4_moe_lite "
     "longcat_flash minicpm3",
     "hybrid": "bamba falcon_h1 granitemoehybrid jamba kimi_linear lfm2 lfm2_moe minimax nemotron_h "
@@ -78,7 +78,7 @@ def test_a_pair_for_each_expert_under_its_stored_name(model_type):
     make_tiny(BASE, model_type)
     with edited_tensors(make_tiny(Path("expected"), model_type) / "model.safetensors") as tensors:
         for name, weight in tensors.items():
-            if target := re.search(r"\.(up_proj|w3|o_proj)\.weight", name):
+            if target := re.search(r"\.(up_proj|w3|o_proj|mixer\.out_proj)\.weight", name):
                 up, down = 0.1 * torch.randn(len(weight), 4), 0.1 * torch.randn(4, weight.shape[1])
                 module = f"base_model.model.{name.removesuffix('.weight')}"
                 factors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}

@@ -106,7 +106,8 @@ def make_tiny(folder, model_type, **changes):
     model = auto_class(config).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(float(parameter.ndim == 1 and name.endswith("weight")), 0.15)
+            is_gain = parameter.ndim == 1 and name.endswith("weight")  # around 1, or 0 for 1 + w
+            parameter.normal_(float(parameter.mean().round()) if is_gain else 0, 0.15)
     model.bfloat16().save_pretrained(folder)
     return folder
 

@@ -90,7 +90,7 @@ class _Pool:
         if owners[0] == owners[-1] and (np.diff(rows) == 1).all():
             first = int(rows[0]) - self._starts[owners[0]]
             return self._terms[int(owners[0])].block(range(first, first + len(rows)))
-        taken = np.empty((len(rows), self._terms[0].info.columns), np.float32)
+        taken = np.empty((len(rows), self._terms[owners[0]].info.columns), np.float32)
         for owner in np.unique(owners):
             own = rows[owners == owner] - self._starts[owner]
             span = self._terms[owner].block(range(int(own.min()), int(own.max()) + 1))

@@ -51,28 +51,29 @@ def trace(
             outputs = function(inputs)
     except Exception:  # the inputs do not fit together
         return None
-    width, total = infos[0].columns, sum(info.rows for info in infos)
     found = []
     for output in outputs:
-        straight = _rows_of(output, memory, width)
+        straight = _rows_of(output, memory, infos)
         swapped = (
-            _rows_of(output.mT, memory, width) if straight is None and output.ndim > 1 else None
+            _rows_of(output.mT, memory, infos) if straight is None and output.ndim > 1 else None
         )
         if (rows := swapped if straight is None else straight) is None:
             return None
         found.append((rows, straight is None))
     rows = np.concatenate([own for own, _ in found])
-    if any(info.columns != width for info in infos) or np.bincount(rows).max() > 1:
+    if np.bincount(rows).max() > 1:
         return None
+    total = sum(info.rows for info in infos)
     made = tuple(tuple(output.shape) for output in outputs)
     return Arrangement(made, tuple(transposed for _, transposed in found), rows, total)
 
 
-def _rows_of(output: Tensor, memory: "_Memory", width: int) -> Array | None:
+def _rows_of(output: Tensor, memory: "_Memory", inputs: Sequence[TensorInfo]) -> Array | None:
     """Return the input row that each row of an output is, judging by four of its columns."""
     matrix = output if output.ndim > 1 else output.reshape(-1, 1)
-    if matrix.shape[-1] != width:
-        return None
+    width, widths = matrix.shape[-1], np.array([info.columns for info in inputs])
+    first_offsets = np.cumsum([0, *(info.elements for info in inputs[:-1])])
+    first_rows = np.cumsum([0, *(info.rows for info in inputs[:-1])])
     columns = np.array([0, min(1, width - 1), width // 2, width - 1])
     strides, count, found = np.array(matrix.stride()), math.prod(matrix.shape[:-1]), []
     for start in range(0, count, _ROWS_AT_ONCE):
@@ -80,10 +81,14 @@ def _rows_of(output: Tensor, memory: "_Memory", width: int) -> Array | None:
         firsts = strides[:-1] @ np.unravel_index(numbers, matrix.shape[:-1])
         addresses = matrix.storage_offset() + firsts[:, None] + strides[-1] * columns
         offsets = memory.original(addresses) - _FIRST_ADDRESS
-        rows = offsets[:, 0] // width
-        if (rows < 0).any() or (offsets != rows[:, None] * width + columns).any():
+        owners = first_offsets.searchsorted(offsets[:, 0], "right") - 1
+        if (owners < 0).any() or (widths[owners] != width).any():
             return None
-        found.append(rows.astype(np.int32))
+        offsets -= first_offsets[owners, None]
+        rows = offsets[:, 0] // width
+        if (offsets != rows[:, None] * width + columns).any():
+            return None
+        found.append((first_rows[owners] + rows).astype(np.int32))
     return np.concatenate(found)
 
 

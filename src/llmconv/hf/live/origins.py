@@ -110,11 +110,14 @@ def _probe(
         outputs = converter.convert(name, SimpleNamespace(get_parameter=parameter), config)
     except Exception:  # as when an expert is missing; the caller reports the parameter as absent
         return {}
-    widths, found = {info.columns for _, info in inputs}, {}
+    width_of_row = np.concatenate([np.full(info.rows, info.columns) for _, info in inputs])
+    found = {}
     for target, output in outputs.items():
         numbers = (output[0] if isinstance(output, list) else output) - _MARK
         shape, rows = tuple(numbers.shape), numbers.flatten().numpy()
-        if len(widths) > 1 or (rows % 1).any() or (rows < 0).any():
+        if (rows % 1).any() or not 0 <= rows.min() <= rows.max() < len(width_of_row):
+            continue
+        if len(widths := np.unique(width_of_row[rows.astype(int)]).tolist()) > 1:
             continue
         transposed = len(shape) > 1 and shape[-1] > 1
         if transposed and shape[-2] == 1:

@@ -6,7 +6,7 @@ modules' own `forward` still runs.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -185,6 +185,20 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
 
 
+def _set_dtype(config: Any, dtype: str) -> None:
+    """transformers 4 builds each part of a wrapper in the dtype of that part's own config."""
+    config.dtype = TORCH_DTYPES[dtype]
+    for name in config.sub_configs:
+        if isinstance(inner := getattr(config, name, None), transformers.PretrainedConfig):
+            _set_dtype(inner, dtype)
+
+
+def _without_initial_values() -> Any:
+    """transformers 4 fails to initialise some empty weights. In 5, that step also fills buffers."""
+    modeling: Any = transformers.modeling_utils
+    return modeling.no_init_weights() if IS_TRANSFORMERS_4 else nullcontext()
+
+
 def skeleton(
     config: Json, where: str, tied: bool = False, dtype: str = "float32", fused: bool = False
 ) -> Any:
@@ -198,12 +212,13 @@ def skeleton(
     # SDPA also drops Gemma 2's soft cap.
     if fused and config["model_type"] not in ("gpt2", "gemma2"):
         attention = None  # transformers' own choice, which is SDPA wherever it can be
+    _set_dtype(loaded, dtype)
     sees_images = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto: Any = transformers.AutoModelForCausalLM
     if sees_images and config.get("vision_config"):
         auto = transformers.AutoModelForImageTextToText
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _without_initial_values():
             model = auto.from_config(
                 loaded,
                 attn_implementation=attention,

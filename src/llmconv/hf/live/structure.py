@@ -115,9 +115,11 @@ def live_namer(model: Any) -> Callable[[str], str]:
     unknown_parts = stranger_counter(model)
 
     def live_name(stored: str) -> str:
+        name = unwrapped(stored)
         # GPT-NeoX's head is embed_out in transformers 4, and lm_head in 5.
-        name = re.sub(r"^(lm_head|embed_out)\b", head, unwrapped(stored))
-        return min((name, rename(name), f"{model.base_model_prefix}.{name}"), key=unknown_parts)
+        as_head = re.sub(r"^(lm_head|embed_out)\b", head, name)
+        spellings = (name, rename(name), as_head, f"{model.base_model_prefix}.{name}")
+        return min(spellings, key=unknown_parts)
 
     return live_name
 

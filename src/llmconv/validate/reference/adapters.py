@@ -3,15 +3,19 @@
 import dataclasses
 import re
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
 from packaging.version import Version
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import ModulesToSaveWrapper
+from torch import nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from llmconv.errors import InputError
 from llmconv.hf.adapter import KEY_PREFIX, Adapter
@@ -31,13 +35,13 @@ from llmconv.weights.torch_io import read_tensor
 _NAME = "default"
 # PEFT's dictionaries that are keyed by adapter name. A raw state dict has that name in its keys.
 _SLOTS = r"\.(?:lora_\w+|ia3_l|trainable_tokens_\w+|ranknum)"
+_LAYERS = (nn.Linear, nn.Embedding, Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 _TRAINED_AS = re.compile(rf"{_SLOTS}\.(?!weight$|bias$)([^.]+)(\.weight)?$")
 
 
 def attach(model: StreamedModel, adapter: Adapter) -> None:
     """Wrap the model's modules in place with the unmerged adapter."""
     trained = class_trained_in(model.module, adapter)
-    head = name_of(trained.get_output_embeddings(), trained)
     state = _as_peft_saves_it(adapter, live_namer(trained))
     in_stacks = experts_in_stacks(trained, state)
     of_experts = {key: state.pop(key) for key in in_stacks}
@@ -50,12 +54,16 @@ def attach(model: StreamedModel, adapter: Adapter) -> None:
                 )
                 for module, part in in_stacks.values()
             }
-            layers = wrapped_stand_ins(parts, _config(adapter, head), of_experts)
+            layers = wrapped_stand_ins(parts, _config(adapter, trained), of_experts)
             model.weights = AdaptedExperts(model.weights, layers)
         if state:
-            config = _config(adapter, head)
-            _name_targets_in_full(config, trained, state, has_experts=bool(of_experts))
-            _wrap(model, trained, config, state, adapter)
+            config = _config(adapter, trained)
+            _target_what_peft_can_wrap(config, trained, state)
+            # By the model's type, PEFT would translate the names and ranks once more, and refuse
+            # layers that only a fused GPU kernel bypasses. It needs the type for default targets.
+            is_aimed = config.target_modules or getattr(config, "target_parameters", None)
+            with mock.patch.object(trained.config, "model_type", "") if is_aimed else nullcontext():
+                _wrap(model, trained, config, state, adapter)
     except Exception as error:  # PEFT has no error type of its own
         raise _unloadable(adapter, str(error)) from error
 
@@ -169,14 +177,16 @@ def _merge_layer(layer: Any) -> None:
     layer.merged_adapters.clear()  # the merged weights are dropped, so it must stay "unmerged"
 
 
-def _config(adapter: Adapter, head: str) -> Any:
+def _config(adapter: Adapter, model: Any) -> Any:
+    head = name_of(model.get_output_embeddings(), model)
+    other_heads = [name for name in ("lm_head", "embed_out") if not hasattr(model, name)]
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.config["peft_type"]]
     known = {field.name for field in dataclasses.fields(kind) if field.init} - {"runtime_config"}
     values = {k: v for k, v in adapter.config.items() if k in known and v is not None}
     for key in ("target_modules", "modules_to_save", "target_parameters"):
         if isinstance(values.get(key), list):
             names = map(unwrapped, values[key])
-            values[key] = [head if name in ("lm_head", "embed_out") else name for name in names]
+            values[key] = [head if name in other_heads else name for name in names]
     for key in values.keys() & {"rank_pattern", "alpha_pattern"}:
         values[key] = {unwrapped(pattern): value for pattern, value in values[key].items()}
     if "init_lora_weights" in known:
@@ -184,25 +194,26 @@ def _config(adapter: Adapter, head: str) -> Any:
     return kind(**values | {"task_type": None, "inference_mode": True})
 
 
-def _name_targets_in_full(
-    config: Any, model: Any, keys: Collection[str], has_experts: bool
-) -> None:
-    """List the target modules one by one, where PEFT would misread their short names.
+def _target_what_peft_can_wrap(config: Any, model: Any, keys: Collection[str]) -> None:
+    """Replace each target that is not a layer here with what the adapter has for it.
 
-    In Gemma 4's towers, q_proj only contains the linear layer, and PEFT refuses it. In a mixture,
-    PEFT takes gate_proj to mean the stacks too, and changes their rank.
+    In Gemma 4's towers, q_proj only contains the linear layer. A router that was a linear layer in
+    transformers 4 only has a weight in 5.
     """
-    if not config.target_modules:
-        return
-    matched = {
-        n: m for n, m in model.named_modules() if n and check_target_module_exists(config, n)
-    }
+    modules = dict(model.named_modules())
+    others = {name for name, module in modules.items() if not isinstance(module, _LAYERS)}
     adapted = {key.removeprefix(KEY_PREFIX).rpartition(".lora_")[0] for key in keys}
-    containers = {n for n, m in matched.items() if list(m.children()) and not hasattr(m, "weight")}
-    if containers or (matched and (has_experts or getattr(config, "target_parameters", None))):
-        inside = {name for name in adapted if name.rpartition(".")[0] in containers}
-        config.target_modules = (matched.keys() - containers) | inside
+    matched = {
+        n for n in modules if config.target_modules and check_target_module_exists(config, n)
+    }
+    if matched & others:
+        inside = {name for name in adapted - others if name.rpartition(".")[0] in matched & others}
+        config.target_modules = (matched - others) | inside
         config.layers_to_transform = config.layers_pattern = None
+    if routers := [
+        f"{name}.weight" for name in adapted & others if hasattr(modules[name], "weight")
+    ]:
+        config.target_parameters = [*(config.target_parameters or ()), *routers]
 
 
 def _unloadable(adapter: Adapter, found: str) -> InputError:

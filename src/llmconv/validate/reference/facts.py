@@ -31,6 +31,7 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
     """Return the facts of the skeleton `model`. `final_config` has the adapters' vocabulary."""
     config, layers = model.config.get_text_config(), decoder_layers(model)
     shared = model.get_output_embeddings().weight.numel() if weights.tied else 0
+    padding = max(0, config.vocab_size - len(model.get_output_embeddings().weight))  # has no logits
     parts = {"QKV": attention_of, "MLP": mlp_of}
     positions = positions_of(config)
     is_known = has_class_for(model.config.model_type)  # others never run in TensorRT-LLM's classes
@@ -42,7 +43,7 @@ def read_facts(model: Any, final_config: Any, weights: StoredWeights, where: str
         return ModelFacts(
             model_type=model.config.model_type,
             dtype=FLOAT_NAMES[main_dtype(weights.loaded.tensors)],
-            vocab_size=final_config.get_text_config().vocab_size,
+            vocab_size=final_config.get_text_config().vocab_size - padding,
             hidden_size=config.hidden_size,
             layers=len(layers) or config.num_hidden_layers,
             heads=getattr(config, "num_attention_heads", 1),
@@ -110,7 +111,8 @@ def _windows(model: Any) -> list[int | None]:
         config.sliding_window = 2  # it may be a property, which mock could not restore
         masks = [inputs.get("attention_mask") for inputs in attention_inputs(model, range(3))]
         config.sliding_window = size
-        hidden = [mask is not None and bool(mask[0, 0, 2, 0]) for mask in masks]
+        # Linear attention gets only the mask of the padding, which has two axes.
+        hidden = [mask is not None and mask.ndim == 4 and bool(mask[0, 0, 2, 0]) for mask in masks]
         return [size if hides else None for hides in hidden or [True] * len(decoder_layers(model))]
     # GPT-Neo masks inside its attention.
     kinds = [getattr(attention_of(layer), "attention_type", "") for layer in decoder_layers(model)]

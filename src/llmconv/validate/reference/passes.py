@@ -155,12 +155,14 @@ def _watch(
     length = max(len(recorder.rows.prompts[index].fed) for index in batch)
 
     def sketch(site: int, states: Any) -> None:
+        if states.numel() % (len(batch) * length):  # not by token, so the trace has no states
+            return
         by_prompt = states.reshape(len(batch), length, -1).float().cpu().numpy()
         for index, rows in zip(batch, by_prompt, strict=True):
             recorder.add_hidden(site, index, rows)
 
     def branch(site: int, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
-        states = output[0] if isinstance(output, tuple) else output
+        states = output[0] if isinstance(output, tuple | list) else output
         # BLOOM's and MPT's modules add the residual themselves.
         names = list(inspect.signature(type(module).forward).parameters)
         adds_residual = names[2:3] == ["residual"]  # after self and the states
