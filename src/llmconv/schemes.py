@@ -147,7 +147,7 @@ _KV_CACHE_BUDGET = 0.03
 
 # The schemes that each kind of output can hold.
 CHECKPOINT_SCHEMES = ("int8", "fp8", "int4")
-FOLDER_SCHEMES = ("fp8",)
+FOLDER_SCHEMES = ("fp8", "fp8-dynamic", "fp8-block", "int4", "nvfp4")
 DEFAULT_SCHEME = "fp8"  # suggested first, because it supports the most matrix shapes
 
 
@@ -159,13 +159,15 @@ def named_scheme(
     return replace(scheme, kv_cache=KV_CACHES[kv_cache_dtype] if kv_cache_dtype else None)
 
 
-def usual_schemes(group_size: int | None = None) -> list[Scheme]:
+def usual_schemes(
+    group_size: int | None = None, names: tuple[str, ...] = CHECKPOINT_SCHEMES
+) -> list[Scheme]:
     """Return the schemes that `compare` and `inspect` show side by side.
 
     A scheme that quantizes activations is listed a second time, with a KV cache in the same format.
     """
     schemes = [Scheme()]
-    for name in CHECKPOINT_SCHEMES:
+    for name in names:
         schemes.append(scheme := named_scheme(name, group_size))
         if scheme.inputs in KV_CACHES.values():
             schemes.append(replace(scheme, kv_cache=scheme.inputs))

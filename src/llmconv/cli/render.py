@@ -13,6 +13,7 @@ from llmconv.cli import console
 from llmconv.convert.heads import HeadLayout
 from llmconv.errors import LlmconvError
 from llmconv.options import GPU_NAMES
+from llmconv.runtimes import RUNTIME_NAMES
 from llmconv.schemes import named_scheme
 from llmconv.text import byte_size, command, counted, figure, listing, printable
 
@@ -28,12 +29,16 @@ def error(error: LlmconvError, as_object: bool) -> None:
 
 
 def merge(result: results.MergeResult) -> None:
-    contents = listing(filter(None, (result.dtype, result.quantize)))
+    contents = result.dtype
+    if result.quantize:
+        contents += f", {named_scheme(result.quantize, result.group_size, result.kv_cache_dtype)}"
     _wrote(result.output_dir, result.total_bytes, contents, result.dry_run)
     verb = "would change" if result.dry_run else "changed"
     if result.tensors_changed or not result.quantize:
         console.write(f"  {result.tensors_changed} of {result.tensors} tensors {verb}")
     _adapter_left(result)
+    for runtime, gpus in result.runtimes.items():
+        console.write(f"  for {RUNTIME_NAMES[runtime]}, on {gpus}")
     console.next_command(result.next_command)
 
 
@@ -66,8 +71,8 @@ def compare(result: results.CompareResult) -> None:
     console.write(f"{result.reference}, at {result.positions} positions", label="reference")
     costs = [row.cost for row in result.schemes if row.cost]
     has_adapter = any(cost.adapter_effect_left is not None for cost in costs)
-    headings = ["scheme", "weights", "KV/token", "KL", "top-1", "perplexity", "adapter", "GPUs"]
-    rows = [headings]
+    headings = ["scheme", "weights", "KV/token", "KL", "top-1", "perplexity", "adapter"]
+    rows = [[*headings, "command", "GPUs"]]
     for row in result.schemes:
         if cost := row.cost:
             sizes = (
@@ -75,7 +80,6 @@ def compare(result: results.CompareResult) -> None:
             )
             before, left = cost.reference_perplexity, cost.adapter_effect_left
             rise = f"{cost.perplexity / before - 1:+.1%}" if cost.perplexity and before else "-"
-            lacking = [name for name in GPU_NAMES if name not in row.gpus]
             rows.append(
                 [
                     row.name,
@@ -84,10 +88,11 @@ def compare(result: results.CompareResult) -> None:
                     f"{cost.top1_agreement:.1%}",
                     rise,
                     "-" if left is None else f"{left:.0%}",
-                    f"not {listing(lacking)}" if lacking else "all",
+                    row.commands[0],
+                    _among_gpus(row.gpus),
                 ]
             )
-    console.table(rows if has_adapter else [[*row[:-2], row[-1]] for row in rows])
+    console.table(rows if has_adapter else [[*row[:-3], *row[-2:]] for row in rows])
     for row in result.schemes:
         if row.refused:
             console.write(row.refused, label=f"no {row.name}", colour="yellow")
@@ -96,7 +101,20 @@ def compare(result: results.CompareResult) -> None:
         "The costs are simulated, and no engine was run",
         label="note",
     )
+    if result.best_fit:
+        console.write(
+            f"The most faithful scheme that fits on one {result.gpu} is {result.best_fit}."
+        )
+    elif result.gpu:
+        console.write(f"No scheme fits on one {result.gpu}.")
     console.next_command(result.next_command)
+
+
+def _among_gpus(gpus: tuple[str, ...]) -> str:
+    lacking = [name for name in GPU_NAMES if name not in gpus]
+    if len(lacking) > len(gpus):
+        return listing(gpus) or "none"
+    return f"not {listing(lacking)}" if lacking else "all"
 
 
 def export_lora(result: results.ExportLoraResult) -> None:
@@ -123,6 +141,27 @@ def build(result: results.BuildResult) -> None:
     console.write(f"built {result.output_dir}; it is not validated yet", colour="green")
     console.write(result.serve_command or "", label="serve", colour="cyan")
     _how_to_ask(result.lora_requests)
+    console.next_command(result.next_command)
+
+
+def export_triton(result: results.ExportTritonResult) -> None:
+    _wrote(result.output_dir, result.total_bytes, "a Triton model repository")
+    settings = [f"batch size {result.max_batch_size}"]
+    if result.attention_windows:
+        settings.append(f"attention windows {list(result.attention_windows)}")
+    settings.append(f"KV block reuse {'on' if result.block_reuse else 'off'}")
+    if result.lora_cache_bytes:
+        cache = byte_size(result.lora_cache_bytes)
+        settings.append(f"adapters in {result.lora_dtype}, with a cache of {cache}")
+    console.write(f"  {'; '.join(settings)}")
+    console.write(
+        f"Start it in a Triton container that has TensorRT-LLM {result.tensorrt_llm}, and the "
+        f"engine at {result.engine_path}. Then ask it, at once or streamed:"
+    )
+    chat = {"chat": True} if result.has_chat_template else {}
+    body = json.dumps({"text_input": "Hello", **chat, "max_tokens": 50})
+    for route in (f"{result.text_model}/generate", f"{result.streaming_model}/generate_stream"):
+        console.write("  " + command("curl", f"localhost:8000/v2/models/{route}", "-d", body))
     console.next_command(result.next_command)
 
 
