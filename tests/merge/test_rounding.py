@@ -295,7 +295,7 @@ def test_a_routers_float32_bias_stays_so():
             tensors[name] = rounded
         for result in both_ways(merged_dir=merged):
             assert f"{name} is rounded to 16 bits" in result.causes[0]
-            assert "kl" in [check.name for check in result.checks if not check.passed]
+            assert result.verdict == "mismatch"
 
 
 def test_a_float32_router_stays_so_in_a_checkpoint():

@@ -9,11 +9,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.model_types import load_whole, make_tiny, tune, validate
+from support.model_types import load_whole, make_tiny, tiny_config, tune, validate
 from support.models import edit_json, edited_tensors, read_json
 from support.verdicts import failed
 
 import llmconv
+from llmconv.hf.live.streaming import skeleton
+from llmconv.hf.live.structure import stored_shapes
 from llmconv.hf.live.weights import Weights
 from llmconv.weights.safetensors_file import SafetensorsFile
 
@@ -121,6 +123,13 @@ def test_a_stack_is_never_held_whole(model_type, monkeypatch):
     llmconv.golden(**GIVEN, prompts="p.jsonl", output="golden")  # this has the 16-bit runs too
     assert llmconv.validate(golden="golden", merged_dir=MERGED).verified
     assert max(sizes) == stack // 8
+
+
+def test_a_skeleton_allocates_no_stack():
+    """Each stack would take four terabytes."""
+    config = tiny_config("llama4_text", num_local_experts=1 << 18, intermediate_size=1 << 16)
+    shapes = stored_shapes(skeleton(config.to_dict(), "config.json"))
+    assert max(map(math.prod, shapes.values())) == 1 << 40
 
 
 @pytest.mark.slow_except("lfm2")

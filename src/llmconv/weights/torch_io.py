@@ -1,5 +1,7 @@
 """Read tensor sources into torch."""
 
+import ctypes
+import itertools
 from collections.abc import Iterator
 from functools import cache
 
@@ -11,6 +13,7 @@ from llmconv.weights.source import TensorInfo, TensorSource
 
 _BLOCK_ELEMENTS = 1 << 20  # a block then stays in the processor's cache from one step to the next
 _FEWEST_ROWS = 96  # below this, matrix products slow down
+_CALLS_PER_RELEASE, _calls = 48, itertools.count(1)
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
@@ -25,6 +28,18 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
 def _keep_freed_memory() -> None:
     """Free one large buffer, after which glibc stops returning smaller ones to the kernel."""
     np.empty(30 << 20, np.uint8)
+
+
+def release_gaps() -> None:
+    """Call this after each matrix of which something small is kept.
+
+    Those small results pin the freed blocks around them, which glibc then cannot use again. With
+    thousands of experts, the gaps would add up to gigabytes.
+    """
+    if not next(_calls) % _CALLS_PER_RELEASE and (
+        trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+    ):
+        trim(0)
 
 
 def read_tensor(source: TensorSource, name: str, rows: range | None = None) -> torch.Tensor:

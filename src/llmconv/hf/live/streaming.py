@@ -5,17 +5,18 @@ an embedding gets only the rows that its tokens need, and a stack gives one expe
 modules' own `forward` still runs.
 """
 
+import mmap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from llmconv.files.documents import Json
@@ -28,6 +29,7 @@ from llmconv.weights.torch_io import row_blocks
 _ONE_EXPERT_AT_A_TIME = {"experts_implementation": "eager"}
 _OF_THE_SHAPE = ("shape", "ndim", "size", "dim", "__len__")
 _NEED_NO_VALUES = ("__set__", "is_floating_point", "numel", "element_size", "requires_grad_")
+_LARGE_TENSOR = 1 << 20  # elements
 _VIEWS = ("T", "mT", "data")
 
 
@@ -185,6 +187,28 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
 
 
+class _UnallocatedWeights(TorchFunctionMode):
+    """Keeps a model's large tensors out of memory as it is built. A stack may not fit at all."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros) and kwargs.get("device") is None:
+            meta = func(*args, **kwargs | {"device": "meta"})
+            if meta.numel() > _LARGE_TENSOR:
+                return meta if meta.ndim == 3 else _zeros_like(meta)
+        return func(*args, **kwargs)
+
+
+def _zeros_like(meta: Tensor) -> Tensor:
+    """Return zeros that take no memory until written. Unlike a meta tensor, PEFT takes them."""
+    if meta.ndim == 3 and meta.numel() > _LARGE_TENSOR:  # the system may not even reserve a stack
+        return torch.zeros((), dtype=meta.dtype).expand(meta.shape)
+    pages = mmap.mmap(-1, max(1, meta.nbytes), access=mmap.ACCESS_COPY)
+    return (
+        torch.frombuffer(pages, dtype=torch.uint8)[: meta.nbytes].view(meta.dtype).view(meta.shape)
+    )
+
+
 def _set_dtype(config: Any, dtype: str) -> None:
     """transformers 4 builds each part of a wrapper in the dtype of that part's own config."""
     config.dtype = TORCH_DTYPES[dtype]
@@ -218,7 +242,11 @@ def skeleton(
     if sees_images and config.get("vision_config"):
         auto = transformers.AutoModelForImageTextToText
     try:
-        with init_empty_weights(include_buffers=False), _without_initial_values():
+        with (
+            init_empty_weights(include_buffers=False),
+            _without_initial_values(),
+            _UnallocatedWeights(),
+        ):
             model = auto.from_config(
                 loaded,
                 attn_implementation=attention,
@@ -230,10 +258,7 @@ def skeleton(
         raise unusable(where, error) from error
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
-            # np.zeros takes no memory until written. Unlike a meta tensor, PEFT treats it as real.
-            zeros = torch.from_numpy(np.zeros(meta.numel() * meta.element_size(), np.uint8))
-            zeros = zeros.view(meta.dtype).view(meta.shape)
-            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
+            setattr(module, name, nn.Parameter(_zeros_like(meta), requires_grad=False))
     if tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     return model

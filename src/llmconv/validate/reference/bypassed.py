@@ -21,7 +21,7 @@ def refusing_bypassed_adapters(model: StreamedModel) -> Iterator[None]:
     uncalled: dict[Any, str] = {
         module: name
         for name, module in model.module.named_modules()
-        if any(factor.weight.any() for factor in getattr(module, "lora_B", {}).values())
+        if hasattr(module, "lora_B") and any(factor.any() for factor in module.lora_B.parameters())
     }
 
     def see(module: Any, _: object) -> None:
