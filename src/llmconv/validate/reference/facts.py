@@ -161,8 +161,9 @@ def _cos_and_sin(inputs: Json) -> Any:
     table = inputs.get("position_embeddings")
     if isinstance(table, torch.Tensor) and table.is_complex():  # one number for each channel pair
         return table.real.repeat_interleave(2, -1), table.imag.repeat_interleave(2, -1)
-    is_pair = isinstance(table, tuple) and len(table) == 2
-    return table if is_pair and all(isinstance(part, torch.Tensor) for part in table) else None
+    if isinstance(table, tuple) and [type(part) for part in table] == [torch.Tensor] * 2:
+        return table
+    return None
 
 
 def _by_layer(tables: list[Any]) -> Json:
