@@ -248,6 +248,23 @@ def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
     assert all(stored[n].dtype == torch.float8_e4m3fn for n in floats if ".experts." in n)
 
 
+@pytest.mark.slow_except("deepseek_v3", "gemma3")
+@pytest.mark.parametrize("model_type", [*OTHER_TYPES.split(), "granitemoe", "mixtral", "qwen2_moe"])
+def test_any_models_folder_verifies_but_not_with_a_wrong_scale(model_type, wide):
+    base, scheme = make_tiny(Path("base"), model_type), ("fp8", "nvfp4")[len(model_type) % 2]
+    prompts = [list(range(5, 45)), [9, 8, 7]]
+    merge(scheme, model_dir=base, samples=SAMPLES + prompts)
+    llmconv.golden(model_dir=base, prompts=write_samples(Path("prompts"), prompts), output="golden")
+    for reference in ({"model_dir": base, "prompts": "prompts"}, {"golden": "golden"}):
+        result = llmconv.validate(**reference, merged_dir="out", max_kl=100)
+        assert result.verified, result.causes
+    with edited_tensors(Path("out/model.safetensors")) as tensors:
+        last = max(name for name in tensors if name.endswith(".input_scale")).rpartition(".")[0]
+        tensors[f"{last}.weight_scale" + "_2" * (scheme == "nvfp4")] *= 1.05
+    result = llmconv.validate(golden="golden", merged_dir="out", max_kl=100)
+    assert [fault.tensor for fault in result.weight_faults] == [f"{last}.weight"]
+
+
 def test_a_cache_that_needs_scales_is_only_for_vllm(refused, tmp_path):
     base = make_quantizable(tmp_path / "base")
     assert list(merge("fp8", "small", model_dir=base, kv_cache_dtype="fp8").runtimes) == [

@@ -53,14 +53,17 @@ def open_stored_model(
     folder: Folder,
     adapters: Sequence[str] = (),
     model_type_of: Callable[[object], str | None] = lambda architectures: None,
+    may_be_quantized: bool = False,
 ) -> StoredModel:
-    """Read a float model's config and headers. `adapters` are those to be overlaid on it."""
+    """Read a model's config and headers. `adapters` are those to be overlaid on it."""
     config = read_config(folder, model_type_of)
     _refuse_stowaway_adapter(folder, adapters)
     _check_inner_adapters(folder, adapters)
-    _refuse_quantized(folder, config, None, adapters)
+    if not may_be_quantized:
+        _refuse_quantized(folder, config, None, adapters)
     files = WeightFiles(folder, weights_entry(folder, config))
-    _refuse_quantized(folder, config, files, adapters)
+    if not may_be_quantized:
+        _refuse_quantized(folder, config, files, adapters)
     if wrapped := next(filter(_WRAPPED.search, files.tensors), None):
         raise InputError(
             f"{folder.label} was saved with its LoRA layers still wrapped, not merged",

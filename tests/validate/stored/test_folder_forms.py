@@ -8,7 +8,7 @@ import torch
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from support.compressed import group, load_compressed, make_compressed, write_recipe
-from support.models import IDS, edit_json, edited_tensors, load, logits, read_json
+from support.models import IDS, edit_json, edited_tensors, load, logits, make_adapter, read_json
 from support.processes import SHARED, needs_shared
 from support.quantized import make_quantizable, simulated_logits, write_samples
 
@@ -252,6 +252,11 @@ def test_a_malformed_header_is_refused(made, copy_of, refused, header):
     copy_of("w4a16")
     edit_header(**header)
     assert "config.json" in refused(*words(made))
+
+
+def test_an_adapter_that_a_loader_would_add_is_refused(made, copy_of, refused):
+    make_adapter(copy_of("w4a16"), made / "base")
+    assert "both a model and an adapter" in refused(*words(made))
 
 
 def test_rescaled_norms_are_refused_but_one_wrong_norm_is_a_mismatch(made, copy_of, cli):

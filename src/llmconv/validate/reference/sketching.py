@@ -1,5 +1,6 @@
 """Sketches every tensor of the reference, and notes the role that the model gives it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -25,6 +26,8 @@ from llmconv.validate.reference.weights import StoredWeights, rounded
 from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.source import TensorInfo
 from llmconv.weights.torch_io import row_blocks
+
+_OF_AN_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def sketch_reference(
@@ -117,7 +120,7 @@ def _plain(
     merged, heads, name = reference.merged, reference.facts.heads, matrix.name
     stored_in = FLOAT_NAMES.get(reference.stored.info(name).dtype)
     dtypes = [each.dtype for each in errors]
-    may_be_quantized = role["kind"] == "linear" and not reference.facts.experts_per_token
+    may_be_quantized = role["kind"] == "linear" or bool(_OF_AN_EXPERT.search(role["name"]))
     sketchers = {"float32": Sketcher(matrix.shape, heads, may_be_quantized and matrix.shape[1] > 1)}
     sketchers |= {
         d: Sketcher(matrix.shape, heads) for d in dtypes if reference.adapters or d != stored_in

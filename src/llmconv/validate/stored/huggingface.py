@@ -13,14 +13,13 @@ from torch import Tensor
 from llmconv.errors import InputError
 from llmconv.files.documents import Json, read_document
 from llmconv.files.folders import Folder
-from llmconv.hf.config import read_config
 from llmconv.hf.live.experts import matrices_in
 from llmconv.hf.live.loading import quietly
 from llmconv.hf.live.streaming import skeleton
 from llmconv.hf.live.structure import live_namer
 from llmconv.hf.names import is_old_buffer, layer_of
 from llmconv.hf.quantization import find_quantization
-from llmconv.hf.stored import StoredModel, weights_entry
+from llmconv.hf.stored import StoredModel, open_stored_model
 from llmconv.schemes import Format, Scheme
 from llmconv.text import counted, listing
 from llmconv.validate.stored.decoded import Decoded, Method
@@ -153,15 +152,15 @@ def open_quantized(folder: Folder) -> tuple[StoredModel, QuantizedFolder] | None
     if not (readable := [each for each in headers if isinstance(each, Header)]):
         raise cast(InputError, headers[0])
     readable = [replace(each, method=_method(folder, each)) for each in readable]
-    config = read_config(folder, lambda _: None)
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
-    files = WeightFiles(folder, weights_entry(folder, config))
+    stored = open_stored_model(folder, may_be_quantized=True)
+    config = {key: value for key, value in stored.config.items() if key != "quantization_config"}
+    files = stored.files
     modules = _quantizable(folder, config, files)
     misfits = [_misfit(header, modules, files) for header in readable]
     if all(misfits):
         raise _not_as_stated(folder, str(misfits[0]))
     header = readable[misfits.index(None)]
-    files.fetch()
+    stored.fetch()
     coded = _coded_matrices(header, modules, files)
     for module, matrix in coded.items():
         if matrix.stated_shape != matrix.shape:
@@ -172,7 +171,7 @@ def open_quantized(folder: Folder) -> tuple[StoredModel, QuantizedFolder] | None
         parts = header_contradictions(*headers, modules) or ["layout"] * any(misfits)
         disagree = f"config.json and {SIDE_FILE} disagree on the quantization's"
         weights.contradictions += [f"{disagree} {part}" for part in parts]
-    return StoredModel(folder, config, files), weights
+    return replace(stored, config=config), weights
 
 
 def with_weights(stored: StoredModel, weights: TensorSource) -> StoredModel:

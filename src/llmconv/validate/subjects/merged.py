@@ -1,6 +1,7 @@
 """A merged folder as the subject, run by transformers in float32."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 from torch import Tensor
@@ -28,7 +29,8 @@ from llmconv.validate.reference.passes import decode, score
 from llmconv.validate.reference.routing import Routing
 from llmconv.validate.reference.variants import Reference
 from llmconv.validate.stored.decoded import Decoded
-from llmconv.validate.stored.modelopt import header_contradictions, open_modelopt, with_weights
+from llmconv.validate.stored.huggingface import open_quantized, with_weights
+from llmconv.validate.stored.places import coded_places
 from llmconv.validate.stored.rows import Pairing, StoredMatrix, sketch_stored
 from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.subjects.readable import Readable
@@ -47,10 +49,12 @@ class MergedSubject(Readable):
     make_again = "merge the model again with `llmconv merge --force`"
 
     def __init__(self, folder: Folder, device: str = "cpu") -> None:
-        if quantized := open_modelopt(folder):
+        self._contradictions: list[str] = []
+        if quantized := open_quantized(folder):
             stored, weights = quantized
             stored, self._floats = with_weights(stored, weights), weights.floats
             self.decoded, self.scheme = [weights], weights.scheme
+            self._contradictions = weights.contradictions
         else:
             stored = open_stored_model(folder)
             stored.fetch()
@@ -80,7 +84,7 @@ class MergedSubject(Readable):
         own, model = self._model.facts, self._model
         dropped = [_HEAD_IS_DROPPED] if model.stored.is_tied_only_in_config else []
         return Settings(
-            contradictions=(*dropped, *header_contradictions(self.folder)),
+            contradictions=(*dropped, *self._contradictions),
             architecture=architecture_of(model.config) or None,
             caps={name: own.caps.get(name) for name in ("attention", "logits", "qkv")},
             unmasked_window=own.unmasked_window,
@@ -108,13 +112,21 @@ class MergedSubject(Readable):
             for name in matrices_in(self._live_name(tensor.entry.name), ())
         }
         matrices, pairings = self._matrices(references), []
+        heads, loaded = golden.facts.heads, self._model.stored.loaded
+        sketched = cache(lambda key: sketch_stored([loaded.source], key, (), heads))
         with task("merged folder: reading every weight", len(matrices)) as advance:
             for name, part in matrices.items():
-                stored = self._sketched(name, part, golden.facts.heads)
-                rows, reference = np.arange(len(stored.norms)), references.get(name)
-                shape = reference and (reference.entry.rows, reference.entry.width)
-                fits = shape == (len(rows), stored.width)
-                pairings.append(Pairing(stored, rows, reference if fits else None, rows))
+                # Scales and recorded sketches follow the stored rows, so codes are paired by those.
+                places = coded_places(loaded, part)
+                parts = [(sketched(each.stored), each.rows, each.loaded_rows) for each in places]
+                if not parts:
+                    stored = self._sketched(name, part, heads)
+                    parts = [(stored, rows := np.arange(len(stored.norms)), rows)]
+                reference = references.get(name)
+                shape = sum(len(rows) for _, rows, _ in parts), parts[0][0].width
+                fits = reference and (reference.entry.rows, reference.entry.width) == shape
+                for stored, own, theirs in parts:
+                    pairings.append(Pairing(stored, own, reference if fits else None, theirs))
                 advance(1)
         return pairings
 
