@@ -25,6 +25,7 @@ from support.quantized import SAMPLES, folder_matrix, make_quantizable, write_sa
 import llmconv
 from llmconv.quantize import e4m3, streamed
 from llmconv.schemes import FOLDER_SCHEMES, SCHEMES
+from llmconv.validate.golden.loading import load_golden
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 FORMS = [(name, None) for name in FOLDER_SCHEMES] + [("int4", "vllm")]
@@ -251,15 +252,19 @@ def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
 @pytest.mark.slow_except("deepseek_v3", "gemma3")
 @pytest.mark.parametrize("model_type", [*OTHER_TYPES.split(), "granitemoe", "mixtral", "qwen2_moe"])
 def test_any_models_folder_verifies_but_not_with_a_wrong_scale(model_type, wide):
-    base, scheme = make_tiny(Path("base"), model_type), ("fp8", "nvfp4")[len(model_type) % 2]
-    prompts = [list(range(5, 45)), [9, 8, 7]]
-    merge(scheme, model_dir=base, samples=SAMPLES + prompts)
-    llmconv.golden(model_dir=base, prompts=write_samples(Path("prompts"), prompts), output="golden")
+    base = make_tiny(Path("base"), model_type)
+    has_nvfp4 = model_type in ("falcon", "gemma3", "glm4_moe", "granitemoe", "mixtral", "olmoe")
+    scheme = "nvfp4" if has_nvfp4 else "fp8-dynamic" if model_type == "zamba2" else "fp8"
+    prompts = write_samples(Path("prompts"), [list(range(5, 45)), [9, 8, 7]])
+    llmconv.golden(model_dir=base, prompts=prompts, output="golden")
+    # A random model repeats one token, which the scales must cover.
+    answered = [list(prompt.fed) for prompt in load_golden(Path("golden")).rows.prompts]
+    merge(scheme, model_dir=base, samples=SAMPLES + answered)
     for reference in ({"model_dir": base, "prompts": "prompts"}, {"golden": "golden"}):
         result = llmconv.validate(**reference, merged_dir="out", max_kl=100)
         assert result.verified, result.causes
     with edited_tensors(Path("out/model.safetensors")) as tensors:
-        last = max(name for name in tensors if name.endswith(".input_scale")).rpartition(".")[0]
+        last = max(name for name in tensors if name.endswith(".weight_scale")).rpartition(".")[0]
         tensors[f"{last}.weight_scale" + "_2" * (scheme == "nvfp4")] *= 1.05
     result = llmconv.validate(golden="golden", merged_dir="out", max_kl=100)
     assert [fault.tensor for fault in result.weight_faults] == [f"{last}.weight"]

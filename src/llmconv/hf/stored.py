@@ -37,6 +37,7 @@ class StoredModel:
     folder: Folder
     config: Json
     files: WeightFiles
+    is_quantized: bool = False  # only validate opens such a folder
 
     @property
     def config_label(self) -> str:
@@ -53,16 +54,16 @@ def open_stored_model(
     folder: Folder,
     adapters: Sequence[str] = (),
     model_type_of: Callable[[object], str | None] = lambda architectures: None,
-    may_be_quantized: bool = False,
+    is_quantized: bool = False,
 ) -> StoredModel:
     """Read a model's config and headers. `adapters` are those to be overlaid on it."""
     config = read_config(folder, model_type_of)
     _refuse_stowaway_adapter(folder, adapters)
     _check_inner_adapters(folder, adapters)
-    if not may_be_quantized:
+    if not is_quantized:
         _refuse_quantized(folder, config, None, adapters)
     files = WeightFiles(folder, weights_entry(folder, config))
-    if not may_be_quantized:
+    if not is_quantized:
         _refuse_quantized(folder, config, files, adapters)
     if wrapped := next(filter(_WRAPPED.search, files.tensors), None):
         raise InputError(
@@ -72,7 +73,7 @@ def open_stored_model(
             + command("llmconv", "merge", "--adapter-dir", "ADAPTER"),
         )
     check_beside_model(folder, files)
-    return StoredModel(folder, config, files)
+    return StoredModel(folder, config, files, is_quantized)
 
 
 def repair_command(config: Json, adapters: Sequence[str] = (), hub_id: str = "") -> str:

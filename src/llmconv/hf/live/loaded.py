@@ -25,12 +25,17 @@ class LoadedTensors(TensorSource):
     """Stored tensors under a model's names. A parameter that is not stored is left out.
 
     `ties` maps a parameter to another, whose values it takes if only that one is stored.
+    `any_experts` is for a quantized folder: servers take its experts one by one in every family.
     """
 
     def __init__(
-        self, source: TensorSource, model: Any, ties: Mapping[str, str] | None = None
+        self,
+        source: TensorSource,
+        model: Any,
+        ties: Mapping[str, str] | None = None,
+        any_experts: bool = False,
     ) -> None:
-        self.source, self.origins = source, find_origins(model, source.tensors)
+        self.source, self.origins = source, find_origins(model, source.tensors, any_experts)
         for pair in (ties or {}).items():
             if stored := [self.origins[name] for name in pair if name in self.origins]:
                 self.origins = dict.fromkeys(pair, stored[0]) | self.origins

@@ -38,15 +38,21 @@ class Origin:
     transposed: bool = False  # `rows` are those of the parameter with its last two axes swapped
 
 
-def find_origins(model: Any, tensors: Mapping[str, TensorInfo]) -> dict[str, Origin]:
-    """Return the origin of each parameter and saved buffer for which `tensors` hold values."""
+def find_origins(
+    model: Any, tensors: Mapping[str, TensorInfo], any_experts: bool = False
+) -> dict[str, Origin]:
+    """Return the origin of each parameter and saved buffer for which `tensors` hold values.
+
+    `any_experts` also takes experts in a form that this transformers would not load.
+    """
     shapes, live_name = stored_shapes(model), live_namer(model)
     origins, converted = ({}, set()) if IS_TRANSFORMERS_4 else _converted(model, shapes, tensors)
     names = {key: live_name(key) for key in tensors if key not in converted}
     for key, name in names.items():
         if name in shapes:
             origins.setdefault(name, Origin((key,), tensors[key].shape))
-    if IS_TRANSFORMERS_4 and (missing := {n: s for n, s in shapes.items() if n not in origins}):
+    missing = {name: shape for name, shape in shapes.items() if name not in origins}
+    if missing and (any_experts or IS_TRANSFORMERS_4):
         origins |= dict(_from_other_form(missing, names, tensors))
     return origins
 
@@ -137,7 +143,7 @@ def _one_column(shape: _Shape) -> _Shape:
 def _from_other_form(
     missing: Mapping[str, _Shape], names: Mapping[str, str], tensors: Mapping[str, TensorInfo]
 ) -> Iterator[tuple[str, Origin]]:
-    """Find transformers 4's experts in a file that has the stacks and names of transformers 5."""
+    """Find single experts in a file's stacks, or a stack's experts in a file's single matrices."""
     stored = {
         matrix: part
         for key, name in names.items()

@@ -24,7 +24,7 @@ class StoredWeights(Weights):
     """A model's files. Rows for tokens that an adapter added read as zeros."""
 
     def __init__(self, stored: StoredModel, model: Any, ties: Mapping[str, str]) -> None:
-        self.loaded = LoadedTensors(stored.files, model, ties)
+        self.loaded = LoadedTensors(stored.files, model, ties, stored.is_quantized)
         for name, shape in stored_shapes(model).items():
             if (info := self.loaded.tensors.get(name)) is None or info.shape != shape:
                 raise InputError(

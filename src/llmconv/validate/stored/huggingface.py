@@ -152,7 +152,7 @@ def open_quantized(folder: Folder) -> tuple[StoredModel, QuantizedFolder] | None
     if not (readable := [each for each in headers if isinstance(each, Header)]):
         raise cast(InputError, headers[0])
     readable = [replace(each, method=_method(folder, each)) for each in readable]
-    stored = open_stored_model(folder, may_be_quantized=True)
+    stored = open_stored_model(folder, is_quantized=True)
     config = {key: value for key, value in stored.config.items() if key != "quantization_config"}
     files = stored.files
     modules = _quantizable(folder, config, files)

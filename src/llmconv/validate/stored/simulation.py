@@ -34,7 +34,7 @@ def rounding_activations(model: StreamedModel, weights: Decoded) -> Iterator[Non
 
 
 def _round_inputs(model: StreamedModel, weights: Decoded, hooks: ExitStack) -> None:
-    loaded = LoadedTensors(weights, model.module)
+    loaded = LoadedTensors(weights, model.module, any_experts=True)
 
     def rounding(name: str, rows: range) -> _Rounding:
         places = coded_places(loaded, Part(name, rows, ()))
