@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -69,10 +70,9 @@ def score(
     with task(label, len(groups) * max(1, len(model.layers))) as advance:
         for batch in groups:
             length = max(len(prompts[index].fed) for index in batch)
-            # Padding on the right needs no mask: no earlier position can see it.
-            ids = [
-                prompts[index].fed + (0,) * (length - len(prompts[index].fed)) for index in batch
-            ]
+            # Padding on the right needs no mask: no earlier position can see it. It repeats the
+            # prompt, since one token over and over would skew the counts for quantized inputs.
+            ids = [tuple(islice(cycle(prompts[index].fed), length)) for index in batch]
             with ExitStack() as hooks, _WideProducts() if narrow else nullcontext():
                 spans = [range(len(prompts[index].fed)) for index in batch]
                 hooks.enter_context(routed(model.layers, routing, batch, spans))
