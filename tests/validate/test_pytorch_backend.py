@@ -1,10 +1,19 @@
 """`validate --runtime trtllm`, against the double of that backend, which has its faults."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support.models import edit_json, edited_tensors, make_adapter, make_model
+from support.models import (
+    edit_json,
+    edited_tensors,
+    load,
+    logits,
+    make_adapter,
+    make_model,
+    read_json,
+)
 from support.quantized import make_quantizable, write_samples
 
 import llmconv
@@ -97,3 +106,28 @@ def test_an_fp8_folder_needs_its_gpu_and_a_kv_cache_that_is_not_clipped(cli, ref
 def test_a_folder_that_no_server_loads_gets_the_reasons_and_no_command(caplog):
     assert serve_command(local_folder(make_model(Path("neo"), "gpt_neo"))) is None
     assert "vLLM has no GPTNeoForCausalLM" in caplog.text
+
+
+def test_a_gemma_3_from_transformers_5_is_merged_with_only_the_old_rope_keys(cli, refused):
+    old = {"rope_theta": 5e4, "rope_local_base_freq": 300.0}
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    base = make_model(Path("base").absolute(), "gemma3_text", **old, rope_scaling=scaling)
+    expected = logits(make_adapter(Path("lora"), base))
+    by_layer_type = {
+        "full_attention": scaling | {"rope_theta": 5e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    }
+    edit_json(base / "config.json", *old, "rope_scaling", rope_parameters=by_layer_type)
+    edit_json(shutil.copytree(base, Path("both")) / "config.json", **old, rope_scaling=scaling)
+    assert "rope_parameters by layer type" in refused(*checking("both"))
+    llmconv.merge(adapter_dir="lora", output_dir="merged", dtype="float32")
+    assert "rope_parameters" not in read_json(Path("merged/config.json"))
+    assert torch.allclose(logits(load(Path("merged"))), expected, atol=1e-3)
+    llmconv.merge(adapter_dir="lora")
+    cli(*checking(base, "merged-bf16"), "--adapter-dir", "lora")
+
+
+def test_a_verified_folder_that_convert_lacks_gets_a_server_that_loads_it(cli):
+    model = make_model(Path("model"), "olmo", intermediate_size=96)
+    words = ["validate", "--model-dir", model, "--merged-dir", model, "--prompts", "prompts"]
+    assert cli(*words).out.endswith("next: vllm serve model\n")

@@ -125,6 +125,9 @@ def _with_rope_by_layer_type(config: Json, stated: Json, where: str) -> Json:
         warn(f"{where} sets rope_parameters by layer type, which only transformers 5 reads")
         return config
     scaling = {key: value for key, value in full.items() if key not in UNSCALED_ROPE_KEYS}
+    # TensorRT-LLM's PyTorch backend refuses the new key, and transformers 5 reads the old ones too.
+    if sliding.get("rope_type", "default") == "default":  # they cannot scale the local layers
+        config = {key: value for key, value in config.items() if key != "rope_parameters"}
     return config | {
         "rope_theta": full.get("rope_theta"),
         "rope_local_base_freq": sliding.get("rope_theta"),

@@ -14,7 +14,6 @@ from llmconv.hf.live.structure import live_namer, stored_shapes, transposed_weig
 from llmconv.hf.stored import open_stored_model
 from llmconv.options import ConvertOptions
 from llmconv.store.manifest import read_manifest
-from llmconv.text import command
 from llmconv.trtllm.classes import has_class_for
 from llmconv.validate.golden.facts import ModelFacts, check_model_fits, refuse_classifier
 from llmconv.validate.golden.file import Golden
@@ -32,6 +31,7 @@ from llmconv.validate.stored.modelopt import header_contradictions, open_modelop
 from llmconv.validate.stored.rows import Pairing, StoredMatrix, sketch_stored
 from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.subjects.readable import Readable
+from llmconv.validate.subjects.served_folder import serve_command
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.precision import effective_precision
 from llmconv.weights.source import Part, Parts, TensorInfo, TensorSource, main_dtype
@@ -68,9 +68,9 @@ class MergedSubject(Readable):
     def check_fits(self, facts: ModelFacts) -> None:
         check_model_fits(facts, self._model.facts, self.folder.label)
 
-    def next_command(self, golden: Golden) -> str:
+    def next_command(self, golden: Golden) -> str | None:
         if self.scheme or not has_class_for(self.model_type):
-            return command("trtllm-serve", self.folder.label)
+            return serve_command(self.folder)
         return ConvertOptions.command_line(model_dir=self.folder.label)
 
     def measure_precision(self, facts: ModelFacts, has_adapter: bool) -> str:
