@@ -73,7 +73,10 @@ def test_exactly_the_weights_that_transformers_quantizes_are_rounded(model, kind
     ours, quantized = load(merged), 0
     for name, theirs in load_in_4bit(base, kind).named_parameters():
         if isinstance(theirs, bnb.nn.Params4bit):
-            theirs = bnb.functional.dequantize_4bit(theirs.data, theirs.quant_state)
+            # Decode it as one row: with AVX-512, a group that spans two is decoded wrongly.
+            shape, state = theirs.quant_state.shape, theirs.quant_state
+            state.shape = torch.Size([1, shape.numel()])
+            theirs = bnb.functional.dequantize_4bit(theirs.data, state).view(shape)
             theirs = theirs.T if model.get("family") == "gpt2" else theirs
             quantized += 1
         assert torch.equal(ours.get_parameter(name), theirs), name
@@ -81,7 +84,8 @@ def test_exactly_the_weights_that_transformers_quantizes_are_rounded(model, kind
 
 
 @pytest.mark.parametrize(("kind", "use_dora"), [("nf4", True), ("nf4-double", False)])
-def test_the_merge_is_the_model_that_was_trained(base, kind, use_dora):
+def test_the_merge_is_the_model_that_was_trained(kind, use_dora):
+    base = make_model(Path("base"), intermediate_size=128)  # so that no group spans two rows
     make_adapter(Path("lora"), base, lora(use_dora=use_dora), strength=0.05)
     # In training mode, since some processors repack the weights for inference.
     live = logits(peft.PeftModel.from_pretrained(load_in_4bit(base, kind), "lora").train())
@@ -106,7 +110,9 @@ def test_one_pass_gives_the_bytes_of_two_and_next_commands_keep_the_flag(base, a
 @pytest.mark.slow_except("*gpt2*-nf4")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "model", [{"hidden_size": 72, "intermediate_size": 4002}, {"family": "gpt2"}], ids=str
+    "model",
+    [{"hidden_size": 72, "intermediate_size": 4002}, {"family": "gpt2", "hidden_size": 24}],
+    ids=str,
 )
 def test_validate_tells_the_rounded_base_from_the_others(cli, model, kind):
     make_adapter(Path("lora"), make_model(Path("base"), **model), strength=0.05)

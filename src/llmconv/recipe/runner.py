@@ -113,6 +113,7 @@ def _run(given: RunOptions, recipe: Recipe, runner: StageRunner) -> RunResult:
     )
     if outcome.failed:
         return outcome
+    next_command: str | None
     exporting = jobs.get("export-triton")
     if isinstance(exporting, ExportTritonJob) and results["export-triton"].verdict == "done":
         next_command = exporting.start_command()

@@ -69,7 +69,8 @@ class NF4Weights(StoredWeights):
 
 
 def _quantized(matrix: Tensor) -> tuple[Tensor, Any]:
-    packed, state = bnb.quantize_4bit(matrix, blocksize=_GROUP, quant_type="nf4")
+    # As one row: with AVX-512, bitsandbytes decodes wrongly where a group spans two rows.
+    packed, state = bnb.quantize_4bit(matrix.reshape(1, -1), blocksize=_GROUP, quant_type="nf4")
     return packed, state
 
 
