@@ -152,6 +152,7 @@ def test_a_recipe_saved_on_windows(cli):
 
 SHIPPED = {
     "demo": ("smollm2-135m", 0.33),
+    "quantized-folder": ("smollm2-135m", 0.165),
     "falcon-7b-qlora": ("falcon-7b", 14.4),
     "falcon-40b": ("falcon-40b", 84.7),
     "llama-3-70b": ("llama-3-70b", 155.8),
@@ -176,7 +177,9 @@ def test_each_shipped_recipe_plans_on_its_models_shapes(path):
     result = llmconv.run(shutil.copy(path, "."), overrides=overrides, dry_run=True)
     stages = {stage.stage: stage for stage in result.stages}
     assert {stage.verdict for stage in result.stages} == {"planned"}
-    assert stages["convert"].bytes == pytest.approx(gigabytes * 1e9, rel=0.02)
+    assert stages.get("convert", stages.get("merge")).bytes == pytest.approx(
+        gigabytes * 1e9, rel=0.02
+    )
 
 
 def test_a_recipe_takes_the_spellings_that_a_flag_takes():
