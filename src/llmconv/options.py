@@ -355,10 +355,7 @@ class ValidateOptions(ReferenceOptions):
     checkpoint_dir: Path | None = option(None, FOLDER, "Check a checkpoint, on the CPU.", COMMAND)
     engine_dir: Path | None = option(None, FOLDER, "Check an engine, on its GPUs.", COMMAND)
     lora_dir: Path | None = option(
-        None,
-        FOLDER,
-        "An adapter that the checkpoint, engine or server applies at run time.",
-        COMMAND,
+        None, FOLDER, "An adapter that a checkpoint, engine or server applies unmerged.", COMMAND
     )
     url: str | None = option(
         None, URL, "Check a running OpenAI-compatible server: http://HOST:PORT.", COMMAND
@@ -367,10 +364,7 @@ class ValidateOptions(ReferenceOptions):
         None, TEXT, "The model's name on that server; by default the only one there.", COMMAND
     )
     served_dir: str | Path | None = option(
-        None,
-        FOLDER_OR_ID,
-        "The quantized folder, checkpoint or engine that the server runs. It sets the bounds.",
-        COMMAND,
+        None, FOLDER_OR_ID, "The quantized folder that the server runs, for its bounds.", COMMAND
     )
     concurrency: int | None = option(
         None, COUNT, "Requests that are sent to the server at once; by default 4.", COMMAND

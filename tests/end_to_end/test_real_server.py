@@ -1,6 +1,7 @@
 """validate --url against llama.cpp, with the demo's model. `make test-server` runs these."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -64,5 +65,6 @@ def test_the_bare_base_is_not(check, tmp_path):
 def test_nor_are_the_merged_weights_with_another_chat_template(folder, check, tmp_path):
     template = chat_template(folder / "merged").replace("a helpful", "a harmful")
     (tmp_path / "other.jinja").write_text(template)
-    _, failed = check(folder / "merged.gguf", "--chat-template-file", "other.jinja", code=1)
+    result, failed = check(folder / "merged.gguf", "--chat-template-file", "other.jinja", code=1)
     assert failed == {"wrong_chat_template"}
+    assert re.search("it writes .*a harmful.*the reference has .*a helpful", result["causes"][0])

@@ -156,10 +156,12 @@ def test_a_busy_hub_is_asked_again(hub):
     assert (ran.returncode, "limiting your requests" in ran.stderr) == (4, True)
 
 
-def test_a_token_without_permission_is_named(hub):
+@pytest.mark.parametrize("token", ["hf_test", ""])
+def test_a_refused_download_blames_a_token_only_if_one_was_sent(hub, token):
     hub.faults["config.json"] = [403] * 99
-    ran = hub.llmconv("inspect", "org/base")
-    assert (ran.returncode, "fine-grained token" in ran.stderr) == (2, True), ran.stderr
+    ran = hub.llmconv("inspect", "org/base", HF_TOKEN=token)
+    assert (ran.returncode, "your Hub token" in ran.stderr) == (2, bool(token)), ran.stderr
+    assert "hf auth login" in ran.stderr
 
 
 @pytest.mark.slow

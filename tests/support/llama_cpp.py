@@ -1,15 +1,12 @@
 """A real server for the tests: llama.cpp on loopback, and a Llama folder written as GGUF."""
 
 import json
-import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
 
 import gguf
 import torch
 from safetensors.torch import load_file
+
+from support.real_server import running
 
 FILE_TYPES = {
     "f16": gguf.GGMLQuantizationType.F16,
@@ -17,7 +14,6 @@ FILE_TYPES = {
     "q8_0": gguf.GGMLQuantizationType.Q8_0,
     "q4_0": gguf.GGMLQuantizationType.Q4_0,
 }
-_STARTUP_SECONDS = 120
 
 
 def write_gguf(folder, path, file_type):
@@ -80,30 +76,7 @@ def chat_template(folder):
     return json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
 
 
-@contextmanager
 def llama_server(model, *flags):
-    """Serve a GGUF file with the `llama-server` on the PATH. Yields its URL, once it has loaded."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = ["llama-server", "--model", model, "--host", "127.0.0.1", "--port", port]
-    words += ["--ctx-size", 1024, "--parallel", 1, "--threads", 1, "--no-webui", *flags]
-    log, url = model.with_suffix(".log"), f"http://127.0.0.1:{port}"
-    with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, words)), stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + _STARTUP_SECONDS
-        while not _is_healthy(url):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield url
-    finally:
-        process.kill()
-        process.wait()
-
-
-def _is_healthy(url):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(f"{url}/health", timeout=5):
-        return True
-    return False
+    """Serve a GGUF file with the `llama-server` on the PATH, as `running` does."""
+    words = ["llama-server", "--model", model, "--ctx-size", 1024, "--parallel", 1, "--threads", 1]
+    return running([*words, "--no-webui", *flags], model.with_suffix(".log"))

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import torch
 
 from support.chat_model import END_OF_TURN
 
+_ONE_AT_A_TIME = threading.Lock()  # threads that share a tiny model only slow each other
 _OPENAI = {"model", "prompt", "messages", "max_tokens", "temperature", "logprobs", "top_logprobs"}
 _OPENAI |= {"frequency_penalty", "presence_penalty", "logit_bias"}
 
@@ -26,24 +28,31 @@ class Flavour:
     own_fields: frozenset = frozenset()
     is_strict: bool = False  # refuses fields that it does not know
     lists_rivals: bool = True
-    cuts_stop_id: bool = False
+    is_trtllm: bool = False  # with its messages, and its way of cutting the last token
+    keeps_end_id: bool = False
+    scores_completions: bool = True
     chat_shape: bool = False  # even for completions
     tokenizes: bool = False
 
 
 _VLLM_FIELDS = {"repetition_penalty", "return_token_ids", "return_tokens_as_token_ids"}
 _VLLM = Flavour("vllm", own_fields=frozenset(_VLLM_FIELDS), tokenizes=True)
+_TRTLLM_FIELDS = {"repetition_penalty", "detokenize", "include_stop_str_in_output", "lora_request"}
 _TRTLLM = Flavour(
     "tensorrt_llm",
-    own_fields=frozenset({"repetition_penalty", "detokenize"}),
+    own_fields=frozenset({*_TRTLLM_FIELDS, "prompt_token_ids"}),
     is_strict=True,
-    cuts_stop_id=True,
+    is_trtllm=True,
 )
+_TRTLLM_1_2 = replace(_TRTLLM, scores_completions=False)
 FLAVOURS = {
     "vllm": _VLLM,
     "ray serve": replace(_VLLM, owner="organization-owner", tokenizes=False),
     "trtllm": _TRTLLM,
     "trtllm, no gathered logits": replace(_TRTLLM, most_logprobs=1, lists_rivals=False),
+    "trtllm 1.2.1": replace(_TRTLLM_1_2, most_logprobs=1, lists_rivals=False),
+    "trtllm 1.2.1, gathered logits": _TRTLLM_1_2,
+    "trtllm 1.2.1, EOS kept": replace(_TRTLLM_1_2, keeps_end_id=True),
     "trtllm, no logprobs": replace(_TRTLLM, most_logprobs=0),
     "trtllm, text only": replace(_TRTLLM, most_logprobs=0, own_fields=frozenset()),
     "llama.cpp": Flavour("llamacpp", chat_shape=True),
@@ -60,7 +69,7 @@ def next_logits(model, dtype=torch.bfloat16):
 
     def after(ids, prompt_length):
         if (ids := tuple(ids)) not in known:
-            with torch.inference_mode():
+            with _ONE_AT_A_TIME, torch.inference_mode():
                 logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
             for length, row in enumerate(logits[:40].to(dtype).float(), 1):  # as a prefix cache
                 known.setdefault(ids[:length], row)
@@ -80,8 +89,11 @@ class Mock:
     tokenizer: object
     flavour: Flavour = _VLLM
     stop_ids: tuple = (END_OF_TURN,)
+    end_id: int = END_OF_TURN  # the tokenizer's EOS; trtllm-serve takes the others for stop words
     template: str | None = None  # instead of the tokenizer's
     adapters: dict = field(default_factory=dict)  # more models, by name
+    loras: dict = field(default_factory=dict)  # the models for a lora_request, by path
+    card: dict = field(default_factory=dict)  # more fields for the list of models
     context: int = 256
     default_penalty: float = 1  # on repeated tokens, unless a request sets its own
     prefix: tuple = ()  # put before every prompt
@@ -97,17 +109,19 @@ class Mock:
                 return 200, self._complete(request)
             if route == "/tokenize" and self.flavour.tokenizes:
                 return 200, {"tokens": self._prompt_ids(request)}
+            if route == "/detokenize" and self.flavour.tokenizes:
+                return 200, {"prompt": self.tokenizer.decode(request["tokens"])}
         except BadRequestError as error:
             return 400, {"object": "error", "message": str(error)}
         return 404, {"detail": "Not Found"}
 
     def _card(self, name):
         length = {"max_model_len": self.context} if self.flavour.owner == "vllm" else {}
-        return {"id": name, "owned_by": self.flavour.owner} | length
+        return {"id": name, "owned_by": self.flavour.owner} | length | self.card
 
     def _prompt_ids(self, request):
-        prompt = request.get("prompt")
-        if "messages" in request:
+        prompt = request.get("prompt") or request.get("prompt_token_ids")
+        if prompt is None:
             if self.template == "":
                 raise BadRequestError("this tokenizer has no chat template")
             prompt = self.tokenizer.apply_chat_template(
@@ -120,23 +134,30 @@ class Mock:
 
     def _complete(self, request):
         flavour, is_chat = self.flavour, "messages" in request
-        if (unknown := request.keys() - _OPENAI - flavour.own_fields) and flavour.is_strict:
+        of_other_route = {"detokenize"} if is_chat else {"prompt_token_ids"}
+        unknown = request.keys() - _OPENAI - (flavour.own_fields - of_other_route)
+        if unknown and flavour.is_strict:
             raise BadRequestError(f"Extra inputs are not permitted: {sorted(unknown)}")
         request = {key: value for key, value in request.items() if key not in unknown}
         count = int(request.get("top_logprobs") or request.get("logprobs") or 0)
-        if count > flavour.most_logprobs:
+        if count > (flavour.most_logprobs if is_chat or flavour.scores_completions else 0):
             raise BadRequestError("that many logprobs are not supported")
+        if request.get("top_logprobs") and not flavour.lists_rivals:
+            raise BadRequestError("`gather_generation_logits` must be `True` for `top_logprobs`")
         prompt = self._prompt_ids(request)
         if len(prompt) + request["max_tokens"] > self.context:
+            if flavour.is_trtllm:
+                raise BadRequestError(f"The sum should not exceed max_seq_len ({self.context})")
             raise BadRequestError(f"the maximum context length is {self.context} tokens")
 
-        steps = self._generate(prompt, request)
+        steps, stop_reason = self._generate(prompt, request), None
         stopped = steps[-1][0] in self.stop_ids
-        steps = steps[:-1] if stopped and flavour.cuts_stop_id else steps
+        if stopped and flavour.is_trtllm:
+            steps, stop_reason = self._cut_like_trtllm(steps, count, request)
         ids = [token for token, _ in steps]
         text = self.tokenizer.backend_tokenizer.decode(ids)
         choice = {"message": {"content": text}} if is_chat else {"text": text}
-        choice |= {"finish_reason": "stop" if stopped else "length", "stop_reason": None}
+        choice |= {"finish_reason": "stop" if stopped else "length", "stop_reason": stop_reason}
         shape = self._chat_shape if is_chat or flavour.chat_shape else self._classic_shape
         choice["logprobs"] = shape(steps, count, request) if count else None
         reply = {"usage": {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}}
@@ -147,10 +168,28 @@ class Mock:
             (reply if is_chat else choice)["prompt_token_ids"] = prompt
         return reply | {"choices": [choice]}
 
+    def _cut_like_trtllm(self, steps, count, request):
+        """The steps that are returned, and the stop reason."""
+        if (last := steps[-1][0]) == self.end_id:
+            return steps if self.flavour.keeps_end_id else steps[:-1], None
+        if request.get("include_stop_str_in_output"):
+            return steps, last
+        if count:  # it cuts the id, and keeps its log-probability
+            raise BadRequestError("token_ids and logprobs have different lengths")
+        return steps[:-1], last
+
+    def _model_for(self, request):
+        if not (lora := request.get("lora_request")):
+            return self.adapters.get(request["model"], self.logits)
+        assert lora.keys() == {"lora_name", "lora_int_id", "lora_path"}
+        if lora["lora_path"] not in self.loras:
+            raise BadRequestError(f"lora_path ({lora['lora_path']}) does not exist.")
+        return self.loras[lora["lora_path"]]
+
     def _generate(self, prompt, request):
         """Each new token, with the log-probabilities before any bias."""
         assert request["temperature"] == 0
-        logits_after, ids, steps = self.adapters.get(request["model"], self.logits), [*prompt], []
+        logits_after, ids, steps = self._model_for(request), [*prompt], []
         for _ in range(request["max_tokens"]):
             logits = logits_after(ids, len(prompt))
             biased, seen = logits.numpy().copy(), sorted(set(ids))
@@ -204,8 +243,10 @@ class _Handler(BaseHTTPRequestHandler):
         mock, sent = self.server.mock, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = json.loads(sent) if sent else None
         mock.requests.append((self.path, dict(self.headers), request))
-        status, reply = mock.respond(self.path, request)
-        status, reply, headers = mock.intercept(self.path, request, reply) or (status, reply, {})
+        # A proxy is sent the whole URL, so a mock can stand in for a proxy and the server behind.
+        route = urlsplit(self.path).path
+        status, reply = mock.respond(route, request)
+        status, reply, headers = mock.intercept(route, request, reply) or (status, reply, {})
         if status is None:  # hang up
             self.close_connection = True
             return
@@ -217,13 +258,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    do_GET = do_POST
+    do_GET = do_CONNECT = do_POST
 
     def log_message(self, *arguments):
         pass
 
 
 class _QuietServer(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def handle_error(self, request, client_address):
         with suppress(ConnectionError):  # llmconv hangs up on a reply that is too large or late
             raise

@@ -91,8 +91,13 @@ class ValidateJob(Job[ValidationResult]):
         return local_folder(self.options.lora_dir) if self.options.lora_dir else None
 
     @cached_property
+    def _served(self) -> Folder | None:
+        return open_folder(self.options.served_dir) if self.options.served_dir else None
+
+    @cached_property
     def _subjects(self) -> tuple[InputSnapshot, ...]:
-        folders = [each for each in (self._place, self._lora) if isinstance(each, Folder)]
+        places = (self._place, self._lora, self._served)
+        folders = [each for each in places if isinstance(each, Folder)]
         return tuple(InputSnapshot.of("subject", folder) for folder in folders)
 
     @property
@@ -120,7 +125,7 @@ class ValidateJob(Job[ValidationResult]):
         live = reference.fine_tune.snapshots if isinstance(reference, LiveReference) else ()
         with (
             unchanged(*self._subjects, *live),
-            closing(open_subject(self._place, self._lora, self.options)) as subject,
+            closing(self._open()) as subject,
             # A quantized engine is judged by its checkpoint, which is then an input too.
             unchanged(*(InputSnapshot.of("subject", folder) for folder in subject.folders)),
         ):
@@ -132,6 +137,18 @@ class ValidateJob(Job[ValidationResult]):
         )
         write_reports(self.options.report, result)
         return result
+
+    def _open(self) -> "Subject":
+        place, lora, options = self._place, self._lora, self.options
+        if isinstance(place, Folder):
+            return open_subject(place, lora, options)
+        from llmconv.validate.server.served import open_served
+        from llmconv.validate.subjects.server import ServerSubject
+
+        served = open_served(self._served, lora, options) if self._served else None
+        return ServerSubject(
+            place, options.served_model, options.timeout, options.concurrency, lora, served
+        )
 
     def _comparison_for(self, subject: "Subject") -> "Comparison":
         """Return the reference, with all the outputs that this subject needs recorded."""

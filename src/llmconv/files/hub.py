@@ -31,7 +31,7 @@ def ask_hub(call: Callable[[], T], repo: str, revision: str | None = None) -> T:
             response = _response(error)
             status = getattr(response, "status_code", None)
             if status not in _BUSY or (pause := next(pauses, None)) is None:
-                raise _translated(error, status, repo, revision) from error
+                raise _translated(error, response, repo, revision) from error
             asked = str(response.headers.get("Retry-After", ""))
             pause = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
         note(f"the Hub answered {status}; trying again in {pause} s")
@@ -66,13 +66,21 @@ def _response(error: Exception) -> Any:
     return next((response for response in responses if response is not None), None)
 
 
-def _translated(error: Exception, status: object, repo: str, revision: str | None) -> LlmconvError:
+def _translated(error: Exception, response: Any, repo: str, revision: str | None) -> LlmconvError:
     from huggingface_hub import errors
 
+    status = getattr(response, "status_code", None)
     if any(isinstance(link, errors.GatedRepoError) for link in _chain(error)):
         return InputError(
             f"{repo} is a gated repository, and you have no access yet",
             fix=f"accept its terms at https://huggingface.co/{repo}, then run `hf auth login`",
+        )
+    if status == 403 and "authorization" not in response.request.headers:
+        return InputError(
+            f"the download of {repo} was refused",
+            found="HTTP 403, for a request that carried no token",
+            cause="the repository needs a login, or a proxy or mirror does not allow it",
+            fix="run `hf auth login`, or download it elsewhere and pass the folder",
         )
     if status == 403:
         return InputError(

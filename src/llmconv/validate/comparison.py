@@ -62,7 +62,7 @@ def _result(
         verdict=verdict,
         summary=summary + (f" (bounds overridden: {' '.join(overridden)})" if overridden else ""),
         subject=subject.kind,
-        subject_dir=Path(*(folder.label for folder in subject.folders[:1])),
+        subject_dir=Path() if observed.url else Path(subject.folders[0].label),
         url=observed.url,
         ran_on=observed.ran_on,
         reference=comparison.reference,
@@ -112,6 +112,8 @@ def _summary(subject: Subject, observed: Observation, findings: Findings) -> str
             return f"mismatch: the {noun} has lost files since it was written"
         parts = in_words(TOKENIZER_PARTS[c.name] for c in failed if c.topic == "tokenizer")
         return f"mismatch: the {noun} does not have the reference's {parts}"
+    if observed.url and [check.name for check in failed] == ["checkpoint_faults"]:
+        return f"mismatch: {subject.folders[0].label} is not faithful to the reference"
     first = observed.first_divergence
     where = f"; it first diverges at {describe_site(first)}" if first else ""
     return f"mismatch: {place}, the {noun} does not compute the reference model{where}"

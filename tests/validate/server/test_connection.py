@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import socket
 import threading
@@ -19,7 +20,7 @@ from support.server_world import make_world
 
 import llmconv
 from llmconv.validate.server import transport
-from llmconv.validate.server.address import api_key, parse_address
+from llmconv.validate.server.address import api_key, parse_address, proxy_for
 
 KEY = "sk-0123456789abcdef"
 
@@ -244,6 +245,63 @@ def test_a_key_that_would_cross_the_network_in_the_clear(monkeypatch, caplog):
     assert caplog.messages == [
         "OPENAI_API_KEY goes to http://gpu.invalid unencrypted; use https, or unset it"
     ]
+
+
+@pytest.fixture
+def no_proxies(monkeypatch):
+    """No proxy is set, and no name can be looked up, so a request can reach only a mock."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+
+
+def test_requests_go_through_the_proxy(world, no_proxies, monkeypatch):
+    proxy = world.mock()
+    with serving(proxy) as url:
+        monkeypatch.setenv("HTTP_PROXY", url.replace("//", "//me:p%40ss@"))
+        assert llmconv.validate(golden=world.golden, url="http://gpu.invalid:8000").verified
+    target, headers, _ = proxy.requests[0]
+    assert target == "http://gpu.invalid:8000/v1/models"
+    assert headers["proxy-authorization"] == f"Basic {b64encode(b'me:p@ss').decode()}"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_proxy_that_refuses_shows_no_secret(world, cli, no_proxies, monkeypatch, scheme):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    proxy = world.mock(intercept=lambda *_: (407, f"no hunter22 with {KEY}".encode(), {}))
+    with serving(proxy) as url:
+        monkeypatch.setenv("ALL_PROXY", url.replace("http://", "me:hunter22@"))
+        words = ["--golden", world.golden, "--url", f"{scheme}://gpu.invalid"]
+        message = cli("validate", *words, code=4).err
+    assert f"the proxy {url} does not pass requests on" in message
+    assert not re.search(f"hunter22|{KEY}", message)
+    ((_, headers, _),) = proxy.requests
+    assert (KEY in str(headers)) is (scheme == "http")  # with https, the proxy sees only a tunnel
+
+
+def test_which_addresses_take_the_proxy(no_proxies, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.invalid:3128")
+    monkeypatch.setenv("NO_PROXY", "other.invalid,.inside.invalid")
+    direct = ["http://gpu.invalid", "https://a.inside.invalid", "https://other.invalid:8000"]
+    for url in (*direct, "https://localhost:8000", "https://127.0.0.1", "https://[::1]"):
+        assert proxy_for(parse_address(url)) is None  # this makes no request
+    assert proxy_for(parse_address("https://gpu.invalid")).url == "http://proxy.invalid:3128"
+
+
+@pytest.mark.parametrize(
+    "proxy", ["socks5://me:secret@p.invalid", "http://me:secret/@p.invalid", "me:1/secret@p", "://"]
+)
+def test_a_proxy_that_cannot_be_used(no_proxies, monkeypatch, proxy):
+    monkeypatch.setenv("HTTP_PROXY", proxy)
+    with pytest.raises(llmconv.InputError, match="NO_PROXY") as raised:
+        proxy_for(parse_address("http://gpu.invalid"))
+    assert "secret" not in "".join(traceback.format_exception(raised.value))
 
 
 @pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])

@@ -131,7 +131,7 @@ def test_max_kl_admits_a_quantized_server_and_still_not_the_base(world):
     quantized = noisy(world.tuned, 0.15)
     refused = world.check(logits=quantized)
     assert "kl" in failed(refused)
-    assert "--max-kl" in refused.fixes[0]
+    assert "--served-dir" in refused.fixes[-1]
     options = {"max_kl": 2 * value(refused, "kl")}
     admitted = world.check(logits=quantized, options=options)
     assert admitted.verified, admitted.checks
@@ -188,7 +188,7 @@ def test_the_kl_from_a_few_tokens_is_below_the_whole_one_and_near_it(world):
 
 def test_a_sentencepiece_tokenizer_whose_texts_lose_their_space(tmp_path):
     world = make_world(tmp_path, sentencepiece=True)
-    for flavour in ("trtllm, text only", "classic"):
+    for flavour in ("trtllm, text only", "trtllm 1.2.1", "classic"):
         result = world.check(flavour)
         assert result.verified, (flavour, result.causes, result.checks)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +62,21 @@ def test_a_wrong_chat_template_of_the_right_length(world, flavour):
         assert result.verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("flavour", ["vllm", "trtllm"])
+def test_a_wrong_chat_template_is_quoted_where_the_server_detokenizes(world):
+    template = TEMPLATE.replace("<|start|>assistant", "<|start|>resistant")
+    cause = world.check(template=template).causes[0]
+    assert re.search(r'writes ".*>resistant\\n", where the reference has ".*>assistant\\n"', cause)
+
+    def without_route(route, *_):
+        return (404, {}, {}) if route == "/detokenize" else None
+
+    assert "gives the ids" in world.check(template=template, intercept=without_route).causes[0]
+    # Another tokenizer would misread the reference's ids.
+    other = world.check(template=template, tokenizer=make_chat_tokenizer(vocab_size=300))
+    assert "it writes" not in " ".join(other.causes)
+
+
+@pytest.mark.parametrize("flavour", ["vllm", "trtllm", "trtllm 1.2.1"])
 def test_a_chat_route_that_answers_with_an_error_text(world, flavour):
     def fallback(route, request, reply):
         if "chat" in route:
@@ -87,7 +102,8 @@ def test_a_template_that_prints_the_date(world):
     golden = world.record("g", base="dated")
     later = "03 Sep 2140\n" + TEMPLATE
     assert world.check(golden=golden, template=later).verified
-    assert not world.check(golden=golden, template=later.replace("assistant", "model")).verified
+    result = world.check(golden=golden, template=later.replace("assistant", "model"))
+    assert '<|start|>model\\n", where' in result.causes[0]
     assert world.check("trtllm", golden, template=later).verdict != "mismatch"
 
 

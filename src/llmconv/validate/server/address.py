@@ -1,10 +1,10 @@
-"""The server's address and API key. No error here ever prints a secret."""
+"""The server's address, its API key and the proxy before it. No error here ever prints a secret."""
 
 import ipaddress
 import os
 import re
-from dataclasses import dataclass
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
 
 from llmconv.errors import InputError
 from llmconv.events import warn
@@ -19,6 +19,13 @@ _EXAMPLE = "write it like http://localhost:8000"
 class Address:
     root: str  # what comes before /v1
     is_exposed: bool  # whether requests cross a network unencrypted
+
+
+@dataclass(frozen=True)
+class Proxy:
+    url: str  # without the credentials
+    user: str = field(repr=False)
+    password: str = field(repr=False)
 
 
 def parse_address(url: str) -> Address:
@@ -51,6 +58,30 @@ def api_key(address: Address) -> str | None:
     if key and address.is_exposed:
         warn(f"{KEY_VARIABLE} goes to {address.root} unencrypted; use https, or unset it")
     return key or None
+
+
+def proxy_for(address: Address) -> Proxy | None:
+    """Return the proxy that the usual variables name. A proxy could not reach this machine."""
+    from urllib.request import getproxies, proxy_bypass  # its import slows every command's start
+
+    server, named = urlsplit(address.root), getproxies()
+    url = named.get(server.scheme) or named.get("all")
+    if not url or _is_this_machine(server.hostname or "") or proxy_bypass(server.netloc):
+        return None
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    # An unescaped / ? or # in a password would move the rest of it out of the credentials.
+    if not is_usable or "@" in parts.path + parts.query + parts.fragment:
+        raise InputError(
+            f"the proxy for {address.root} is not an http or https address",
+            fix=f"set {server.scheme.upper()}_PROXY like http://USER:PASSWORD@HOST:PORT with the "
+            f"password percent-encoded, or add {server.hostname} to NO_PROXY",
+        )
+    url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+    return Proxy(url, unquote(parts.username or ""), unquote(parts.password or ""))
 
 
 def _is_this_machine(host: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -24,6 +24,8 @@ from llmconv.validate.server.transport import Refusal, Transport
 _MODELS, _COMPLETIONS, _CHAT = "/v1/models", "/v1/completions", "/v1/chat/completions"
 _LOGPROB_COUNTS = (20, 5, 1, 0)  # the most that vLLM, OpenAI's own API and a plain engine give
 _SHORTEST_CONTEXT = 8
+_TO_SEE_A_SPACE = 12  # tokens
+_UNUSED_CHAT = [{"role": "user", "content": "This text is unused. The prompt is given as ids."}]
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
@@ -33,6 +35,7 @@ class Dialect:
     """The fields that a kind of server accepts beyond OpenAI's. trtllm-serve refuses others."""
 
     name: str
+    always: Json = field(default_factory=dict)
     unpenalised: Json = field(default_factory=dict)  # turns off any default repetition penalty
     for_ids: Json = field(default_factory=dict)  # makes a completion name its tokens by id
     for_prompt_ids: Json = field(default_factory=dict)
@@ -47,20 +50,29 @@ _VLLM = Dialect(
     has_logit_bias=True,
 )
 # trtllm-serve sizes logit_bias by a vocabulary that may not be the engine's, so it is not used.
-_TRTLLM = Dialect("trtllm-serve", {"repetition_penalty": 1}, for_ids={"detokenize": False})
-_LLAMA_CPP = Dialect("llama.cpp", {"repeat_penalty": 1}, has_logit_bias=True)
+_TRTLLM = Dialect(
+    "trtllm-serve",
+    # Otherwise it cuts a stop id from the ids but not from the log-probabilities, and then fails.
+    always={"include_stop_str_in_output": True},
+    unpenalised={"repetition_penalty": 1},
+    for_ids={"detokenize": False},
+)
+_LLAMA_CPP = Dialect("llama.cpp", unpenalised={"repeat_penalty": 1}, has_logit_bias=True)
 _PLAIN = Dialect("an OpenAI-compatible server")
 _BY_OWNER = {"vllm": _VLLM, "tensorrt_llm": _TRTLLM, "llamacpp": _LLAMA_CPP}
 
 
 class Server:
     def __init__(self, transport: Transport, model: str, card: ModelCard | None) -> None:
-        self.transport, self.model = transport, model
+        self.transport, self.model, self.card = transport, model, card
         self._stated = _BY_OWNER.get(card.owned_by or "") if card else None
         length = card and (card.max_model_len or (card.meta and card.meta.n_ctx))
         self.context_length = max(length, _SHORTEST_CONTEXT) if length else None
         self._dialect, self._logprobs = _PLAIN, 0
+        self._chat_logprobs = 0  # set if only the chat route gives log-probabilities
+        self._selection: Json = {"model": model}
         self.gives_only_text = True
+        self.keeps_spaces = False  # whether every token's text is known to keep its first space
 
     @property
     def kind(self) -> str:
@@ -70,7 +82,16 @@ class Server:
     def has_logit_bias(self) -> bool:
         return (self._stated or _PLAIN).has_logit_bias
 
-    def negotiate(self, ids: Sequence[int], new_tokens: int) -> None:
+    def select_adapter(self, lora_request: Json) -> None:
+        """Ask for this adapter in every request, as trtllm-serve's clients must."""
+        if self._stated not in (None, _TRTLLM):
+            raise InputError(
+                f"--lora-dir is sent as a lora_request, which {self.kind} ignores",
+                fix="leave it out, and name the adapter with --served-model",
+            )
+        self._selection |= {"lora_request": lora_request}
+
+    def negotiate(self, ids: Sequence[int], new_tokens: int, can_read_text: bool) -> None:
         """Find the most informative request the server accepts. `ids` must be a safe prompt."""
         refusals = []
         for offer in self._offers():
@@ -84,9 +105,25 @@ class Server:
             else:
                 # llama.cpp returns no scores for an incomplete UTF-8 character.
                 self.gives_only_text = reply.tokens is None and reply.text != PART_OF_A_CHARACTER
+                if self._dialect is _TRTLLM and not self._logprobs and can_read_text:
+                    self._negotiate_chat_route(ids)
                 return
-        refusals[-1].cause = "the check needs /v1/completions, with token ids as the prompt"
-        raise refusals[-1]
+        refusal = refusals[-1]
+        refusal.cause = "the check needs /v1/completions, with token ids as the prompt"
+        if refusal.is_of_adapter and "lora_request" in self._selection:
+            refusal.cause = "the server must take a lora_request, and it reads the adapter itself"
+            refusal.fix = "serve with LoRA enabled, and give --lora-dir the same path on the server"
+        raise refusal
+
+    def score(self, ids: Sequence[int], new_tokens: int) -> Reply:
+        """Continue the ids greedily, on the route that gives log-probabilities if any does."""
+        if not self._chat_logprobs:
+            return self.complete(ids, new_tokens)
+        request = self._greedy(new_tokens) | _scored_chat(self._chat_logprobs)
+        request |= {"messages": _UNUSED_CHAT, "prompt_token_ids": list(ids)}
+        reply = self._reply(_CHAT, request)
+        # A stop id that the server names is the last token. An engine leaves out its EOS.
+        return replace(reply, may_lack_end=reply.stop_id is None)
 
     def complete(self, ids: Sequence[int], new_tokens: int, forced: int | None = None) -> Reply:
         request = self._greedy(new_tokens) | self._dialect.for_ids | self._scored()
@@ -101,9 +138,8 @@ class Server:
 
     def complete_with_defaults(self, ids: Sequence[int], new_tokens: int) -> Reply:
         """Continue the ids greedily, and leave every penalty as the server has it."""
-        request = {"model": self.model, "max_tokens": new_tokens, "temperature": 0}
-        request |= self._dialect.for_ids | self._scored() | {"prompt": list(ids)}
-        return self._reply(_COMPLETIONS, request)
+        request = self._least(new_tokens) | self._dialect.for_ids | self._scored()
+        return self._reply(_COMPLETIONS, request | {"prompt": list(ids)})
 
     def answer(self, prompt: str | list[int] | list[Json], new_tokens: int) -> Reply:
         """Continue a text, ids or a chat. Tokens come back as the server spells them."""
@@ -111,11 +147,16 @@ class Server:
         if isinstance(prompt, str) or not isinstance(prompt[0], dict):
             return self._reply(_COMPLETIONS, request | self._scored() | {"prompt": prompt})
         request["messages"] = prompt
-        if self._logprobs:
-            rivals = {"top_logprobs": self._logprobs} if self._logprobs > 1 else {}
+        if count := self._logprobs or self._chat_logprobs:
             with suppress(Refusal):
-                return self._reply(_CHAT, request | {"logprobs": True} | rivals)
+                return self._reply(_CHAT, request | _scored_chat(count))
         return self._reply(_CHAT, request)
+
+    def answer_ids(self, ids: list[int], new_tokens: int, of_chat: bool) -> Reply:
+        """Continue the ids of a text or a chat, so that the reply compares with `answer`'s."""
+        if of_chat and self._chat_logprobs:
+            return self.score(ids, new_tokens)
+        return self.answer(ids, new_tokens)
 
     def tokenized(self, prompt: str | list[Json]) -> list[int] | None:
         """Return the ids of a text or a chat, or None if the server has no route for that."""
@@ -133,6 +174,27 @@ class Server:
                 return _ask(self.transport, Tokenized, "/tokenize", fields).tokens
         return None
 
+    def detokenized(self, ids: Sequence[int]) -> str | None:
+        """Return the text of the ids, or None if the server has no route for that."""
+        with suppress(RunError):
+            if self._stated in (_VLLM, _LLAMA_CPP):
+                request = {"model": self.model, "tokens": list(ids)}
+                return _ask(self.transport, Rendered, "/detokenize", request).prompt
+        return None
+
+    def _negotiate_chat_route(self, ids: Sequence[int]) -> None:
+        """trtllm-serve 1.2.1 gives log-probabilities only on its chat route, which takes ids."""
+        for count in filter(None, _LOGPROB_COUNTS):
+            self._chat_logprobs = count
+            with suppress(Refusal):
+                reply = self.score(ids, _TO_SEE_A_SPACE)
+                # The count shows that the ids were the prompt, and not the unused chat.
+                if reply.prompt_length == len(ids) and (reply.tokens or not reply.text):
+                    # It decodes each token alone, so one space shows that it drops none.
+                    self.keeps_spaces = any(token.shows_spaces for token in reply.tokens or ())
+                    return
+        self._chat_logprobs = 0
+
     def _offers(self) -> Iterator[tuple[Dialect, int]]:
         """Return the dialects and log-probability counts to try, the most informative first.
 
@@ -141,9 +203,12 @@ class Server:
         dialects = (self._stated, _PLAIN) if self._stated else (_VLLM, _TRTLLM, _PLAIN)
         return ((dialect, count) for count in _LOGPROB_COUNTS for dialect in dialects)
 
+    def _least(self, new_tokens: int) -> Json:
+        return self._selection | {"max_tokens": new_tokens, "temperature": 0} | self._dialect.always
+
     def _greedy(self, new_tokens: int) -> Json:
-        request = {"model": self.model, "max_tokens": new_tokens, "temperature": 0}
-        return request | {"frequency_penalty": 0, "presence_penalty": 0} | self._dialect.unpenalised
+        penalties = {"frequency_penalty": 0, "presence_penalty": 0} | self._dialect.unpenalised
+        return self._least(new_tokens) | penalties
 
     def _scored(self) -> Json:
         return {"logprobs": self._logprobs} if self._logprobs else {}
@@ -177,6 +242,10 @@ def connect(transport: Transport, wanted: str | None) -> Server:
         found=listing((transport.shown(card.id) for card in cards), 10),
         fix="pass one of these as --served-model",
     )
+
+
+def _scored_chat(count: int) -> Json:
+    return {"logprobs": True} | ({"top_logprobs": count} if count > 1 else {})
 
 
 def _ask(transport: Transport, shape: type[_Shape], route: str, request: Json | None) -> _Shape:

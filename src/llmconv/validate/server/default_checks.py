@@ -12,8 +12,9 @@ from llmconv.validate.server.positions import Observed
 from llmconv.validate.server.replies import Name
 from llmconv.validate.server.spelling import Spelling
 from llmconv.validate.server.transport import Refusal
+from llmconv.weights.dtypes import Array
 
-_CHECK = "wrong_generation_settings"
+DEFAULTS = "wrong_generation_settings"
 _SENSITIVE_ROWS = 8
 _FIX = "remove the server's default penalties, or make them those of the reference"
 
@@ -23,13 +24,13 @@ def check_defaults(
 ) -> None:
     """`tie` is the margin of a near-tie, or None if the server has another model anyway."""
     if tie is None:
-        findings.skip(_CHECK, because="the model is not the reference")
+        findings.skip(DEFAULTS, because="the model is not the reference")
         return
     files, spelling = golden.description.files, Spelling(golden)
     stated = files.generation.get("repetition_penalty") if files else None
     # A server may apply the reference's own penalty, or ignore generation_config.json.
     penalties = {1.0, float(stated)} if isinstance(stated, int | float) and stated > 0 else {1.0}
-    answered = list(_tokens_by_default(golden, server, observed, tie))
+    answered = list(_tokens_by_default(golden, server, observed, tie, penalties))
     for row, name in answered:
         meanings = spelling.meanings(row, name, keeps_spaces=False)
         if not any(_is_near_best(golden, row, meanings, p, tie) for p in penalties):
@@ -40,18 +41,18 @@ def check_defaults(
                 f"{expected!r}. It applies a penalty, such as repetition_penalty."
             )
             if files:
-                findings.count(_CHECK, [cause], _FIX)
+                findings.count(DEFAULTS, [cause], _FIX)
             else:  # this golden file does not say whether the reference has a penalty too
                 findings.doubts.append((cause, RECORD_AGAIN))
             return
     if answered:
-        findings.count(_CHECK, [], _FIX)
+        findings.count(DEFAULTS, [], _FIX)
     else:
-        findings.skip(_CHECK, because="no answer with the server's defaults could be read")
+        findings.skip(DEFAULTS, because="no answer with the server's defaults could be read")
 
 
 def _tokens_by_default(
-    golden: Golden, server: Server, observed: Observed, tie: float
+    golden: Golden, server: Server, observed: Observed, tie: float, penalties: set[float]
 ) -> Iterator[tuple[int, Name]]:
     """Yield rows with the server's token, for as long as it stays on the reference's text."""
     rows, spelling, best = golden.rows, Spelling(golden), golden.traces[EXACT].best
@@ -59,27 +60,33 @@ def _tokens_by_default(
     # Whole answers show the penalties on generated tokens, and single tokens those on the prompt.
     prompts = enumerate(rows.prompts)
     answers = [(rows.row(n, len(p.ids) - 1), len(p.continuation)) for n, p in prompts]
-    for first, count in [*answers, *((row, 1) for row in _sensitive(golden, agreed, tie))]:
-        count = next((n for n in range(count) if first + n not in agreed), count)
-        if not count:
-            continue
+    sensitive = {row for penalty in penalties for row in _sensitive(golden, agreed, penalty, tie)}
+    spans = [*answers, *((row, 1) for row in sorted(sensitive))]
+
+    def read(span: tuple[int, int]) -> list[Name]:
+        first, most = span
+        count = next((n for n in range(most) if first + n not in agreed), most)
         with suppress(Refusal):
-            reply = server.complete_with_defaults(_text_before(golden, first), count)
-            names = [token.name for token in reply.tokens or ()]
-            if reply.tokens is None and count == 1 and reply.text:
-                names = [reply.text]
-            for row, name in zip(range(first, first + count), names, strict=False):
-                yield row, name
-                if best[row] not in spelling.meanings(row, name, keeps_spaces=False):
-                    break
+            if count:
+                reply = server.complete_with_defaults(_text_before(golden, first), count)
+                if reply.tokens is None and count == 1 and reply.text:
+                    return [reply.text]
+                return [token.name for token in reply.tokens or ()][:count]
+        return []
+
+    for (first, _), names in zip(spans, server.transport.side_by_side(read, spans), strict=True):
+        for row, name in enumerate(names, first):
+            yield row, name
+            if best[row] not in spelling.meanings(row, name, keeps_spaces=False):
+                break
 
 
-def _sensitive(golden: Golden, rows: set[int], tie: float) -> list[int]:
-    """Return the rows whose best token is a repeat that the smallest penalty would clearly drop."""
+def _sensitive(golden: Golden, rows: set[int], penalty: float, tie: float) -> list[int]:
+    """Return the rows whose best token is a repeat that a slightly higher penalty would drop."""
     logits, needed = golden.traces[EXACT].logits, {}
     for row in rows:
         is_repeat = np.isin(golden.columns[row, : golden.top], _text_before(golden, row))
-        own, others = logits[row, 0], logits[row, : golden.top][~is_repeat]
+        own, others = _lowered(logits[row, 0], penalty), logits[row, : golden.top][~is_repeat]
         if is_repeat[0] and len(others) and own - others[0] > tie:
             needed[row] = (own - others[0] + tie) / (abs(own) + 1e-6)
     return sorted(needed, key=needed.__getitem__)[:_SENSITIVE_ROWS]
@@ -92,9 +99,14 @@ def _is_near_best(
         golden.columns[row, : golden.top],
         golden.traces[EXACT].logits[row, : golden.top],
     )
-    lowered = np.where(logits > 0, logits / penalty, logits * penalty)
-    scores = np.where(np.isin(columns, _text_before(golden, row)), lowered, logits)
+    scores = np.where(
+        np.isin(columns, _text_before(golden, row)), _lowered(logits, penalty), logits
+    )
     return bool((scores[np.isin(columns, tokens)] >= scores.max() - tie * max(1, penalty)).any())
+
+
+def _lowered(logits: Array, penalty: float) -> Array:
+    return np.where(logits > 0, logits / penalty, logits * penalty)
 
 
 def _text_before(golden: Golden, row: int) -> tuple[int, ...]:

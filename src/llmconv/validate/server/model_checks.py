@@ -2,94 +2,33 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from llmconv.options import ValidateOptions
-from llmconv.validate.golden.file import BASE, EXACT, Golden, computed_in
-from llmconv.validate.golden.measures import distance, finite, log_probabilities
+from llmconv.validate.golden.file import BASE, EXACT, computed_in
+from llmconv.validate.golden.measures import finite, log_probabilities
 from llmconv.validate.judge import adapter
 from llmconv.validate.judge.adapter import AdapterShare
 from llmconv.validate.judge.bounds import NOISE_FACTOR, TOO_NOISY_KL, Bounds
 from llmconv.validate.judge.checks import check_greedy_margin, given_or, margin_of, near_tie
 from llmconv.validate.judge.findings import Findings
+from llmconv.validate.judge.quantization import EngineBounds
 from llmconv.validate.server import probabilities
-from llmconv.validate.server.positions import Observed
-from llmconv.validate.server.probabilities import Listed
+from llmconv.validate.server.evidence import Evidence, largest_errors
 from llmconv.weights.dtypes import Array
 
 _FEWEST_SCORED = 16  # positions with log-probabilities
 _FEWEST_CLEAR = 32  # or else, positions that are not near-ties
 _FEWEST_TELLING = 4  # positions where the base without the adapter would clearly fail
 _TOO_UNSURE = 0.5  # as a tolerance on the adapter's share
+_NO_ADAPTER = 0.2  # the server is nearer to the base than this share of the adapter's effect
 _FEWEST_AGREEING = 0.5  # whatever --max-kl is; a lower share would check nothing
 _SCORE_CHECKS = ("nonfinite_positions", "kl", "kl_decode", "max_logit_error")
 _ADAPTER_CHECK = "adapter_missing_in_logits"
 _NO_LOGPROBS = "the server gave no log-probabilities"
-_DEPLOY = "serve the folder or engine that was validated, and check --served-model"
+_DEPLOY = "serve the folder or engine that was validated, and check --served-model or --lora-dir"
 _MORE_PROMPTS = "pass longer --prompts, or have the server return log-probabilities"
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The server's steps as arrays, by row of the golden file."""
-
-    golden: Golden
-    observed: Observed
-
-    @cached_property
-    def best(self) -> Array:
-        """The server's token by row: -1 if it was not asked, and vocab_size if it is unknown."""
-        best = np.full(len(self.golden.rows), -1)
-        for row, step in self.observed.steps.items():
-            best[row] = self.golden.facts.vocab_size if step.token is None else step.token
-        return best
-
-    @cached_property
-    def covered(self) -> Array:
-        return np.asarray(self.best >= 0)
-
-    @cached_property
-    def decoded(self) -> Array:
-        return self._mask([row for row, step in self.observed.steps.items() if step.decoded])
-
-    @cached_property
-    def broken(self) -> Array:
-        steps = self.observed.steps.items()
-        return self._mask([row for row, s in steps if np.isnan([*s.logprobs.values()]).any()])
-
-    @cached_property
-    def scored(self) -> Array:
-        steps = self.observed.steps.items()
-        return self._mask([row for row, step in steps if step.logprobs]) & ~self.broken
-
-    @cached_property
-    def listed(self) -> Listed:
-        steps = {row: step for row, step in self.observed.steps.items() if self.scored[row]}
-        return probabilities.listed_by_server(self.golden, steps)
-
-    @cached_property
-    def listed_count(self) -> int:
-        """How many log-probabilities the server gave at a typical position."""
-        counts = [len(step.logprobs) for step in self.observed.steps.values() if step.logprobs]
-        return int(np.median(counts)) if counts else 0
-
-    @cached_property
-    def kl(self) -> Array:
-        closest = probabilities.closest_trace(self.golden, self.listed, self.best)
-        return distance(self.golden.traces[EXACT], closest, self.golden.top).kl
-
-    @cached_property
-    def errors(self) -> Array:
-        return _largest_errors(self.golden, self.listed)
-
-    @cached_property
-    def differing(self) -> list[int]:
-        return np.flatnonzero(self.covered & (self.best != self.golden.traces[EXACT].best)).tolist()
-
-    def _mask(self, rows: list[int]) -> Array:
-        return np.isin(np.arange(len(self.golden.rows)), rows)
 
 
 @dataclass(frozen=True)
@@ -105,13 +44,21 @@ class ServerBounds:
         return max(self.whole.float32_error, NOISE_FACTOR * self.whole.slack * self.logprob_noise)
 
 
-def check_model(evidence: Evidence, options: ValidateOptions, findings: Findings) -> ServerBounds:
-    """Check the server's outputs and its adapter, and return the bounds that were applied."""
+def check_model(
+    evidence: Evidence, options: ValidateOptions, if_quantized: str, findings: Findings
+) -> ServerBounds:
+    """Check the server's outputs and its adapter, and return the bounds that were applied.
+
+    `if_quantized` is the fix to add where quantization could explain a failure.
+    """
     bounds = _tightest_bounds(evidence, options)
     _check_outputs(evidence, bounds, options, findings)
     share = _check_adapter(evidence, bounds, options, findings)
     if findings.failed:
         _explain(evidence, bounds, share, options, findings)
+        is_bare_base = share is not None and share.size < _NO_ADAPTER
+        if not (options.served_dir or is_bare_base or evidence.broken.any()):
+            findings.fixes.append(if_quantized)
     _doubt_thin_evidence(evidence, bounds, options, findings)
     return bounds
 
@@ -131,6 +78,8 @@ def _fewest_agreeing(evidence: Evidence, bounds: ServerBounds, options: Validate
     """Return the bound on top-1 agreement. With --max-kl, it allows for noise of that KL."""
     golden, rows = evidence.golden, evidence.covered
     fewest = replace(bounds.whole, slack=1).top1_agreement(rows)
+    if evidence.simulated:
+        fewest = max(_FEWEST_AGREEING, fewest)
     if options.max_kl is not None and bounds.whole.slack > 1:
         # Noise of variance v in each logit costs a KL of about v * (1 - sum of p squared) / 2.
         logprobs = log_probabilities(golden.traces[EXACT], golden.top)[rows, : golden.top]
@@ -146,10 +95,11 @@ def _tightest_bounds(evidence: Evidence, options: ValidateOptions) -> ServerBoun
     """Return float16's bounds if the server meets them, and otherwise bfloat16's.
 
     A server does not report its dtype. Tokens alone can meet float16's bounds by luck, so without
-    log-probabilities those are tried only if bfloat16 is too noisy.
+    log-probabilities, or under quantization, those are tried only if bfloat16 is too noisy.
     """
     coarse, fine = (_bounds(evidence, dtype, None) for dtype in ("bfloat16", "float16"))
-    may_be_fine = evidence.scored.any() or not _dtype_kl(coarse) <= TOO_NOISY_KL
+    shows_dtype = evidence.scored.any() and not evidence.simulated
+    may_be_fine = shows_dtype or not _dtype_kl(coarse) <= TOO_NOISY_KL
     if options.max_kl is None and may_be_fine and np.isfinite(_dtype_kl(fine)):
         trial = Findings()
         _check_outputs(evidence, fine, replace(options, max_logit_error=None, min_top1=None), trial)
@@ -162,21 +112,19 @@ def _bounds(evidence: Evidence, dtype: str, max_kl: float | None) -> ServerBound
     golden, exact = evidence.golden, evidence.golden.traces[EXACT]
     runs = [golden.with_weights(dtype), *golden.runs_in(dtype)]
     noisy = [run for run in runs if np.isfinite(run.rest).all()]
+    kind = Bounds
+    if evidence.simulated:
+        kind, noisy = EngineBounds, [*noisy, evidence.simulated]
     count = evidence.listed_count or golden.top
     lists = [probabilities.listed_like_a_server(golden, run, count) for run in noisy]
     seen = [probabilities.closest_trace(golden, listed, exact.best) for listed in lists]
-    whole, as_listed = (Bounds(golden, exact, traces, on_gpu=True) for traces in (noisy, seen))
+    whole, as_listed = (kind(golden, exact, traces, on_gpu=True) for traces in (noisy, seen))
     if max_kl is not None and evidence.covered.any():
         # Errors in logits grow as the root of the KL, so one flag widens every bound alike.
         slack = max(1.0, float(np.sqrt(max_kl / as_listed.kl(evidence.covered))))
         whole, as_listed = replace(whole, slack=slack), replace(as_listed, slack=slack)
-    noise = max((float(_largest_errors(golden, listed).max()) for listed in lists), default=0.0)
+    noise = max((float(largest_errors(golden, listed).max()) for listed in lists), default=0.0)
     return ServerBounds(dtype, whole, as_listed, noise)
-
-
-def _largest_errors(golden: Golden, listed: Listed) -> Array:
-    expected = log_probabilities(golden.traces[EXACT], golden.top)[:, :-1]
-    return np.asarray(np.where(listed.known, np.abs(listed.values - expected), 0).max(axis=1))
 
 
 def _dtype_kl(bounds: ServerBounds) -> float:
@@ -313,10 +261,10 @@ def _explain(
     if evidence.broken.any():
         fix = "if the server runs in float16, switch to bfloat16"
         findings.explain(["The server's log-probabilities are NaN, infinite or above zero."], fix)
-    if miscount := evidence.observed.miscount:
+    if miscounts := evidence.observed.miscounts:
         cause = "The server alters prompts: it was sent {} token ids, but counted {}."
         findings.explain(
-            [cause.format(*miscount)], "turn off whatever extends or truncates prompts"
+            [cause.format(*min(miscounts))], "turn off whatever extends or truncates prompts"
         )
     wrong = evidence.errors > bounds.logprob_error()
     for row in evidence.differing:
@@ -331,9 +279,6 @@ def _explain(
     elif not findings.causes:
         findings.explain(adapter.explain_loss([share] if share else [])[0], _DEPLOY)
     if not findings.causes:
-        cause = (
-            "The server's outputs differ from the reference's by more than 16-bit arithmetic "
-            "explains."
-        )
-        quantized = "; if the model is quantized on purpose, allow for that with --max-kl"
-        findings.explain([cause], _DEPLOY + (quantized if options.max_kl is None else ""))
+        noise = "its quantization" if evidence.simulated else "16-bit arithmetic"
+        cause = f"The server's outputs differ from the reference's by more than {noise} explains."
+        findings.explain([cause], _DEPLOY)

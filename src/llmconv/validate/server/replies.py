@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 PART_OF_A_CHARACTER = "\ufffd"
 _SPELLED_ID = re.compile(r"token_id:([0-9]{1,9})")
@@ -24,6 +24,11 @@ class Token:
     logprob: float | None = None  # NaN where the server gave something that is no log-probability
     rivals: dict[Name, float] = field(default_factory=dict)  # the likeliest tokens at this step
 
+    @property
+    def shows_spaces(self) -> bool:
+        names = (name for name in (self.name, *self.rivals) if isinstance(name, str))
+        return any(name[:1] == " " and name[1:2].isalnum() for name in names)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -34,6 +39,7 @@ class Reply:
     length: int | None = None  # in tokens, by the server's count
     prompt_length: int | None = None
     prompt_ids: list[int] | None = None
+    may_lack_end: bool = False  # its tokens are texts, and the one that ended it may be left out
 
 
 class _Shape(BaseModel):
@@ -47,6 +53,8 @@ class _Meta(_Shape):
 class ModelCard(_Shape):
     id: str
     owned_by: str | None = None
+    root: Any = None  # in vLLM, the folder or Hub id that was loaded
+    parent: Any = None  # in vLLM, the base of an adapter
     aliases: list[str] | None = None
     max_model_len: _Count | None = None
     meta: _Meta | None = None
@@ -61,7 +69,7 @@ class Tokenized(_Shape):
 
 
 class Rendered(_Shape):
-    prompt: str
+    prompt: str = Field(validation_alias=AliasChoices("prompt", "content"))
 
 
 class _Rival(_Shape):

@@ -12,6 +12,9 @@ class Spelling:
         self.special = {*(described.stop_ids.allowed if described.stop_ids else ())}
         self.special |= {*(described.serving.special_ids if described.serving else ())}
 
+    def is_special(self, name: Name) -> bool:
+        return name in {"", *self.special, *map(self._golden.text, self.special)}
+
     def is_legible(self, token: int) -> bool:
         return PART_OF_A_CHARACTER not in self._texts.get(token, PART_OF_A_CHARACTER)
 
@@ -37,15 +40,10 @@ class Spelling:
         A text that fits several tokens is left out, since equal texts overwrite each other in a
         reply.
         """
-        keeps_spaces, found = shows_spaces(token), {}
+        keeps_spaces, found = token.shows_spaces, {}
         for name, logprob in token.rivals.items():
             if name == "" or (isinstance(name, str) and PART_OF_A_CHARACTER in name):
                 continue
             if len(meanings := self.meanings(row, name, keeps_spaces)) == 1:
                 found[meanings[0]] = logprob
         return found
-
-
-def shows_spaces(token: Token) -> bool:
-    names = (name for name in (token.name, *token.rivals) if isinstance(name, str))
-    return any(name[:1] == " " and name[1:2].isalnum() for name in names)

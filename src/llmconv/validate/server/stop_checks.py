@@ -29,7 +29,7 @@ def check_stops(
     golden: Golden, server: Server, observed: Observed, tie: float | None, findings: Findings
 ) -> None:
     """Check the stop ids. `tie` is the near-tie margin, or None if a model check has failed."""
-    described, special = golden.description, Spelling(golden).special
+    described, spelling = golden.description, Spelling(golden)
     if not findings.supports(STOPS):
         return
     if described.stop_ids is None:
@@ -40,7 +40,7 @@ def check_stops(
     seen = _Seen({token for token in ends if token is not None}, set(observed.went_on_after))
     for ending in described.serving.endings if described.serving else ():
         if ending.stop_id is not None or not (seen.stopped_at & required or seen.stopped_unnamed):
-            _finish(ending, server, special, tie, seen)
+            _finish(ending, server, spelling, tie, seen)
     if server.has_logit_bias:
         for token in sorted(required - seen.stopped_at - seen.went_on_after):
             _force(token, golden, server, seen)
@@ -48,7 +48,7 @@ def check_stops(
     faults = []
     if ignored := sorted(required & seen.went_on_after):
         faults.append(f"Answers do not stop: the server goes on after id {listing(ignored)}.")
-    if surplus := sorted(seen.stopped_at - special):
+    if surplus := sorted(seen.stopped_at - spelling.special):
         faults.append(f"Answers are cut short: the server stops at id {listing(surplus, 5)}.")
     if faults or seen.stopped_at & required or seen.stopped_unnamed:
         fix = (
@@ -70,7 +70,7 @@ def check_stops(
 
 
 def _finish(
-    ending: Ending, server: Server, special: set[int], tie: float | None, seen: _Seen
+    ending: Ending, server: Server, spelling: Spelling, tie: float | None, seen: _Seen
 ) -> None:
     """Send a chat whose answer is complete or nearly so, and record where the server stops."""
     wanted = _TO_FIND_AN_END if ending.stop_id is None else _PAST_THE_END
@@ -83,7 +83,7 @@ def _finish(
         if refusal.is_of_length:
             return
         raise
-    names = [token.name for token in ending_tokens(reply, count, special)]
+    names = [token.name for token in ending_tokens(reply, count, spelling)]
     seen.went_on_after.update(name for name in names[:-1] if isinstance(name, int))
     last = names[-1] if names and reply.stopped else None
     if isinstance(last, int):
@@ -98,6 +98,8 @@ def _finish(
             seen.went_on_after.add(ending.stop_id)
         elif not isinstance(last, int):
             seen.stopped_at.add(ending.stop_id)
+    elif reply.stopped and reply.tokens == [] and not isinstance(last, int):
+        seen.stopped_unnamed = True  # quantization noise can make a near-tie of every end
 
 
 def _force(token: int, golden: Golden, server: Server, seen: _Seen) -> None:

@@ -23,6 +23,7 @@ TOKENIZER, TEMPLATE = "tokenizer_differences", "wrong_chat_template"
 _ANSWER_TOKENS = 8
 _ROUNDS = 3
 _SAME = 1e-6  # a gap between log-probabilities this small comes from printing them
+_AROUND, _MOST_QUOTED = 24, 100  # characters: beside a difference, and of the difference itself
 _LONGEST_DATE = 4  # by how many tokens one date may be longer than another
 _FIXES = {
     TOKENIZER: "serve the tokenizer that was saved with the fine-tune",
@@ -49,17 +50,20 @@ def check_texts(golden: Golden, server: Server, findings: Findings) -> None:
     if serving is None:
         findings.skip(TOKENIZER, TEMPLATE, because="the reference has no tokenizer that loads")
         return
-    _judge(TOKENIZER, "tokenizer", _try_all(serving.texts, golden, server), findings)
+    of_texts = _try_all(serving.texts, golden, server, in_words=False)
+    _judge(TOKENIZER, "tokenizer", of_texts, findings)
     if not (described.tokenizer and described.tokenizer.chat_template):
         findings.skip(TEMPLATE, because="the reference has no chat template")
         return
     try:
-        outcomes = _try_all(serving.chats, golden, server)
+        # Only the right tokenizer can turn the reference's ids into the reference's text.
+        in_words = not any(outcome.fault for outcome in of_texts)
+        outcomes = _try_all(serving.chats, golden, server, in_words)
     except Refusal as refusal:
         if refusal.lacks_route:
             findings.skip(TEMPLATE, because="the server has no /v1/chat/completions")
             return
-        if refusal.status not in (400, 422):
+        if not refusal.is_of_template:
             raise
         outcomes = [_Outcome(f"is missing, or refuses a sample chat ({refusal.found})")]
     _judge(TEMPLATE, "chat template", outcomes, findings)
@@ -83,18 +87,22 @@ def _judge(name: str, part: str, outcomes: list[_Outcome], findings: Findings) -
         )
 
 
-def _try_all(samples: Sequence[_Sample], golden: Golden, server: Server) -> list[_Outcome]:
+def _try_all(
+    samples: Sequence[_Sample], golden: Golden, server: Server, in_words: bool
+) -> list[_Outcome]:
+    """Try one sample at a time: in a batch, the noise could hide a wrong template."""
     outcomes = []
     for sample in samples:
         try:
-            outcomes.append(_try(sample, golden, server))
+            outcomes.append(_try(sample, golden, server, in_words))
         except Refusal as refusal:
             if not refusal.is_of_length:
                 raise
     return outcomes
 
 
-def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
+def _try(sample: _Sample, golden: Golden, server: Server, in_words: bool) -> _Outcome:
+    """With `in_words`, wrong ids are shown as text, if the server can detokenize them."""
     prompt: str | list[Json] = sample.text if isinstance(sample, TextSample) else [*sample.messages]
     ids = server.tokenized(prompt)
     if ids is not None and isinstance(sample, TextSample):
@@ -103,7 +111,10 @@ def _try(sample: _Sample, golden: Golden, server: Server) -> _Outcome:
     reply = server.answer(prompt, _ANSWER_TOKENS)
     if (ids := reply.prompt_ids or ids) is not None:
         count = reply.prompt_length or len(ids)
-        fault = _id_fault(sample, ids, golden) or _count_fault(count, len(ids))
+        fault = _id_fault(sample, ids, golden)
+        if fault and in_words and isinstance(sample, ChatSample):
+            fault = _text_fault(sample, ids, server) or fault
+        fault = fault or _count_fault(count, len(ids))
         if fault or isinstance(sample, TextSample):
             return _Outcome(fault)
         # Right ids do not show that it is the model which answers on this route.
@@ -139,6 +150,31 @@ def _id_fault(sample: _Sample, ids: list[int], golden: Golden) -> str | None:
     )
 
 
+def _text_fault(sample: ChatSample, ids: list[int], server: Server) -> str | None:
+    """Quote where the server's chat differs from the reference's. None if no text shows that."""
+    found, expected = server.detokenized(ids), server.detokenized(sample.ids)
+    if found is None or expected is None or found == expected:
+        return None
+    ours, theirs = [*map(ord, found)], [*map(ord, expected)]
+    head = shared_length(ours, theirs)
+    tail = shared_length(ours[head:][::-1], theirs[head:][::-1])
+    # If all is right up to the date, the first difference may be only that date.
+    is_past_date = sample.around_date and shared_length(sample.ids, ids) >= sample.around_date[0]
+
+    def quoted(text: str) -> str:
+        start, stop = head, len(text) - tail
+        if is_past_date:
+            start = max(start, stop - _MOST_QUOTED)
+        start, stop = max(0, start - _AROUND), min(stop, start + _MOST_QUOTED) + _AROUND
+        excerpt = server.transport.shown(text[start:stop])
+        return f'"{"..." * (start > 0)}{excerpt}{"..." * (stop < len(text))}"'
+
+    return (
+        f"is not the reference's: for a sample chat it writes {quoted(found)}, "
+        f"where the reference has {quoted(expected)}"
+    )
+
+
 def _count_fault(count: int, expected: int) -> str | None:
     if count == expected:
         return None
@@ -152,7 +188,8 @@ def _compare_answers(
 
     Caching and batching can change the numbers for equal ids, so repeats measure that noise.
     """
-    by_ids, by_text = [server.answer(ids, _ANSWER_TOKENS)], [first]
+    of_chat = not isinstance(prompt, str)
+    by_ids, by_text = [server.answer_ids(ids, _ANSWER_TOKENS, of_chat)], [first]
     ended_at_once = first.stopped and not first.text and not first.tokens
     is_scored = _has_logprobs(by_ids[0]) and (_has_logprobs(first) or ended_at_once)
     gap = _logprob_gap if is_scored else _text_gap
@@ -161,7 +198,7 @@ def _compare_answers(
         if min(gap(*pair) for pair in product(by_ids, by_text)) <= _SAME:
             return passed
         # Three requests a round, so that two replicas that take turns both get both kinds.
-        by_ids.append(server.answer(ids, _ANSWER_TOKENS))
+        by_ids.append(server.answer_ids(ids, _ANSWER_TOKENS, of_chat))
         by_text += [server.answer(prompt, _ANSWER_TOKENS) for _ in range(2)]
     apart = min(gap(*pair) for pair in product(by_ids, by_text))
     # The first of each kind may have missed the prefix cache, which would overstate the noise.

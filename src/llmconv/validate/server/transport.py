@@ -2,19 +2,20 @@
 
 import json
 import re
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from threading import Thread
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import urllib3
-from urllib3.exceptions import HTTPError, MaxRetryError, SSLError
+from urllib3.exceptions import HTTPError, MaxRetryError, ProxyError, SSLError
 
 from llmconv.errors import InputError, RunError
 from llmconv.files.documents import Json, parse_json
 from llmconv.text import byte_size, printable
-from llmconv.validate.server.address import KEY_VARIABLE, Address
+from llmconv.validate.server.address import KEY_VARIABLE, Address, Proxy, proxy_for
 from llmconv.validate.server.redaction import without_key
 from llmconv.validate.server.replies import PART_OF_A_CHARACTER
 from llmconv.version import __version__
@@ -25,13 +26,26 @@ _CONNECT_SECONDS = 10
 _REQUEST_SECONDS = 300  # for one request, with its retries
 _MOST_SHOWN = 300
 _MOST_SEARCHED = 3000  # characters searched for the key; hiding it may shorten the text
-_TOO_LONG = re.compile(r"length|too long|context size|max_(num_tokens|seq_len|input_len)", re.I)
+# The word "length" is not enough: trtllm-serve answers 400 to its own failed assertions too.
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)"  # OpenAI, vLLM and llama.cpp
+    r"|max(imum)?[ _](model|input|allowed)[ _]len"  # vLLM, and TensorRT-LLM's C++ runtime
+    r"|exceed max_(num_tokens|seq_len)|`default_max_tokens`"  # trtllm-serve
+    r"|(prompt|input) is too long",
+    re.IGNORECASE,
+)
 _BUSY = {
-    429: ("is limiting requests", "raise its rate limit, or try again later"),
+    429: ("is limiting requests", "raise its rate limit, or lower --concurrency"),
     502: ("is behind a gateway that cannot reach it", "start the server, and let it load"),
     503: ("is still loading, or overloaded", "wait until its /health answers, and try again"),
     504: ("is behind a gateway that gave up on it", "wait until it has loaded, and try again"),
 }
+
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+
+
+class OutOfTimeError(RunError):
+    """The time for the whole check has run out, so every further request fails at once."""
 
 
 class Refusal(RunError):
@@ -39,6 +53,8 @@ class Refusal(RunError):
 
     status = 0
     is_of_length = False
+    is_of_template = False
+    is_of_adapter = False
     is_of_a_split_character = False  # llama.cpp fails on an answer that is not UTF-8
 
     @property
@@ -77,29 +93,56 @@ def _retries_until(deadline: float) -> urllib3.Retry:
     )
 
 
-class Transport:
-    """A connection to one server. All requests together may take `seconds`."""
+def _pool(proxy: Proxy | None, connections: int) -> urllib3.PoolManager:
+    if proxy is None:
+        return urllib3.PoolManager(maxsize=connections)
+    credentials = f"{proxy.user}:{proxy.password}" if proxy.user or proxy.password else None
+    headers = urllib3.make_headers(proxy_basic_auth=credentials)
+    return urllib3.ProxyManager(proxy.url, proxy_headers=headers, maxsize=connections)
 
-    def __init__(self, address: Address, key: str | None, seconds: float) -> None:
+
+class Transport:
+    """The connections to one server. All requests together may take `seconds`."""
+
+    def __init__(
+        self, address: Address, key: str | None, seconds: float, concurrency: int = 1
+    ) -> None:
         self.root, self._key, self._seconds = address.root, key, seconds
+        self._concurrency, self._proxy = concurrency, proxy_for(address)
         self._headers = {
             "Accept": "application/json",
             "Accept-Encoding": "identity",  # so that the limit on size holds for what is parsed
             "Content-Type": "application/json",
             "User-Agent": f"llmconv/{__version__}",
         } | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._pool = urllib3.PoolManager()
+        self._pool = _pool(self._proxy, concurrency)
+        self._closed: Future[Any] = Future()
         self.restart_clock()
 
     def restart_clock(self) -> None:
         self._deadline = monotonic() + self._seconds
 
     def close(self) -> None:
+        """Drop the connections, and release the threads that still wait for a reply."""
+        self._deadline = monotonic()
+        self._closed.set_result(None)
         self._pool.clear()
 
+    def side_by_side(
+        self, work: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> Iterator[_Result]:
+        """Like `map`, for work that sends one request at a time. An error drops the other work."""
+        threads = ThreadPoolExecutor(self._concurrency)
+        try:
+            yield from threads.map(work, items)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def shown(self, text: object) -> str:
-        """Return the server's text as one short, printable line, with the API key hidden."""
-        hidden = without_key(str(text)[:_MOST_SEARCHED], self._key) if self._key else str(text)
+        """Return the server's text as one short, printable line, with every secret hidden."""
+        hidden = str(text)[:_MOST_SEARCHED]
+        for secret in filter(None, (self._key, self._proxy and self._proxy.password)):
+            hidden = without_key(hidden, secret)
         line = printable(hidden[:_MOST_SHOWN]).replace("\n", "\\n")
         return line + "..." * (len(hidden) > _MOST_SHOWN)
 
@@ -136,14 +179,14 @@ class Transport:
 
         if seconds > 0:
             Thread(target=exchange, daemon=True).start()
-            if wait([outcome], seconds).done:
+            if outcome in wait([outcome, self._closed], seconds, FIRST_COMPLETED).done:
                 return outcome.result()
         if seconds == _REQUEST_SECONDS:
             raise RunError(
                 f"{self.root}{route} did not answer within {seconds} seconds",
                 fix="see the server's log, and try again when the server is less busy",
             )
-        raise RunError(
+        raise OutOfTimeError(
             f"the check of {self.root} did not finish within {self._seconds:g} seconds",
             found=f"llmconv was waiting for {route}",
             fix="see the server's log; if the server is only slow, raise --timeout",
@@ -189,6 +232,8 @@ class Transport:
                 cause="the prompts and the key must go only where you sent them",
                 fix="if you trust that address, pass it as --url",
             )
+        if response.status == 407 and self._proxy:
+            raise self._proxy_failure(self._proxy, self._evidence(response))
         if response.status in (401, 403):
             problem = f"rejects the key in {KEY_VARIABLE}" if self._key else "wants an API key"
             raise RunError(
@@ -203,16 +248,30 @@ class Transport:
         )
         said = _message(response)[:_MOST_SHOWN]  # not redacted, which could hide the words sought
         refusal.status = response.status
-        refusal.is_of_length = response.status in (400, 413, 422) and bool(_TOO_LONG.search(said))
+        if response.status in (400, 413, 422):
+            refusal.is_of_length = response.status == 413 or bool(_TOO_LONG.search(said))
+            refusal.is_of_template = "template" in said.lower()
+            refusal.is_of_adapter = "lora" in said.lower()
         refusal.is_of_a_split_character = response.status == 500 and PART_OF_A_CHARACTER in said
         raise refusal
 
     def _evidence(self, response: _Response) -> str:
         said = _message(response)
-        return f"HTTP {response.status}" + (f": {self.shown(said)}" if said else "")
+        through = f" through the proxy {self._proxy.url}" if self._proxy else ""
+        return f"HTTP {response.status}{through}" + (f": {self.shown(said)}" if said else "")
+
+    def _proxy_failure(self, proxy: Proxy, found: str) -> RunError:
+        return RunError(
+            f"the proxy {proxy.url} does not pass requests on to {self.root}",
+            found=found,
+            fix="check the address and credentials in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY, "
+            "or add the server's host to NO_PROXY",
+        )
 
     def _unreachable(self, error: Exception) -> RunError:
         found = self.shown(error.__cause__ or error)
+        if isinstance(error, ProxyError) and self._proxy:
+            return self._proxy_failure(self._proxy, found)
         if isinstance(error, SSLError):
             return RunError(
                 f"no secure connection to {self.root} could be made",
