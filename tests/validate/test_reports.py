@@ -4,6 +4,7 @@ import errno
 import html
 import json
 import os
+import re
 import shlex
 from html.parser import HTMLParser
 from pathlib import Path
@@ -85,6 +86,26 @@ def test_every_report_keeps_text_as_text(cli, base):
         assert "layer 1, in the MLP" in page.text
     assert page.tags.count("svg") == 2
     assert page.tags.count("circle") == len(ran.json["layers"]) + len(ran.json["positions"])
+
+
+def test_the_page_leads_with_its_plots_and_sums_up_wrong_weights(base):
+    llmconv.convert(model_dir=base)
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        names = [name for name in tensors if name.endswith(("mlp.proj.weight", "mlp.fc.weight"))]
+        for name in names:
+            tensors[name] = tensors[name].flip(0)
+    result = validate(report="r.html")
+    assert len(result.weight_faults) == len(names) > 3
+    page = Path("r.html").read_text()
+    header, rest = page.split("</header>")
+    assert f"{len(names)} tensors are wrong" in header
+    assert "mlp.proj.weight" not in header
+    assert "more tensor" not in header
+    assert rest.rindex("<svg") < rest.index("mlp.proj.weight")
+    shown = Page(re.sub(r"(?s)<details>.*?</details>", "", rest)).text
+    assert f"transformer.layers.*.mlp.proj.weight0-{len(names) // 2 - 1}" in shown
+    assert not any(name in shown for name in names)
+    assert all(name in rest for name in names)
 
 
 def test_a_failure_leads_with_its_cause_and_no_bound_can_hide_it(cli, base):

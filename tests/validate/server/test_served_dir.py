@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.mock_server import next_logits, serving
-from support.models import edited_tensors, load
+from support.models import edited_tensors, load, make_model
 from support.server_world import failed, make_world, noisy
 
 import llmconv
@@ -120,7 +120,8 @@ def test_a_folder_of_floats_changes_no_bound(world, served):
     assert any("no quantized weights to simulate" in note for note in result.notes)
 
 
-def test_an_engine_is_simulated_by_its_checkpoint(world, base, doubles):
+def test_an_engine_is_simulated_by_its_checkpoint(world, doubles):
+    make_model(base := Path("base"), hidden_size=128, intermediate_size=128)
     Path("p.jsonl").write_text(str([*range(3, 40)]))
     golden = llmconv.golden(model_dir=base, prompts="p.jsonl", output="g").output
     checkpoint = llmconv.convert(model_dir=base, quantize="int8").output_dir

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from llmconv.errors import InputError
 from llmconv.events import warn
@@ -81,7 +81,9 @@ def proxy_for(address: Address) -> Proxy | None:
             f"password percent-encoded, or add {server.hostname} to NO_PROXY",
         )
     url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    return Proxy(url, unquote(parts.username or ""), unquote(parts.password or ""))
+    # urllib3 encodes the credentials as Latin-1, so this decoding keeps their bytes.
+    user, password = (unquote_to_bytes(part or "") for part in (parts.username, parts.password))
+    return Proxy(url, user.decode("latin-1"), password.decode("latin-1"))
 
 
 def _is_this_machine(host: str) -> bool:

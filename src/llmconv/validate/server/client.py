@@ -108,12 +108,12 @@ class Server:
                 if self._dialect is _TRTLLM and not self._logprobs and can_read_text:
                     self._negotiate_chat_route(ids)
                 return
-        refusal = refusals[-1]
-        refusal.cause = "the check needs /v1/completions, with token ids as the prompt"
-        if refusal.is_of_adapter and "lora_request" in self._selection:
-            refusal.cause = "the server must take a lora_request, and it reads the adapter itself"
-            refusal.fix = "serve with LoRA enabled, and give --lora-dir the same path on the server"
-        raise refusal
+        last = refusals[-1]
+        last.cause = "the check needs /v1/completions, with token ids as the prompt"
+        if last.is_of_adapter and "lora_request" in self._selection:
+            last.cause = "the server must take a lora_request, and it reads the adapter itself"
+            last.fix = "serve with LoRA enabled, and give --lora-dir the same path on the server"
+        raise last
 
     def score(self, ids: Sequence[int], new_tokens: int) -> Reply:
         """Continue the ids greedily, on the route that gives log-probabilities if any does."""

@@ -74,7 +74,8 @@ def _tokens_by_default(
                 return [token.name for token in reply.tokens or ()][:count]
         return []
 
-    for (first, _), names in zip(spans, server.transport.side_by_side(read, spans), strict=True):
+    replies = server.transport.side_by_side(read, spans)
+    for (first, _), names in zip(spans, replies, strict=True):
         for row, name in enumerate(names, first):
             yield row, name
             if best[row] not in spelling.meanings(row, name, keeps_spaces=False):

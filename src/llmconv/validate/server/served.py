@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from llmconv.errors import InputError
 from llmconv.files.folders import Folder
@@ -14,6 +15,7 @@ from llmconv.validate.judge.quantization import adopt
 from llmconv.validate.subjects.base import Comparison, Subject
 from llmconv.validate.subjects.opening import open_subject
 
+_SERVER_OPTIONS = ("url", "served_model", "served_dir", "concurrency", "lora_dir")
 _SUBJECT_OPTIONS = {"model": "merged_dir", "checkpoint": "checkpoint_dir", "engine": "engine_dir"}
 
 
@@ -24,9 +26,9 @@ def open_served(folder: Folder, lora: Folder | None, options: ValidateOptions) -
             f"--served-dir {folder.label} is an adapter",
             fix="pass the folder, checkpoint or engine whose weights the server loaded",
         )
-    places = dict.fromkeys(_SUBJECT_OPTIONS.values()) | {_SUBJECT_OPTIONS[kind]: Path(folder.label)}
-    unused = dict.fromkeys(("url", "served_model", "served_dir", "concurrency", "lora_dir"))
-    subject = open_subject(folder, lora, replace(options, **unused, **places))
+    changes: dict[str, Any] = dict.fromkeys(_SERVER_OPTIONS)
+    changes[_SUBJECT_OPTIONS[kind]] = Path(folder.label)
+    subject = open_subject(folder, lora, replace(options, **changes))
     if kind == "engine" and (checkpoints := subject.folders[1:]):
         return open_served(checkpoints[0], lora, options)
     return subject

@@ -41,7 +41,8 @@ _BUSY = {
     504: ("is behind a gateway that gave up on it", "wait until it has loaded, and try again"),
 }
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class OutOfTimeError(RunError):
@@ -141,7 +142,7 @@ class Transport:
     def shown(self, text: object) -> str:
         """Return the server's text as one short, printable line, with every secret hidden."""
         hidden = str(text)[:_MOST_SEARCHED]
-        for secret in filter(None, (self._key, self._proxy and self._proxy.password)):
+        for secret in filter(None, (self._key, self._proxy.password if self._proxy else None)):
             hidden = without_key(hidden, secret)
         line = printable(hidden[:_MOST_SHOWN]).replace("\n", "\\n")
         return line + "..." * (len(hidden) > _MOST_SHOWN)
