@@ -93,7 +93,8 @@ def test_a_right_server_is_inconclusive_wherever_the_time_ends(world, ends_time,
             return llmconv.validate(golden=world.golden, url=url, concurrency=1), mock.requests
 
     _, sent = requests(lambda *_: None)
-    first = next(n for n, (*_, request) in enumerate(sent) if request and request["max_tokens"] > 3)
+    prompts = [request.get("prompt") or request.get("prompt_token_ids") for *_, request in sent[1:]]
+    first = next(n for n, ids in enumerate(prompts, 1) if len(ids) > 4)  # after the negotiation
     for last in [*range(first, len(sent) - 2, 9), len(sent) - 2]:
         result, _ = requests(ends_time(after(last)))
         assert result.verdict == "inconclusive", (last, result.causes)
