@@ -98,5 +98,5 @@ def _are_rounded_from(codes: "Decoded", name: str, rows: range, values: Array) -
         return False
     weights = torch.tensor(values)
     steps, share = (1.5, 0.35) if codes.scheme.group_size else (0.5, 0.02)  # GPTQ shifts and clips
-    allowed = steps * codes.steps(module, weights) + share * weights.abs()
+    allowed = steps * codes.steps(module, weights, rows) + share * weights.abs()
     return bool(((codes.decode(module, rows) - weights).abs() <= allowed + 1e-7).all())

@@ -69,7 +69,7 @@ class Bias:
     @property
     def tilt(self) -> Tensor:
         """The sums that show how far the whole matrix's errors follow its weights."""
-        return self._slopes.sum(1).float()
+        return torch.sum(self._slopes, 1).float()
 
     def wrong_rows(self) -> Array:
         """Return a mask of the rows that show a pattern. One along the columns marks them all."""
@@ -94,13 +94,13 @@ class Bias:
     def _leans(self, sums: Tensor, margin: float) -> Tensor:
         """Return where the errors follow the weights, by more than `margin` and chance."""
         lean, energy, squares, count = sums
-        leans = lean.abs() > _SIGMAS * _WIDEST_NOISE * energy.sqrt() + margin * energy
+        leans: Tensor = lean.abs() > _SIGMAS * _WIDEST_NOISE * energy.sqrt() + margin * energy
         if self._is_bounded:
             return leans
         # A few rows and columns are then far noisier, and some of that noise follows the weights.
         scatter = (squares - lean.square() / energy) / (count - 1).clamp_min(1)
         sigmas = (_SHARE_OF_SCATTER * count.sqrt()).clamp_min(_SIGMAS - 1)
-        return leans & (lean.abs() > sigmas * (scatter.clamp_min(0) * energy).sqrt())
+        return leans & torch.gt(lean.abs(), sigmas * (scatter.clamp_min(0) * energy).sqrt())
 
 
 def _sums_of_fit(errors: Tensor, weights: Tensor, axis: int) -> Tensor:

@@ -56,7 +56,7 @@ class Decoded(TensorSource):
     def decode(self, module: str, rows: range) -> Tensor: ...
 
     @abstractmethod
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         """Return the distance between neighbouring codes at each weight of these rows."""
 
     def format_of(self, module: str) -> Format:

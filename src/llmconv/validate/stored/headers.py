@@ -270,7 +270,7 @@ def _modelopt(settings: Quantization, form: Form | None, where: str) -> Header:
 
 def _modelopt_inline(stated: _Groups, where: str, group_size: int) -> Header:
     cache = _cache_format(stated.kv_cache_scheme, where)
-    keys = {"quant_algo": stated.quant_algo, "exclude_modules": stated.ignore}
+    keys: Json = {"quant_algo": stated.quant_algo, "exclude_modules": stated.ignore}
     keys |= {"group_size": group_size} if stated.quant_algo == "W4A16_AWQ" else {}
     keys |= {"kv_cache_quant_algo": "FP8"} if cache else {}
     settings = parse_as(Quantization, keys | (stated.model_extra or {}), where)
@@ -313,8 +313,9 @@ def _plain_fp8(stated: _PlainFP8, where: str) -> Header:
         scales = f"{stated.activation_scheme} input scales"
         raise unreadable(where, f"FP8 in blocks of {list(block)} with {scales}")
     if block:
-        formats = (replace(each, group_size=block[0]) for each in (_FP8_IN_BLOCKS, _FP8_IN_GROUPS))
-        form = Form(PLAIN_FP8, *formats)
+        form = Form(
+            PLAIN_FP8, Format("fp", 8, "block", block[0]), Format("fp", 8, "group", block[0])
+        )
 
     def as_regex(entry: str) -> str:  # the start of a name, up to a dot, or the end of one
         return rf"(?:{entry})(?:(?<=\.)|(?=\.|\Z))|.*{re.escape(entry)}\Z"

@@ -99,7 +99,7 @@ class QuantizedFolder(Decoded):
     def decode(self, module: str, rows: range) -> Tensor:
         return self._coded[module].decode(rows)
 
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         return self._coded[module].steps(weights, rows)
 
     def rounded(self, module: str, x: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ def open_quantized(folder: Folder) -> tuple[StoredModel, QuantizedFolder] | None
             raise _not_as_stated(folder, f"{found}, and its codes fill {list(matrix.shape)}")
     weights = QuantizedFolder(files, coded, header)
     if len(headers) > 1:
-        parts = header_contradictions(*headers, modules) or ["layout"] * any(misfits)
+        parts = header_contradictions(headers[0], headers[1], modules) or ["layout"] * any(misfits)
         disagree = f"config.json and {SIDE_FILE} disagree on the quantization's"
         weights.contradictions += [f"{disagree} {part}" for part in parts]
     return replace(stored, config=config), weights

@@ -138,23 +138,23 @@ class CodedMatrix:
         codes *= self._scales(every)
         return codes if (factors := self._prequant()) is None else codes.mul_(factors)
 
-    def steps(self, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, weights: Tensor, rows: Array | range) -> Tensor:
         """Return the distance between neighbouring codes, at these weights of these rows."""
         own = self.form.weights
         if own.name == "fp8":
-            return fp8_steps(weights, self._scales(torch.from_numpy(rows)))
+            return fp8_steps(weights, self._scales(torch.as_tensor(rows)))
         if self.global_scale_name:
             # A quantizer may map a group's largest weight to the code 4, and not to 6.
             fair = largest_in_groups(weights, own.group_size) / 4 * (1 + 1 / 8)
-            scales = torch.minimum(self._scales(torch.from_numpy(rows)).abs(), fair)
+            scales = torch.minimum(self._scales(torch.as_tensor(rows)).abs(), fair)
             coarseness = 6 * _SMALLEST_FP8 * self.scalar(self.global_scale_name).abs()
             return fp4_steps(weights, scales) + coarseness
         if own.scale_per in ("tensor", "block"):  # the largest weight may be in another row
-            return self._scales(torch.from_numpy(rows)).abs().expand_as(weights)
+            return self._scales(torch.as_tensor(rows)).abs().expand_as(weights)
         factors = torch.ones(()) if (prequant := self._prequant()) is None else prequant.abs()
         largest = largest_in_groups(weights / factors, own.group_size)
         coarseness = torch.tensor(_SMALLEST_FLOAT16 if self.dtype == "float16" else 0)
-        return (largest / (2 ** (own.bits - 1) - 1) + coarseness) * factors
+        return torch.mul(largest / (2 ** (own.bits - 1) - 1) + coarseness, factors)
 
     @property
     def _bits(self) -> int:
@@ -188,7 +188,9 @@ class CodedMatrix:
         scale_per, size = self.form.weights.scale_per, self.form.weights.group_size
         if table.numel() == 1:
             return table.reshape(1, 1)
-        table = table.reshape(len(table), -1)[rows // size if scale_per == "block" else rows]
+        table = table.reshape(len(table), -1)[
+            rows // size if size and scale_per == "block" else rows
+        ]
         return table.repeat_interleave(size, 1)[:, : self.shape[1]] if size else table
 
     def _prequant(self) -> Tensor | None:

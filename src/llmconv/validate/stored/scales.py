@@ -31,7 +31,7 @@ def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
 def fp4_steps(values: Tensor, scale: Tensor) -> Tensor:
     """Return the FP4 step at each value: half of the scale below 2, and twice the scale from 4."""
     sizes = values.abs()
-    return scale * (0.5 + 0.5 * (sizes >= 2 * scale) + (sizes >= 4 * scale))
+    return scale * torch.where(sizes < 2 * scale, 0.5, torch.where(sizes < 4 * scale, 1, 2))
 
 
 def largest_in_groups(x: Tensor, size: int | None) -> Tensor:

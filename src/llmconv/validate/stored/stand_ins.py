@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,4 +70,4 @@ class Dithered(_StandIn):
         weights = self._decoded.decode(module, rows)
         seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()) + rows.start)
         noise = torch.rand(weights.shape, generator=seeded) - 0.5
-        return weights + noise * self._decoded.steps(module, weights, np.asarray(rows))
+        return weights + noise * self._decoded.steps(module, weights, rows)

@@ -66,7 +66,7 @@ class _StaticFP8(_Rank):
     def decode(self, module: str, rows: range) -> Tensor:
         return self.fp8_codes(module, rows) * self.whole(f"{module}.weights_scaling_factor")
 
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         return fp8_steps(weights, self.whole(f"{module}.weights_scaling_factor"))
 
 
@@ -74,7 +74,7 @@ class _RowwiseFP8(_Rank):
     def decode(self, module: str, rows: range) -> Tensor:
         return self.fp8_codes(module, rows) * self.rows_of(f"{module}.per_channel_scale", rows)
 
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         # The scale may come from the whole row, and so from another rank's larger weights.
         return fp8_steps(weights, 16 * _rowwise_scales(weights))
 
@@ -103,7 +103,7 @@ class _Groupwise(_Rank):
             weights += self.whole(f"{module}.zero").T[rows.start : rows.stop, :, None]
         return weights.flatten(1).mul_(self._prequant(module))
 
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         prequant, size = self._prequant(module).abs(), self.settings.group_size
         largest: Tensor = (weights / prequant).abs().unflatten(1, (-1, size)).amax(-1)
         # The scales of a row of tiny weights are subnormal in float16, and so coarsely spaced.
@@ -139,7 +139,7 @@ class _WeightOnly(_Rank):
         codes = (codes.double().abs() + 0.5).floor().float().copysign(codes)
         return codes.clamp_(-self._half, self._half - 1).mul_(self.in_dtype(scales))
 
-    def steps(self, module: str, weights: Tensor, rows: Array) -> Tensor:
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         # The largest positive weight lies a whole step beyond the last code.
         step = weights.abs().amax(1, keepdim=True) / self._half
         return step * (1 + (weights > (self._half - 1) * step))
