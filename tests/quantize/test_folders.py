@@ -342,3 +342,19 @@ def test_a_recipe_ends_in_a_verified_folder(tuned, refused):
     assert "both merge.quantize and convert" in refused(
         "run", "r.yaml", "--set", "convert.tp_size=2"
     )
+
+
+@pytest.mark.slow_except("fp8-dynamic")
+@pytest.mark.parametrize("scheme", FOLDER_SCHEMES)
+def test_dead_rows_and_columns_are_no_fault(scheme):
+    """Weight decay leaves such weights in real mixtures."""
+    base = make_quantizable(Path("base"), **WIDE_HEADS)
+    with edited_tensors(base / "model.safetensors") as tensors:
+        for row, size in enumerate((0, 1e-15, 1e-22, 1e-28, 1e-35)):
+            for name in ("gate", "up"):
+                tensors[f"model.layers.0.mlp.{name}_proj.weight"][row] *= size
+            tensors["model.layers.0.mlp.down_proj.weight"][:, row] *= size
+    merge(scheme, model_dir=base)
+    prompts = write_samples(Path("prompts"), SAMPLES[:1])
+    result = llmconv.validate(model_dir=base, merged_dir="out", prompts=prompts)
+    assert result.verified, result.causes

@@ -1,9 +1,9 @@
 """Read tensor sources into torch."""
 
 import ctypes
-import itertools
+import time
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -13,32 +13,26 @@ from llmconv.weights.source import TensorInfo, TensorSource
 
 _BLOCK_ELEMENTS = 1 << 20  # a block then stays in the processor's cache from one step to the next
 _FEWEST_ROWS = 96  # below this, matrix products slow down
-_CALLS_PER_RELEASE, _calls = 48, itertools.count(1)
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[range]:
     """Return the row ranges in which torch should read a tensor of this shape."""
     info = TensorInfo("F32", shape)
-    _keep_freed_memory()
+    _tend_the_heap(int(time.monotonic()))
     step = max(_FEWEST_ROWS, _BLOCK_ELEMENTS // max(1, info.columns))
     return (range(start, min(start + step, info.rows)) for start in range(0, info.rows, step))
 
 
-@cache
-def _keep_freed_memory() -> None:
-    """Free one large buffer, after which glibc stops returning smaller ones to the kernel."""
-    np.empty(30 << 20, np.uint8)
+@lru_cache(maxsize=1)
+def _tend_the_heap(second: int) -> None:
+    """Once a second, keep glibc's allocator both fast and small.
 
-
-def release_gaps() -> None:
-    """Call this after each matrix of which something small is kept.
-
-    Those small results pin the freed blocks around them, which glibc then cannot use again. With
-    thousands of experts, the gaps would add up to gigabytes.
+    After one large buffer has been freed, glibc stops returning each block to the kernel. But small
+    results then settle between the freed blocks, which torch's aligned tensors no longer fit into.
+    Without trimming, memory would grow by a block for each matrix.
     """
-    if not next(_calls) % _CALLS_PER_RELEASE and (
-        trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-    ):
+    np.empty(30 << 20, np.uint8)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from llmconv.validate.golden.weights import Sketch, group_count
-from llmconv.weights.torch_io import release_gaps
 
 
 @lru_cache(maxsize=16)
@@ -49,7 +48,6 @@ class Sketcher:
         return int((self._columns == 0).sum())
 
     def sketch(self) -> Sketch:
-        release_gaps()
         groups = (self._columns * self._v).view(self._groups, -1).sum(1)
         lengths = None if self._lengths is None else self._lengths.numpy()
         return Sketch(self._rows.numpy(), groups.numpy(), lengths)

@@ -25,6 +25,7 @@ from llmconv.weights.source import TensorSource
 
 _SOURCE, _ROUNDED, _RESULT = range(3)
 _FLOAT32_ERROR = 2e-5  # of a row's length: two programs add up a sketch in different orders
+_UNDERFLOW = 1e-20  # a row of smaller weights, as dead experts have, gets a length of 0 in float32
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ def _recorded(stored: StoredMatrix, file: TensorSource, heads: int) -> _Recorded
     is_there = info is not None and info.shape == (rows, 3)
     sketches = file.read_float32(key) if is_there else np.full((rows, 3), np.nan)
     bare = sketch_stored(stored.coded_in, stored.name, (), heads) if stored.terms else stored
-    is_same = np.abs(bare.sketch.rows - sketches[:, _RESULT]) <= _FLOAT32_ERROR * bare.norms
+    tolerance = _FLOAT32_ERROR * bare.norms + _UNDERFLOW
+    is_same = np.abs(bare.sketch.rows - sketches[:, _RESULT]) <= tolerance
     return _Recorded(sketches, ~is_same, stored.sketch.rows - bare.sketch.rows)
 
 
