@@ -1,5 +1,6 @@
 """Every scheme in every container. A new row in the tables of schemes.py joins these tests."""
 
+import fnmatch
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -118,7 +119,10 @@ def test_a_scheme_is_written_decoded_and_verified_but_not_with_a_fault(made, kin
     parts = [key for key in load_file(file) if key.startswith(f"{container.module}.")]
     for key in (key for key in parts if not key.endswith(".weight_shape")):  # which is refused
         with edited_tensors(file) as tensors:
-            damage(tensors[key], is_scale="scal" in key)
+            # Kernels use the largest of the experts' input scales, so one alone does no harm.
+            alike = key.replace("experts.1", "experts.*") if "input_scale" in key else key
+            for name in fnmatch.filter(tensors, alike):
+                damage(tensors[name], is_scale="scal" in key)
         result = validate(max_kl=100)
         assert (result.verdict, result.faithful) == ("mismatch", False), key
         assert result.first_divergence.layer == 1, key

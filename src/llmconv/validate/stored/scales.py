@@ -31,7 +31,9 @@ def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
 def fp4_steps(values: Tensor, scale: Tensor) -> Tensor:
     """Return the FP4 step at each value: half of the scale below 2, and twice the scale from 4."""
     sizes = values.abs()
-    return scale * torch.where(sizes < 2 * scale, 0.5, torch.where(sizes < 4 * scale, 1, 2))
+    return torch.where(
+        sizes < 2 * scale, scale / 2, torch.where(sizes < 4 * scale, scale, 2 * scale)
+    )
 
 
 def largest_in_groups(x: Tensor, size: int | None) -> Tensor:
