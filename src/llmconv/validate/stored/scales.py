@@ -39,7 +39,7 @@ def fp4_steps(values: Tensor, scale: Tensor) -> Tensor:
 def largest_in_groups(x: Tensor, size: int | None) -> Tensor:
     """Return, for each value, the largest magnitude in its group. Without a size, in its row."""
     size, width = size or x.shape[1], x.shape[1]
-    groups = functional.pad(x.abs(), (0, -width % size)).unflatten(1, (-1, size))
+    groups: Tensor = functional.pad(x.abs(), (0, -width % size)).unflatten(1, (-1, size))
     return groups.amax(2).repeat_interleave(size, 1)[:, :width]
 
 
