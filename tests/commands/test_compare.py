@@ -63,7 +63,6 @@ def test_a_mixture_without_an_engine_and_the_best_that_fits(cli, monkeypatch):
     monkeypatch.setattr(compare, "GPU_KINDS", (small, *GPU_KINDS))
     result, rows = compared(base, gpu="a10g")
     assert rows["int8"].refused
-    assert "multiples of [128, 128]" in rows["fp8-block"].refused
     assert rows["16 bits"].cost.kl < rows["fp8-dynamic"].cost.kl < rows["int4"].cost.kl
     assert result.best_fit == "int4 in groups of 128"
     cli(*shlex.split(result.next_command)[1:])

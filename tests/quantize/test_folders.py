@@ -350,7 +350,7 @@ def test_dead_rows_and_columns_are_no_fault(scheme):
     """Weight decay leaves such weights in real mixtures."""
     base = make_quantizable(Path("base"), **WIDE_HEADS)
     with edited_tensors(base / "model.safetensors") as tensors:
-        for row, size in enumerate((0, 1e-15, 1e-22, 1e-28, 1e-35)):
+        for row, size in enumerate((0, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-15, 1e-22, 1e-28, 1e-35)):
             for name in ("gate", "up"):
                 tensors[f"model.layers.0.mlp.{name}_proj.weight"][row] *= size
             tensors["model.layers.0.mlp.down_proj.weight"][:, row] *= size

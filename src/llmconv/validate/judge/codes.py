@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 _SIGMAS = 7
+_NEGLIGIBLE = 1e-3  # of a typical row's size. Real mixtures have many such dead rows
 _FEWEST_TO_POOL = 4
 _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the way
 
@@ -191,6 +192,10 @@ def _wrong(rows: _Rows, limits: _Limits) -> Array:
         margin = _SIGMAS * chance + _16_BITS
         longest = margin * limits.row_spread / limits.spread + limits.row_spread**2 * swelling
         wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= longest))
+        # A row that is negligible in both may have been rounded to zeros.
+        wrong &= ~(
+            np.fmax(lengths, lengths + rows.length_errors) < _NEGLIGIBLE * np.median(lengths)
+        )
         wrong |= ~(scores <= limits.row_spread * (_SIGMAS + 4 * limits.clipped))
         wrong |= rows.is_biased | rows.beyond.get(limits, False)
         if wrong.mean() > 0.25:
@@ -233,6 +238,7 @@ def _measure(
             if bias:
                 if own.name != "int4":  # Bias measures in INT4's steps, which are even
                     units = largest_in_groups(expected, own.group_size) / 7
+                units = units.clamp_min(_NEGLIGIBLE * float(np.median(stored.peaks)) / 7)
                 bias.add(part, errors / units, expected / units, steps / units)
             else:
                 products = torch.stack([errors * expected, expected.square()]).sum(1)
