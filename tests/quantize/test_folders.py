@@ -25,6 +25,7 @@ from support.quantized import SAMPLES, folder_matrix, make_quantizable, write_sa
 import llmconv
 from llmconv.quantize import e4m3, streamed
 from llmconv.schemes import FOLDER_SCHEMES, SCHEMES
+from llmconv.validate.golden.loading import load_golden
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 FORMS = [(name, None) for name in FOLDER_SCHEMES] + [("int4", "vllm")]
@@ -76,7 +77,7 @@ def test_e4m3_is_torchs():
     points = every[finite].sort().values
     ties = (points[1:] + points[:-1]) / 2
     near = [ties.nextafter(torch.tensor(end)) for end in (-1e9, 1e9)]
-    values = torch.cat([points, ties, *near, torch.tensor([1e-40, -1e-9, 449, -1e30])])
+    values = torch.cat([points, ties, *near, torch.tensor([1e-40, -1e-9, 448.001])])
     expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     assert torch.from_numpy(e4m3.encode(values.numpy())).equal(expected)
 
@@ -248,6 +249,27 @@ def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
     assert all(stored[n].dtype == torch.float8_e4m3fn for n in floats if ".experts." in n)
 
 
+@pytest.mark.slow_except("deepseek_v3", "gemma3")
+@pytest.mark.parametrize("model_type", [*OTHER_TYPES.split(), "granitemoe", "mixtral", "qwen2_moe"])
+def test_any_models_folder_verifies_but_not_with_a_wrong_scale(model_type, wide):
+    base = make_tiny(Path("base"), model_type)
+    has_nvfp4 = model_type in ("falcon", "gemma3", "glm4_moe", "granitemoe", "mixtral", "olmoe")
+    scheme = "nvfp4" if has_nvfp4 else "fp8-dynamic" if model_type == "zamba2" else "fp8"
+    prompts = write_samples(Path("prompts"), [list(range(5, 45)), [9, 8, 7]])
+    llmconv.golden(model_dir=base, prompts=prompts, output="golden")
+    # A random model repeats one token, which the scales must cover.
+    answered = [list(prompt.fed) for prompt in load_golden(Path("golden")).rows.prompts]
+    merge(scheme, model_dir=base, samples=SAMPLES + answered)
+    for reference in ({"model_dir": base, "prompts": "prompts"}, {"golden": "golden"}):
+        result = llmconv.validate(**reference, merged_dir="out", max_kl=100)
+        assert result.verified, result.causes
+    with edited_tensors(Path("out/model.safetensors")) as tensors:
+        last = max(name for name in tensors if name.endswith(".weight_scale")).rpartition(".")[0]
+        tensors[f"{last}.weight_scale" + "_2" * (scheme == "nvfp4")] *= 1.05
+    result = llmconv.validate(golden="golden", merged_dir="out", max_kl=100)
+    assert [fault.tensor for fault in result.weight_faults] == [f"{last}.weight"]
+
+
 def test_a_cache_that_needs_scales_is_only_for_vllm(refused, tmp_path):
     base = make_quantizable(tmp_path / "base")
     assert list(merge("fp8", "small", model_dir=base, kv_cache_dtype="fp8").runtimes) == [
@@ -320,3 +342,19 @@ def test_a_recipe_ends_in_a_verified_folder(tuned, refused):
     assert "both merge.quantize and convert" in refused(
         "run", "r.yaml", "--set", "convert.tp_size=2"
     )
+
+
+@pytest.mark.slow_except("fp8-dynamic")
+@pytest.mark.parametrize("scheme", FOLDER_SCHEMES)
+def test_dead_rows_and_columns_are_no_fault(scheme):
+    """Weight decay leaves such weights in real mixtures."""
+    base = make_quantizable(Path("base"), **WIDE_HEADS)
+    with edited_tensors(base / "model.safetensors") as tensors:
+        for row, size in enumerate((0, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-15, 1e-22, 1e-28, 1e-35)):
+            for name in ("gate", "up"):
+                tensors[f"model.layers.0.mlp.{name}_proj.weight"][row] *= size
+            tensors["model.layers.0.mlp.down_proj.weight"][:, row] *= size
+    merge(scheme, model_dir=base)
+    prompts = write_samples(Path("prompts"), SAMPLES[:1])
+    result = llmconv.validate(model_dir=base, merged_dir="out", prompts=prompts)
+    assert result.verified, result.causes

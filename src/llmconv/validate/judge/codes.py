@@ -8,8 +8,10 @@ so that a scale that is too large cannot excuse its own error.
   small as rounding makes them, row by row and on average.
 - A live reference has every value. Rounded to the nearest code, each is within half a step.
 
-GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A checkpoint
-whose typical matrix shows that gets the wider limits.
+GPTQ and similar methods choose other codes on purpose, and clip the largest weights. A subject
+that shows this gets wider limits, if it has 4-bit groups or names such a method.
+llm-compressor's GPTQ does not bound its corrections, which reach many steps on a trained model. A
+folder that names that method is held to the size and the pattern of a whole matrix's errors.
 """
 
 from collections import defaultdict
@@ -23,6 +25,7 @@ from torch import Tensor
 
 from llmconv.events import task
 from llmconv.results import WeightFault
+from llmconv.schemes import Format
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.sketch import direction
 from llmconv.validate.golden.weights import ReferenceTensor
@@ -33,9 +36,10 @@ from llmconv.validate.judge.adapter import (
     scatter,
     shares_under_noise,
 )
-from llmconv.validate.judge.bias import Bias, is_shifted
+from llmconv.validate.judge.bias import Bias, are_all_tilted, is_shifted
 from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.stored.rows import Pairing, StoredMatrix
+from llmconv.validate.stored.scales import largest_in_groups
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks
 
@@ -43,6 +47,8 @@ if TYPE_CHECKING:
     from llmconv.validate.reference.rows import ReferenceRows
 
 _SIGMAS = 7
+_NEGLIGIBLE = 1e-3  # of a typical row's size. Real mixtures have many such dead rows
+_FEWEST_TO_POOL = 4
 _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the way
 
 
@@ -50,12 +56,18 @@ _16_BITS = 2**-7  # weights and scales may have been rounded to bfloat16 on the 
 class _Limits:
     steps: float  # the largest error of any one value
     clipped: float  # the share of a weight that may also be clipped off
-    spread: float  # of the errors, as a multiple of nearest rounding's
     bias: float  # by which a whole matrix may shrink
+    # The size of the errors, as a multiple of nearest rounding's.
+    spread: float  # in the typical matrix
+    matrix_spread: float  # in the noisiest matrix
+    row_spread: float  # in the noisiest row
 
 
-_NEAREST = _Limits(steps=0.5, clipped=0, spread=1.1, bias=0.005)
-_COMPENSATED = _Limits(steps=1.5, clipped=1 / 3, spread=2, bias=0.025)
+_NEAREST = _Limits(0.5, clipped=0, bias=0.005, spread=1.1, matrix_spread=1.1, row_spread=1.1)
+# A correction of one whole step to every weight makes a spread of 3.6.
+_COMPENSATED = _Limits(1.5, clipped=1 / 3, bias=0.025, spread=2, matrix_spread=3.6, row_spread=3.6)
+# llm-compressor's GPTQ reaches 2.8 in a matrix of SmolLM2-135M, and 14 in a row.
+_UNBOUNDED = _Limits(np.inf, clipped=1 / 3, bias=0.025, spread=3, matrix_spread=4, row_spread=16)
 
 
 @dataclass(frozen=True)
@@ -76,9 +88,10 @@ class _Rows:
     length_errors: Array  # zeros where the golden file has no lengths
     # whether any value is outside these limits; needs a live reference
     beyond: dict[_Limits, Array]
-    # The relative amount by which values are too large. 0 in groups, or without a live reference.
+    # The relative amount by which values are too large. 0 without a live reference.
     slopes: Array  # by shard
     is_biased: Array  # whether the errors show a pattern
+    tilt: Tensor  # Bias.tilt, or zeros
     evidence: Evidence | None
 
 
@@ -93,52 +106,107 @@ def compare_codes(
             unfolded = pairing.reference and plain[pairing.reference.entry.name]
             measured.append(_measure(pairing, unfolded, reference))
             advance(1)
-    limits = _COMPENSATED if _is_compensated(measured) else _NEAREST
-    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
+    formats: dict[Format, list[_Rows]] = defaultdict(list)
     for rows in measured:
-        if (mask := _wrong(rows, limits)).any():
-            wrong[rows.pairing.stored.name, rows.pairing.stored.ranks].append((rows.pairing, mask))
+        formats[_format_of(rows.pairing.stored)].append(rows)
+    limits = {each: _limits_for(alike) for each, alike in formats.items()}
+    wrong: dict[tuple[str, tuple[int, ...]], list[tuple[Pairing, Array]]] = defaultdict(list)
+    for each, alike in formats.items():
+        masks = [_wrong(rows, limits[each]) for rows in alike]
+        right = [rows for rows, mask in zip(alike, masks, strict=True) if not mask.any()]
+        all_wrong = _are_all_wrong(right, limits[each])
+        for rows, mask in zip(alike, masks, strict=True):
+            if mask.any() or all_wrong:
+                stored = rows.pairing.stored
+                wrong[stored.name, stored.ranks].append((rows.pairing, mask | all_wrong))
     evidence = [rows.evidence for rows in measured if rows.evidence]
-    shares = shares_under_noise(evidence, limits.bias)
+    shares = shares_under_noise(evidence, max(each.bias for each in limits.values()))
     faults = list(map(fault_in, wrong.values()))
-    noise = sum(np.square(rows.noise).sum() for rows in measured)
-    size = sum(np.square(p.stored.norms[p.rows], dtype=float).sum() for p in coded) + 1e-30
-    blind_spot = limits.spread * float(np.sqrt(noise / size))
-    if reference and limits is _NEAREST:  # every value had to be the nearest to the reference's
-        blind_spot = min(blind_spot, 2 * _16_BITS)
+    blind_spot = max(_blind_spot(alike, limits[each]) for each, alike in formats.items())
     return CodeComparison(faults, shares, bool(evidence) and not shares, blind_spot)
 
 
-def _is_compensated(measured: Sequence[_Rows]) -> bool:
-    if not measured or not measured[0].pairing.stored.coded_in[0].scheme.group_size:
-        return False
+def _limits_for(measured: Sequence[_Rows]) -> _Limits:
+    """Return the limits for matrices of one format: the tightest that their method allows."""
+    subject = measured[0].pairing.stored.coded_in[0]
+    wide = _wide_limits(measured[0].pairing.stored)
     if not measured[0].beyond:
         # Sketches cannot reveal GPTQ. But prequant scales indicate AWQ, which rounds to the
         # nearest.
         nearest = np.mean([not _wrong(rows, _NEAREST).any() for rows in measured])
-        return not (measured[0].pairing.stored.coded_in[0].has_prequant and nearest > 0.75)
-    return bool(np.median([rows.beyond[_NEAREST].mean() for rows in measured]) > 0.1)
+        return _NEAREST if subject.has_prequant and nearest > 0.75 else wide
+    is_nearest = np.median([rows.beyond[_NEAREST].mean() for rows in measured]) <= 0.1
+    # A tool that clips or compensates may still leave most rows at their nearest codes.
+    is_nearest &= not (subject.method and any(r.beyond[_NEAREST].any() for r in measured))
+    return _NEAREST if is_nearest else wide
+
+
+def _wide_limits(stored: StoredMatrix) -> _Limits:
+    own, method = _format_of(stored), stored.coded_in[0].method
+    if method == "gptq":
+        return _UNBOUNDED
+    may_be_compensated = method is None and own.bits == 4 and own.group_size
+    return _COMPENSATED if method == "bounded" or may_be_compensated else _NEAREST
+
+
+def _blind_spot(measured: Sequence[_Rows], limits: _Limits) -> float:
+    """Return how far the weights behind these codes can be from the reference's, relatively."""
+    pairings = [rows.pairing for rows in measured]
+    size = sum(np.square(p.stored.norms[p.rows], dtype=float).sum() for p in pairings) + 1e-30
+    noise = float(np.sqrt(sum(np.square(rows.noise).sum() for rows in measured) / size))
+    if measured[0].beyond and limits is _NEAREST:  # every value had to be the nearest
+        return min(limits.spread * noise, 2 * _16_BITS)
+    if limits is _NEAREST:
+        return limits.spread * noise
+    # Nothing can hide in a matrix's errors that is larger than they are.
+    distances = (
+        np.linalg.norm(p.errors("float32")) / (np.linalg.norm(p.stored.norms[p.rows]) + 1e-30)
+        for p in pairings
+    )
+    farthest = max((float(each) for each in distances if each < 1), default=1)
+    return max(_COMPENSATED.spread * noise, farthest, limits.bias)
+
+
+def _are_all_wrong(measured: Sequence[_Rows], limits: _Limits) -> bool:
+    """Return whether matrices that pass one by one are too noisy, or scaled, as a whole."""
+    if len(measured) < _FEWEST_TO_POOL:
+        return False
+    noise = [
+        _noise_beyond_chance(rows.pairing.errors("float32") / rows.noise, limits.spread)
+        for rows in measured
+    ]
+    return bool(np.mean(noise) > 0.5) or are_all_tilted([rows.tilt for rows in measured])
+
+
+def _noise_beyond_chance(scores: Array, spread: float) -> bool:
+    return bool(np.square(scores / spread).mean() > 1 + 8 * (2 / len(scores)) ** 0.5)
 
 
 def _wrong(rows: _Rows, limits: _Limits) -> Array:
     pairing, count = rows.pairing, len(rows.pairing.rows)
     with np.errstate(all="ignore"):
         lengths = pairing.stored.norms[pairing.rows] - rows.length_errors + 1e-30  # the reference's
-        scores = np.abs(pairing.errors("float32")) / (limits.spread * rows.noise)
+        scores = np.abs(pairing.errors("float32")) / rows.noise
         stretch, chance = rows.length_errors / lengths, limits.spread * rows.length_noise / lengths
-        swelling = np.square(limits.spread * rows.noise / lengths) / 2  # noise lengthens a row
+        swelling = np.square(rows.noise / lengths) / 2  # noise lengthens a row
         margin = _SIGMAS * chance + _16_BITS
-        wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= margin + swelling))
-        wrong |= ~(scores <= _SIGMAS + 4 * limits.clipped) | rows.beyond.get(limits, False)
-        wrong |= rows.is_biased
+        longest = margin * limits.row_spread / limits.spread + limits.row_spread**2 * swelling
+        wrong = ~((-margin - limits.clipped <= stretch) & (stretch <= longest))
+        # A row that is negligible in both may have been rounded to zeros.
+        wrong &= ~(
+            np.fmax(lengths, lengths + rows.length_errors) < _NEGLIGIBLE * np.median(lengths)
+        )
+        wrong |= ~(scores <= limits.row_spread * (_SIGMAS + 4 * limits.clipped))
+        wrong |= rows.is_biased | rows.beyond.get(limits, False)
         if wrong.mean() > 0.25:
             return np.ones(count, bool)
         # Errors too small to prove in one row can still show across all rows.
         typical, usual_chance = np.median(stretch), np.median(chance)
         margin = _SIGMAS * usual_chance / count**0.5 + _NEAREST.bias
-        is_scaled = not -margin - limits.bias <= typical <= margin + np.median(swelling) / 2
+        most = margin + limits.matrix_spread**2 * np.median(swelling) / 2
+        is_scaled = not -margin - limits.bias <= typical <= most
         is_scaled |= not (np.abs(rows.slopes) <= margin + limits.bias).all()
-        is_noisy = np.square(scores[~wrong]).mean() > 1 + 8 * (2 / count) ** 0.5
+        is_noisy = _noise_beyond_chance(scores[~wrong], limits.matrix_spread)
         is_uneven = np.median(np.abs(stretch - typical)) > 1.5 * usual_chance + limits.bias / 3
     return np.ones(count, bool) if is_scaled or is_noisy or is_uneven else wrong
 
@@ -149,12 +217,13 @@ def _measure(
     """Measure one pairing's errors and expected noise. `plain` is its unfolded reference."""
     stored, count = pairing.stored, len(pairing.rows)
     noise, length_noise, sums = np.zeros(count), np.zeros(count), torch.zeros(4).double()
-    shards, group_size = len(stored.coded_in), stored.coded_in[0].scheme.group_size
+    shards, own, wide = len(stored.coded_in), _format_of(stored), _wide_limits(stored)
     leaning, step_sketch = torch.zeros(2, shards), np.zeros(count)
-    bias = Bias(count, stored.width, group_size, shards) if group_size and reference else None
-    beyond = {limits: np.zeros(count, bool) for limits in (_NEAREST, _COMPENSATED) if reference}
+    bias, beyond = None, {limits: np.zeros(count, bool) for limits in (_NEAREST, wide) if reference}
+    if reference and wide is not _NEAREST:
+        bias = Bias(count, stored.width, own.group_size, shards, is_bounded=wide is _COMPENSATED)
     for part, found in _blocks(pairing):
-        own_steps = _steps(stored, found)
+        own_steps = _steps(stored, found, pairing.rows[part])
         step_sketch[part] = (own_steps @ direction(stored.width)).numpy()
         variance = own_steps.square() / 12 + (found * _16_BITS / 2).square()
         noise[part] = variance.sum(1).sqrt().numpy()
@@ -163,15 +232,21 @@ def _measure(
             theirs = pairing.reference_rows[part]
             read = reference.bare if stored.terms else reference.merged
             expected = read(plain.entry, theirs) * pairing.factor
-            errors, steps, sizes = found - expected, _steps(stored, expected), expected.abs()
+            errors, sizes = found - expected, expected.abs()
+            steps = units = _steps(stored, expected, pairing.rows[part])
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
             if bias:
-                bias.add(part, errors / steps, expected / steps)
+                if own.name != "int4":  # Bias measures in INT4's steps, which are even
+                    units = largest_in_groups(expected, own.group_size) / 7
+                units = units.clamp_min(_NEGLIGIBLE * float(np.median(stored.peaks)) / 7)
+                bias.add(part, errors / units, expected / units, steps / units)
             else:
                 products = torch.stack([errors * expected, expected.square()]).sum(1)
                 leaning += products.view(2, shards, -1).sum(2)
             for limits, mask in beyond.items():
-                allowed = limits.steps * steps + limits.clipped * sizes + 1e-7
+                # A correction that carries over from larger weights is as large as their steps.
+                step = torch.maximum(steps, units) if limits.clipped and own.is_float else steps
+                allowed = limits.steps * (step + 1e-30) + limits.clipped * sizes + 1e-7
                 mask[part] = ~(excess <= allowed).all(1).numpy()
             if plain.entry.sampled and not stored.terms:
                 change = expected - reference.bare(plain.entry, theirs) * pairing.factor
@@ -190,11 +265,10 @@ def _measure(
         evidence = Evidence(plain.entry.name, *totals) if totals[0] else None
     length_noise, slopes = length_noise / (lengths + 1e-30), leaning[0] / (leaning[1] + 1e-30)
     is_biased = bias.wrong_rows() if bias else np.zeros(count, bool)
-    if group_size and not reference:
+    if own.scale_per == "group" and not own.is_float and not reference:
         is_biased |= is_shifted(pairing.errors("float32") / noise, step_sketch / noise)
-    return _Rows(
-        pairing, noise, length_noise, length_errors, beyond, slopes.numpy(), is_biased, evidence
-    )
+    patterns = slopes.numpy(), is_biased, bias.tilt if bias else torch.zeros(3)
+    return _Rows(pairing, noise, length_noise, length_errors, beyond, *patterns, evidence)
 
 
 def _sums_over_samples(pairing: Pairing, plain: ReferenceTensor, noise: Array) -> list[float]:
@@ -219,6 +293,11 @@ def _blocks(pairing: Pairing) -> Iterator[tuple[Array, Tensor]]:
             yield part, values[torch.from_numpy(rows - span.start)]
 
 
-def _steps(stored: StoredMatrix, weights: Tensor) -> Tensor:
-    shards = zip(stored.coded_in, weights.chunk(len(stored.coded_in), 1), strict=True)
-    return torch.cat([s.steps(stored.name.removesuffix(".weight"), part) for s, part in shards], 1)
+def _format_of(stored: StoredMatrix) -> Format:
+    return stored.coded_in[0].format_of(stored.name.removesuffix(".weight"))
+
+
+def _steps(stored: StoredMatrix, weights: Tensor, rows: Array) -> Tensor:
+    module, parts = stored.name.removesuffix(".weight"), weights.chunk(len(stored.coded_in), 1)
+    shards = zip(stored.coded_in, parts, strict=True)
+    return torch.cat([shard.steps(module, part, rows) for shard, part in shards], 1)

@@ -70,4 +70,4 @@ class Dithered(_StandIn):
         weights = self._decoded.decode(module, rows)
         seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()) + rows.start)
         noise = torch.rand(weights.shape, generator=seeded) - 0.5
-        return weights + noise * self._decoded.steps(module, weights)
+        return weights + noise * self._decoded.steps(module, weights, rows)
