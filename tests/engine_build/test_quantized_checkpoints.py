@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from support.checkpoints import converted_once, edit_config, planned
 from support.models import edited_tensors, make_model
 from support.processes import SHARED, needs_shared
+from support.quantized_mixtures import make_mixture
+from support.verdicts import validate
 
 import llmconv
 from llmconv.build.toolchain import check_machine
@@ -188,14 +190,18 @@ def test_nvidias_checkpoints_pass_and_only_stored_layouts_are_bound_to_a_gpu(cli
 
 
 def store_int8(order):
-    """Rounds trt_ckpt's matrices as --use_weight_only does, and stores `order` of their codes."""
+    """Rounds trt_ckpt's matrices as --use_weight_only does, and stores `order` of their codes.
+
+    Experts get Ampere's order on every GPU.
+    """
     edit_config(**scheme("W8A16"))
     with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
-        for name in [name for name in tensors if ".layers." in name and tensors[name].ndim == 2]:
+        for name in [n for n in tensors if re.search(r"\.(qkv|dense|fc|gate|proj)\.weight", n)]:
             weight = tensors[name].float()
-            scale = weight.abs().amax(1) / 128
-            codes = (weight / scale[:, None]).round().clamp(-128, 127)
-            tensors[name] = order(codes).reshape(weight.T.shape).to(torch.int8)
+            scale = weight.abs().amax(-1) / 128
+            codes = (weight / scale[..., None]).round().clamp(-128, 127)
+            codes = order(codes) if codes.ndim == 2 else torch.stack([*map(for_ampere, codes)])
+            tensors[name] = codes.reshape(weight.mT.shape).to(torch.int8)
             tensors[name.removesuffix("weight") + "per_channel_scale"] = scale.bfloat16()
 
 
@@ -221,6 +227,17 @@ def test_stored_codes_build_only_on_their_own_gpus(cli, doubles, order, right, w
     assert llmconv.inspect("trt_ckpt", gpu=gpu).next_command is None
     doubles.set(capability=right)
     cli("build")
+
+
+def test_stored_codes_of_experts_are_built_and_read(cli):
+    model = make_mixture(Path("mixture"), "qwen2_moe")
+    llmconv.convert(model_dir=model, force=True)
+    store_int8(for_hopper)
+    assert "compute capability 9.0" in cli("build", "--dry-run").err
+    assert validate(model_dir=model).verified
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        tensors["transformer.layers.0.mlp.fc.per_channel_scale"][2] *= 1.1
+    assert [fault.rows for fault in validate(model_dir=model).weight_faults] == ["512-767"]
 
 
 def test_stored_codes_of_no_known_order_are_refused(refused):

@@ -16,7 +16,6 @@ from support.models import (
     edited_tensors,
     load,
     make_adapter,
-    make_model,
     make_tokenizer,
     read_json,
 )
@@ -222,7 +221,6 @@ def test_nvidias_spellings(theirs, ours):
     ("flags", "expected"),
     [
         ("--use_weight_only --weight_only_precision int4", "nearest is --quantize int4"),
-        ("--qformat nvfp4", "nearest is --quantize int4"),
         ("--quantize gptq", "nearest is --quantize int4"),
         ("--qformat int8_sq", "nearest is --quantize fp8"),
         ("--use_fp8_rowwise", "nearest is --quantize fp8"),
@@ -245,9 +243,7 @@ def test_what_cannot_be_written_is_refused_with_what_can(refused, model, flags, 
     assert expected in refused("convert", "--model-dir", model, *flags.split())
 
 
-def test_experts_bad_samples_and_broken_weights_are_refused(refused, model, tmp_path):
-    mixture = make_model(tmp_path / "mixture", "mixtral")
-    assert "mixture of experts" in refused("convert", "--model-dir", mixture, "--quantize", "int8")
+def test_bad_samples_and_broken_weights_are_refused(refused, model, tmp_path):
     flags = ["--quantize", "int4", "--calibration", write_samples(tmp_path / "s", [[1, 131]])]
     assert "outside the vocabulary" in refused("convert", "--model-dir", model, *flags)
     broken = make_quantizable(tmp_path / "broken")

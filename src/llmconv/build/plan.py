@@ -26,7 +26,7 @@ from llmconv.kernels import layout_for, require_kernels
 from llmconv.options import BuildOptions
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
-from llmconv.trtllm.classes import class_of, graph_of, unmodelled
+from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import WAITS_FOR_LOGITS
 from llmconv.trtllm.lora_cache import LoraSizes
@@ -108,7 +108,7 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
             cause="one of them was edited after the conversion",
             fix=CONVERT_AGAIN,
         )
-    if part := unmodelled(config):
+    if part := checkpoint.unmodelled:
         warn(f"{label} uses {part}, so llmconv cannot check its tensors; trtllm-build will")
         return
     check_tensors(checkpoint)

@@ -8,10 +8,10 @@ from llmconv.files.folders import Folder
 from llmconv.files.kinds import require_kind
 from llmconv.store.manifest import Manifest, read_manifest
 from llmconv.text import counted, listing
-from llmconv.trtllm.classes import class_of, graph_of
+from llmconv.trtllm.classes import class_of, graph_of, unmodelled
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.graph import Graph
-from llmconv.trtllm.quantization import OPTIONAL, as_quantized
+from llmconv.trtllm.quantization import OPTIONAL, as_quantized, unmodelled_tensors
 from llmconv.trtllm.tensors import is_computed, required_tensors
 from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.safetensors_file import SafetensorsFile
@@ -28,6 +28,11 @@ class Checkpoint:
     graph: Graph
     ranks: list[TensorSource]
     manifest: Manifest | None
+
+    @property
+    def unmodelled(self) -> str | None:
+        """The first feature whose tensors or computation llmconv does not know, if there is one."""
+        return unmodelled(self.config) or unmodelled_tensors(self.ranks[0].tensors)
 
     def float_tensors(self, rank: int) -> dict[str, TensorInfo]:
         """Return the tensors that the config would require of this rank without quantization."""

@@ -32,8 +32,13 @@ _FORMATS: dict[str, tuple[Format, Format | None]] = {
     "W4A8_NVFP4_FP8": (NVFP4, FP8),
 }
 _CACHE_FORMATS = {"FP8": FP8, "INT8": INT8, "NVFP4": NVFP4}
-_DECODED = ("W8A16", "W4A16", GROUPWISE, "FP8", ROWWISE)  # by validate/stored/trtllm.py
-_MATRICES = ("attention.qkv", "attention.dense", "mlp.fc", "mlp.gate", "mlp.proj")
+# What validate/stored/trtllm.py decodes: in any matrix, and in stacks of experts.
+_DECODED = ("W8A16", "W4A16", GROUPWISE, "FP8", ROWWISE, "NVFP4")
+_DECODED_EXPERTS = ("W8A16", "W4A16", "FP8")
+_MATRICES = (
+    *("attention.qkv", "attention.dense", "mlp.fc", "mlp.gate", "mlp.proj"),
+    *("mlp.shared_expert.fc", "mlp.shared_expert.proj"),
+)
 _ONE_SCALE = TensorInfo("F32", (1,))
 
 
@@ -59,10 +64,15 @@ def unmodelled_quantization(config: CheckpointConfig) -> str | None:
         return f"{cache if algorithm in (None, *_DECODED) else algorithm} quantization"
     if algorithm is None:
         return None
-    # A list replaces the default exclusions, and weight-only would then quantize the embedding.
-    allowed = [None] if algorithm in WEIGHT_ONLY_BITS else [None, ["lm_head"]]
+    # A list replaces the default exclusions. Weight-only would then quantize the embedding, and any
+    # scheme a mixture's router.
+    has_experts = config.moe.num_experts > 1
+    allowed = [None] if algorithm in WEIGHT_ONLY_BITS or has_experts else [None, ["lm_head"]]
     faults = {
-        "quantized experts": config.moe.num_experts > 1,
+        f"{algorithm} experts": has_experts and algorithm not in _DECODED_EXPERTS,
+        "experts with disable_weight_only_quant_plugin": (
+            has_experts and config.other("disable_weight_only_quant_plugin")
+        ),
         f"exclude_modules = {settings.exclude_modules}": settings.exclude_modules not in allowed,
         "use_meta_recipe": settings.other("use_meta_recipe"),
         f"groups of {settings.group_size}": (
@@ -70,6 +80,12 @@ def unmodelled_quantization(config: CheckpointConfig) -> str | None:
         ),
     }
     return next((fault for fault, applies in faults.items() if applies), None)
+
+
+def unmodelled_tensors(stored: Mapping[str, TensorInfo]) -> str | None:
+    """NVIDIA's converter for Hugging Face folders stores NVFP4 as the loader would leave it."""
+    is_tiled = any(name.endswith("_scaling_factor_interleaved") for name in stored)
+    return "NVFP4 scales that are already tiled for the kernel" if is_tiled else None
 
 
 def as_quantized(
@@ -96,10 +112,20 @@ def _matrix(
     config: CheckpointConfig, shape: tuple[int, ...], is_float: bool
 ) -> dict[str, TensorInfo]:
     settings, dtype = config.quantization, FLOAT_CODES[config.dtype]
-    outputs, inputs = shape[-2:]
+    *experts, outputs, inputs = shape
     if settings.quant_algo == "FP8":
-        scales = dict.fromkeys(("weights_scaling_factor", "activation_scaling_factor"), _ONE_SCALE)
-        return {"weight": TensorInfo("F8_E4M3", shape), **scales}
+        return {
+            "weight": TensorInfo("F8_E4M3", shape),
+            "weights_scaling_factor": TensorInfo("F32", (*experts, 1)),
+            "activation_scaling_factor": _ONE_SCALE,
+        }
+    if settings.quant_algo == "NVFP4":
+        return {
+            "weight": TensorInfo("U8", (outputs, inputs // 2)),
+            "weights_scaling_factor": TensorInfo("F8_E4M3", (outputs, inputs // 16)),
+            "weights_scaling_factor_2": _ONE_SCALE,
+            "activation_scaling_factor": _ONE_SCALE,
+        }
     if settings.quant_algo == ROWWISE:
         return {
             "weight": TensorInfo("F8_E4M3", shape),
@@ -115,7 +141,7 @@ def _matrix(
         }
     if (bits := WEIGHT_ONLY_BITS.get(settings.quant_algo or "")) and not is_float:
         return {
-            "weight": TensorInfo("I8", (inputs, outputs * bits // 8)),
-            "per_channel_scale": TensorInfo(dtype, (outputs,)),
+            "weight": TensorInfo("I8", (*experts, inputs, outputs * bits // 8)),
+            "per_channel_scale": TensorInfo(dtype, (*experts, outputs)),
         }
     return {"weight": TensorInfo(dtype, shape)}  # for weight-only, the loader quantizes it

@@ -40,7 +40,7 @@ from llmconv.results import InspectResult
 from llmconv.store.manifest import read_manifest
 from llmconv.text import command
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
-from llmconv.trtllm.classes import graph_of, unmodelled
+from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
 from llmconv.trtllm.engine import TUNED_MODEL, engine_files, open_engine
 from llmconv.trtllm.engine_checks import check_unvalidated_engine
@@ -156,7 +156,7 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
     facts["attention_windows"] = checkpoint.config.windows
     building: Json = {"checkpoint_dir": folder.label, "max_seq_len": options.max_seq_len}
     try:
-        if unmodelled(checkpoint.config) is None:
+        if checkpoint.unmodelled is None:
             check_tensors(checkpoint)
             facts["attention"]["evidence"] += "; the QKV shapes agree"
         plan = BuildJob(BuildOptions(**building, dry_run=True)).plan

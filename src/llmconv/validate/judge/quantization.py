@@ -138,7 +138,7 @@ def check_static_scales(ranks: Sequence[Decoded], findings: Findings) -> list[Wr
 
 def _problem(scale: StaticScale, of_layer: Sequence[StaticScale]) -> str | None:
     # One scale may serve all the ranks, of which only one holds the largest values.
-    copies = scale.of_experts or [each for each in of_layer if scale.is_a_copy_of(each)]
+    copies = scale.of_experts + [each for each in of_layer if scale.is_a_copy_of(each)]
     peak = max((each.peak for each in copies), default=0)
     sizes = f"the scale covers up to {scale.limit:.3g}, and the values reach {peak:.3g}"
     share = scale.saturated_tokens / max(1, scale.tokens)

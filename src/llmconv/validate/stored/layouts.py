@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from llmconv.schemes import NVFP4
 from llmconv.validate.stored.headers import COMPRESSED_TENSORS, MODELOPT, PLAIN_FP8, Form
-from llmconv.validate.stored.scales import FP4_VALUES, fp4_steps, fp8_steps, largest_in_groups
+from llmconv.validate.stored.scales import fp4_values, fp8_steps, largest_in_groups, nvfp4_steps
 from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import TensorInfo, TensorSource
 from llmconv.weights.torch_io import read_tensor
@@ -19,8 +18,7 @@ PACKED, PREQUANT = "weight_packed", "pre_quant_scale"
 # Loaders join these into one matrix. Mixtral calls an expert's gate and up projections w1 and w3.
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 _ANY_FLOAT = "a float"
-_FP4_PAIRS = torch.cartesian_prod(*[torch.cat([FP4_VALUES, -FP4_VALUES])] * 2).flip(1)  # by byte
-_SMALLEST_FP8, _SMALLEST_FLOAT16 = 2**-9, 2**-24
+_SMALLEST_FLOAT16 = 2**-24
 
 
 @dataclass(frozen=True)
@@ -144,11 +142,8 @@ class CodedMatrix:
         if own.name == "fp8":
             return fp8_steps(weights, self._scales(torch.as_tensor(rows)))
         if self.global_scale_name:
-            # A quantizer may map a group's largest weight to the code 4, and not to 6.
-            fair = largest_in_groups(weights, own.group_size) / 4 * (1 + 1 / 8)
-            scales = torch.minimum(self._scales(torch.as_tensor(rows)).abs(), fair)
-            coarseness = 6 * _SMALLEST_FP8 * self.scalar(self.global_scale_name).abs()
-            return fp4_steps(weights, scales) + coarseness
+            scales = self._scales(torch.as_tensor(rows))
+            return nvfp4_steps(weights, scales, self.scalar(self.global_scale_name))
         if own.scale_per in ("tensor", "block"):  # the largest weight may be in another row
             return self._scales(torch.as_tensor(rows)).abs().expand_as(weights)
         factors = torch.ones(()) if (prequant := self._prequant()) is None else prequant.abs()
@@ -167,8 +162,8 @@ class CodedMatrix:
             codes = torch.stack([(both << 4) >> 4, both >> 4], 1).flatten(0, 1)
             return codes[rows.start % 2 :][: len(rows)].float()
         stored = self._read(self._codes_name, rows)
-        if self._is_nvfp4:  # column 2j is in the low four bits
-            return functional.embedding(stored.int(), _FP4_PAIRS).flatten(1)
+        if self._is_nvfp4:
+            return fp4_values(stored)
         return (_from_words(stored, self._bits) if self.form.is_packed else stored).float()
 
     def _scales(self, rows: Tensor) -> Tensor:

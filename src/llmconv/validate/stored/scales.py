@@ -11,7 +11,9 @@ from torch.nn import functional
 from llmconv.schemes import NVFP4, Format
 
 LARGEST_FP8 = 448  # of e4m3
-FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # of e2m1, by code
+_SMALLEST_FP8 = 2**-9
+_FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # of e2m1, by code
+_FP4_PAIRS = torch.cartesian_prod(*[torch.cat([_FP4_VALUES, -_FP4_VALUES])] * 2).flip(1)  # by byte
 # The largest value that a scale of 1 can reach. In NVFP4, that scale multiplies an FP8 one.
 _RANGES = {"fp8": LARGEST_FP8, "int8": 127, "fp4": 6 * LARGEST_FP8}
 _ONE_STEP = 1 + 1 / 16  # clamping by less than this is no worse than rounding
@@ -28,12 +30,25 @@ def fp8_steps(weights: Tensor, scale: Tensor) -> Tensor:
     return torch.exp2(exponents - 4.0) * scale.abs()
 
 
-def fp4_steps(values: Tensor, scale: Tensor) -> Tensor:
+def _fp4_steps(values: Tensor, scale: Tensor) -> Tensor:
     """Return the FP4 step at each value: half of the scale below 2, and twice the scale from 4."""
     sizes = values.abs()
     return torch.where(
         sizes < 2 * scale, scale / 2, torch.where(sizes < 4 * scale, scale, 2 * scale)
     )
+
+
+def nvfp4_steps(weights: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
+    """Return the step at each weight. `scales` has each weight's whole stored scale."""
+    # A quantizer may map a group's largest weight to the code 4, and not to 6.
+    fair = largest_in_groups(weights, NVFP4.group_size) / 4 * (1 + 1 / 8)
+    coarseness = 6 * _SMALLEST_FP8 * global_scale.abs()
+    return _fp4_steps(weights, torch.minimum(scales.abs(), fair)) + coarseness
+
+
+def fp4_values(pairs: Tensor) -> Tensor:
+    """Unpack rows of bytes. Column 2j is in the low four bits of byte j."""
+    return functional.embedding(pairs.int(), _FP4_PAIRS).flatten(1)
 
 
 def largest_in_groups(x: Tensor, size: int | None) -> Tensor:
@@ -52,7 +67,7 @@ def rounded_to(number_format: Format, x: Tensor, scale: Tensor | None = None) ->
     if number_format == NVFP4:
         scale = to_fp8(largest_in_groups(x, NVFP4.group_size) / 6, scale)
         codes = (x / scale.clamp_min(_TINY)).clamp_(-6, 6)
-        steps = fp4_steps(codes, torch.ones(()))
+        steps = _fp4_steps(codes, torch.ones(()))
         return codes.div_(steps).round_().mul_(steps).mul_(scale)  # a tie goes to the even code
     if number_format.is_float:
         return to_fp8(x, scale)

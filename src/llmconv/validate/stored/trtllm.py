@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from llmconv.kernels import MOST_GPUS
 from llmconv.trtllm import kernel_layouts
 from llmconv.trtllm.checkpoint import Checkpoint
 from llmconv.trtllm.quantization import (
@@ -17,7 +18,14 @@ from llmconv.trtllm.quantization import (
     scheme_of,
 )
 from llmconv.validate.stored.decoded import Decoded
-from llmconv.validate.stored.scales import LARGEST_FP8, StaticScale, fp8_steps, to_fp8
+from llmconv.validate.stored.scales import (
+    LARGEST_FP8,
+    StaticScale,
+    fp4_values,
+    fp8_steps,
+    nvfp4_steps,
+    to_fp8,
+)
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import read_tensor
 
@@ -48,9 +56,11 @@ class _Rank(Decoded):
             module, _, role = name.rpartition(".")
             if rounded_to := formats.get(role):
                 layer, label = first + int(name.split(".")[2]), f"{name} on rank {rank}"
-                self.static_scales[module] = StaticScale(
+                self.static_scales[module] = scale = StaticScale(
                     label, layer, rounded_to, partial(self.whole, name), role.startswith("kv")
                 )
+                if len(shapes.get(f"{module}.weight", ())) == 3:  # one scale for the whole stack
+                    scale.of_experts = [scale]
 
     def in_dtype(self, scales: Tensor) -> Tensor:
         return scales.to(getattr(torch, self.config.dtype)).float()
@@ -58,21 +68,48 @@ class _Rank(Decoded):
     def rows_of(self, name: str, rows: range) -> Tensor:
         return read_tensor(self.stored, name, rows).float()
 
-    def fp8_codes(self, module: str, rows: range) -> Tensor:
-        return read_tensor(self.stored, f"{module}.weight", rows).view(torch.float8_e4m3fn).float()
+    def fp8_rows(self, name: str, rows: range) -> Tensor:
+        return read_tensor(self.stored, name, rows).view(torch.float8_e4m3fn).float()
+
+    def outputs_of(self, module: str) -> int:
+        """Return the rows of a matrix, or of one expert in a stack."""
+        return self.tensors[f"{module}.weight"].shape[-2]
 
 
 class _StaticFP8(_Rank):
     def decode(self, module: str, rows: range) -> Tensor:
-        return self.fp8_codes(module, rows) * self.whole(f"{module}.weights_scaling_factor")
+        return self.fp8_rows(f"{module}.weight", rows) * self._scales(module, rows)
 
     def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
-        return fp8_steps(weights, self.whole(f"{module}.weights_scaling_factor"))
+        return fp8_steps(weights, self._scales(module, rows))
+
+    def _scales(self, module: str, rows: Array | range) -> Tensor:
+        """Return each row's scale. A matrix has one, and a stack has one for each expert."""
+        scales = self.whole(f"{module}.weights_scaling_factor").view(-1, 1)
+        return scales[torch.as_tensor(rows) // self.outputs_of(module)]
+
+
+class _NVFP4(_Rank):
+    """A weight is its 4-bit value, times its block's FP8 scale, times the matrix's scale."""
+
+    def decode(self, module: str, rows: range) -> Tensor:
+        pairs = read_tensor(self.stored, f"{module}.weight", rows)
+        return fp4_values(pairs).mul_(self._scales(module, rows))
+
+    def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
+        span = range(int(min(rows)), int(max(rows)) + 1)
+        scales = self._scales(module, span)[torch.as_tensor(rows) - span.start]
+        return nvfp4_steps(weights, scales, self.whole(f"{module}.weights_scaling_factor_2"))
+
+    def _scales(self, module: str, rows: range) -> Tensor:
+        name = f"{module}.weights_scaling_factor"
+        return (self.fp8_rows(name, rows) * self.whole(f"{name}_2")).repeat_interleave(16, 1)
 
 
 class _RowwiseFP8(_Rank):
     def decode(self, module: str, rows: range) -> Tensor:
-        return self.fp8_codes(module, rows) * self.rows_of(f"{module}.per_channel_scale", rows)
+        codes = self.fp8_rows(f"{module}.weight", rows)
+        return codes * self.rows_of(f"{module}.per_channel_scale", rows)
 
     def steps(self, module: str, weights: Tensor, rows: Array | range) -> Tensor:
         # The scale may come from the whole row, and so from another rank's larger weights.
@@ -130,8 +167,13 @@ class _WeightOnly(_Rank):
 
     def decode(self, module: str, rows: range) -> Tensor:
         if self.stored.tensors[f"{module}.weight"].dtype == "I8":
-            scales = self.rows_of(f"{module}.per_channel_scale", rows)
-            return self._codes(module)[rows.start : rows.stop] * scales
+            height, scales = self.outputs_of(module), self.whole(f"{module}.per_channel_scale")
+            firsts = range(rows.start - rows.start % height, rows.stop, height)
+            parts = [
+                self._codes(module, first // height)[max(0, rows.start - first) : rows.stop - first]
+                for first in firsts
+            ]
+            return torch.cat(parts) * scales.view(-1, 1)[rows.start : rows.stop]
         weights = self.rows_of(f"{module}.weight", rows)
         scales = weights.abs().amax(1, keepdim=True) / self._half
         codes = (weights / scales).nan_to_num_(0)  # a row of zeros stays zero
@@ -144,17 +186,21 @@ class _WeightOnly(_Rank):
         step = weights.abs().amax(1, keepdim=True) / self._half
         return step * (1 + (weights > (self._half - 1) * step))
 
-    def _stored_codes(self, module: str) -> Tensor:
-        stored = read_tensor(self.stored, f"{module}.weight")
+    def _stored_codes(self, module: str, expert: int) -> Tensor:
+        """Return a matrix's codes, or one expert's. Stacks have the same layout on every GPU."""
+        *stack, inputs, _ = self.stored.tensors[f"{module}.weight"].shape
+        own = range(expert * inputs, (expert + 1) * inputs)
+        stored = read_tensor(self.stored, f"{module}.weight", own)
         if self.config.other("disable_weight_only_quant_plugin") and self._bits == 8:
             return stored.T
-        layout = kernel_layouts.of(self.stored, self._bits)
+        layout = MOST_GPUS if stack else kernel_layouts.of(self.stored, self._bits)
         return kernel_layouts.read_codes(stored, self._bits, layout)
 
 
 # By quant_algo. The subject has refused any other.
 _DECODERS: dict[str | None, Callable[[Checkpoint, int], Decoded]] = {
     "FP8": _StaticFP8,
+    "NVFP4": _NVFP4,
     ROWWISE: _RowwiseFP8,
     GROUPWISE: _Groupwise,
     **dict.fromkeys((None, *WEIGHT_ONLY_BITS), _WeightOnly),

@@ -15,7 +15,6 @@ from llmconv.options import BuildOptions
 from llmconv.store.manifest import MANIFEST
 from llmconv.trtllm import kernel_layouts
 from llmconv.trtllm.checkpoint import Checkpoint, check_tensors, open_checkpoint
-from llmconv.trtllm.classes import unmodelled
 from llmconv.trtllm.lora import load_adapter, require_lora
 from llmconv.trtllm.quantization import PREQUANT, WEIGHT_ONLY_BITS, scheme_of
 from llmconv.validate.executor.lora import RankTerms, WithTerms
@@ -28,6 +27,7 @@ from llmconv.validate.golden.trace import SubjectOutput, Trace, batches, site_co
 from llmconv.validate.judge.diagnosis import causes_in_config
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.judge.settings import Settings
+from llmconv.validate.stored.decoded import Decoded
 from llmconv.validate.stored.rows import Pairing
 from llmconv.validate.stored.stand_ins import Restored
 from llmconv.validate.stored.trtllm import decoded_rank
@@ -53,7 +53,7 @@ class CheckpointSubject(Readable):
         self._config = config = checkpoint.config
         graph = checkpoint.graph
         has_activation = graph.mlp == "swiglu" or graph.experts or config.hidden_act in ACTIVATIONS
-        part = unmodelled(config) or beyond_the_executor(config, graph)
+        part = checkpoint.unmodelled or beyond_the_executor(config, graph)
         if part or not has_activation:
             raise InputError(
                 f"{folder.label} uses {part or f'the activation {config.hidden_act}'}, "
@@ -122,7 +122,8 @@ class CheckpointSubject(Readable):
             config, graph, ranks if is_merged else self._with_lora(ranks), config.windows
         )
         groups = list(batches([len(prompt.fed) for prompt in prompts]))
-        trace = _execute(executor, golden, groups, f"checkpoint: {label}")
+        is_simulated = isinstance(ranks[0], Decoded)
+        trace = _execute(executor, golden, groups, f"checkpoint: {label}", is_simulated)
         notes = tuple(self._layout_note())
         return SubjectOutput(trace, "the CPU", [len(p.ids) for p in prompts], notes=notes)
 
@@ -157,11 +158,18 @@ def simulate_once(checkpoint: Checkpoint, golden: Golden, label: str) -> Trace:
     """Simulate a one-rank checkpoint on all prompts at once, so that each layer is read once."""
     config, rank = checkpoint.config, decoded_rank(checkpoint, 0)
     executor = Executor(config, checkpoint.graph, [rank], config.windows)
-    return _execute(executor, golden, [list(range(len(golden.rows.prompts)))], label)
+    groups = [list(range(len(golden.rows.prompts)))]
+    return _execute(executor, golden, groups, label, is_simulated=True)
 
 
-def _execute(executor: Executor, golden: Golden, groups: list[list[int]], label: str) -> Trace:
-    """Run the golden file's prompts, one group of their indices at a time."""
+def _execute(
+    executor: Executor, golden: Golden, groups: list[list[int]], label: str, is_simulated: bool
+) -> Trace:
+    """Run the golden file's prompts, one group of their indices at a time.
+
+    A mixture follows the reference's choice of experts, unless its quantization `is_simulated`.
+    Rounding sends some tokens to other experts, in an engine too, and that is a part of its cost.
+    """
     prompts, recorder = golden.rows.prompts, golden.recorder()
     with task(label, len(groups) * site_count(golden.facts.layers)) as advance:
         for batch in groups:
@@ -172,7 +180,7 @@ def _execute(executor: Executor, golden: Golden, groups: list[list[int]], label:
                     recorder.add_hidden(site, index, part.numpy())
                 advance(1)
 
-            if golden.routing:
+            if golden.routing and not is_simulated:
                 chosen = np.concatenate([golden.routing[index] for index in batch], axis=1)
                 executor = replace(executor, routing=torch.from_numpy(chosen).long())
             outputs = executor.run([prompts[index] for index in batch], observe)
