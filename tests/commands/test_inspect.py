@@ -51,7 +51,7 @@ def test_the_cache_that_fits_beside_llama_70b(cli):
     shapes = sparse_model(Path("model"), *REAL_MODELS["llama-3-70b"])
     load = {"gpu": "h100", "max_seq_len": 8192, "concurrency": 32}
     rows, unavailable = capacity_of("model", **load)
-    assert not unavailable
+    assert unavailable.keys() == {"nvfp4"}
     assert rows["16 bits", 1, 1]["kv_cache_tokens"] == 0
     two = rows["16 bits", 2, 1]
     assert two["kv_cache_bytes_per_token"] == 2 * 80 * 4 * 128 * 2
@@ -91,7 +91,7 @@ def test_windows_that_differ_by_layer_are_counted_by_their_fullest_pool():
 
 def test_capacity_offers_only_what_can_be_built():
     sparse_model(Path("model"), *REAL_MODELS["falcon-7b"])
-    assert capacity_of("model", gpu="A10G")[1].keys() == {"fp8", "fp8 + fp8 cache"}
+    assert capacity_of("model", gpu="A10G")[1].keys() == {"fp8", "fp8 + fp8 cache", "nvfp4"}
     assert capacity_of("model", gpu="B200")[1].keys() == {"int8", "int4"}
     rows, _ = capacity_of("model", gpu="L4", gpu_memory=6.5)
     assert rows["int4", 1, 1]["group_size"] == 64

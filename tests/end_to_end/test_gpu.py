@@ -170,7 +170,8 @@ def test_run_time_lora(needs, verify, family, options):
     [
         *map(case, IN_THE_BACKEND),
         case("llama", tp_size=2),
-        *(case("llama", quantize=name) for name in FOLDER_SCHEMES),
+        # Only vLLM loads fp8-dynamic.
+        *(case("llama", quantize=name) for name in FOLDER_SCHEMES if name != "fp8-dynamic"),
         case("llama", quantize="fp8", kv_cache_dtype="fp8"),
         *(case("qwen3_moe", quantize=name) for name in ("fp8", "fp8-block", "nvfp4")),
     ],

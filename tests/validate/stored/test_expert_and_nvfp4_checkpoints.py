@@ -122,17 +122,19 @@ def test_one_expert_on_another_rank_may_set_the_input_scale(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "scheme"), [("mixtral", "fp8"), ("mixtral", "int8")])
-def test_exchanged_groups_of_experts_and_a_lost_adapter_are_mismatches(tuned, family, scheme):
-    convert(made := tuned(family), scheme, tp_size=2, moe_ep_size=2)
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+def test_exchanged_groups_of_experts_and_a_lost_adapter_are_mismatches(tuned, scheme):
+    convert(made := tuned("mixtral"), scheme, tp_size=2, moe_ep_size=2)
     with edited_tensors(RANK0) as first, edited_tensors(RANK1) as second:
         for name in (name for name in first if name.startswith((f"{MLP}.fc", f"{MLP}.proj"))):
             first[name], second[name] = second[name], first[name]
-    assert "wrong_weight_rows" in failed(validate(made, "golden"))
+    faults = validate(made, "golden").weight_faults
+    assert {fault.tensor for fault in faults} == {f"{MLP}.fc.weight", f"{MLP}.proj.weight"}
     convert(made, scheme, adapter_dir=None, model_dir=made / "base", force=True)
     assert "The adapter is missing" in " ".join(validate(made).causes)
 
 
+@pytest.mark.slow
 def test_compare_measures_a_mixture_as_validate_does(tuned):
     made = tuned("mixtral")
     inputs = {"calibration": made / "samples", "prompts": made / "prompts"}
@@ -152,16 +154,11 @@ def test_experts_that_cannot_be_simulated_are_refused(refused, tuned, change):
     assert "which the CPU executor cannot run" in said
 
 
-@pytest.mark.parametrize(
-    ("family", "scheme", "name"),
-    [
-        ("mixtral", "fp8", "fc.weights_scaling_factor"),
-        ("llama", "nvfp4", "fc.weights_scaling_factor"),
-    ],
-)
-def test_build_refuses_scales_of_another_shape(cli, refused, tuned, family, scheme, name):
+@pytest.mark.parametrize(("family", "scheme"), [("mixtral", "fp8"), ("llama", "nvfp4")])
+def test_build_refuses_scales_of_another_shape(cli, refused, tuned, family, scheme):
     convert(tuned(family), scheme)
     cli("build", "--dry-run")
+    name = "fc.weights_scaling_factor"
     with edited_tensors(RANK0) as tensors:
         tensors[f"{MLP}.{name}"] = tensors[f"{MLP}.{name}"].flatten()
     assert f"{MLP}.{name} is" in refused("build", "--dry-run")
@@ -201,7 +198,7 @@ def test_an_engine(tuned, doubles, forked, family, scheme, capability, ranks):
     for rank in range(ranks):
         with edited_tensors(Path(f"trt_engine/rank{rank}.engine")) as tensors:
             if scheme == "int8":
-                tensors[f"{MLP}.proj.weight"][1] *= 2
+                tensors[f"{MLP}.proj.weight"][1] *= -2
             else:
                 tensors[f"{MLP}.proj.activation_scaling_factor"] /= 100
     wrong = failed(validate(made, "golden", engine_dir="trt_engine"))

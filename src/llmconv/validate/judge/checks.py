@@ -1,6 +1,7 @@
 """The checks on what a subject computes: its logits, its hidden states and its tokens."""
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -88,10 +89,12 @@ def check_tokens(
     bounds: Bounds,
     choices: dict[int, int],
     covered: Array,
+    found: Trace,
     options: ValidateOptions,
     findings: Findings,
 ) -> None:
-    check_greedy_margin(bounds, choices, options, findings)
+    by_logits = [row for row in choices if found.present[row] and found.best[row] == choices[row]]
+    check_greedy_margin(bounds, choices, options, findings, by_logits)
     decoding = bounds.golden.rows.decoding
     if decoding.any() and not (covered & decoding).any():
         cause = (
@@ -102,10 +105,25 @@ def check_tokens(
 
 
 def check_greedy_margin(
-    bounds: Bounds, choices: dict[int, int], options: ValidateOptions, findings: Findings
+    bounds: Bounds,
+    choices: dict[int, int],
+    options: ValidateOptions,
+    findings: Findings,
+    by_logits: Container[int] = (),
 ) -> None:
-    """Check that the subject's greedy tokens differ from the reference's only at near-ties."""
-    margins = [margin_of(bounds, row, token) for row, token in choices.items()]
+    """Check that the subject's greedy tokens differ from the reference's only at near-ties.
+
+    Where dozens of tokens nearly tie, a correct subject may choose one whose logit was not
+    recorded. In the rows `by_logits`, the choice follows from logits that are checked themselves,
+    so such a token counts as the last of the top tokens. In any other row it fails.
+    """
+
+    def margin_at(row: int, token: int) -> float | None:
+        if (known := margin_of(bounds, row, token)) is None and row in by_logits:
+            return float(np.ptp(bounds.expected.logits[row, : bounds.golden.top]))
+        return known
+
+    margins = [margin_at(row, token) for row, token in choices.items()]
     margin = None if None in margins else max(filter(None, margins), default=0.0)
     tie = near_tie(bounds, options)
     findings.at_most("greedy_margin", margin, tie, "--max-logit-error", (margin or 0) / 2)

@@ -77,7 +77,7 @@ class Opaque(FolderSubject):
     ) -> list[LayerError]:
         findings.skip("hidden_error", because="TensorRT-LLM does not return hidden states")
         choices, covered = checks.token_choices(runs.bounds.golden, runs.judged)
-        checks.check_tokens(runs.bounds, choices, covered, options, findings)
+        checks.check_tokens(runs.bounds, choices, covered, runs.judged.trace, options, findings)
         if self.scheme and not runs.is_simulated:
             quantization.keep_only_given_bounds(options, findings)
         return []
