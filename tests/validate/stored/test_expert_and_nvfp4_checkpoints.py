@@ -194,7 +194,8 @@ def test_an_engine(tuned, doubles, forked, family, scheme, capability, ranks):
     result = validate(made, "golden", engine_dir="trt_engine")
     assert result.verified, result.causes
     simulated = validate(made, "golden").quantization.kl
-    assert simulated / 1.5 < result.quantization.kl < 1.5 * simulated
+    # A few tokens that go to other experts make up much of a mixture's cost, and they vary.
+    assert simulated / 2 < result.quantization.kl < 2 * simulated
     for rank in range(ranks):
         with edited_tensors(Path(f"trt_engine/rank{rank}.engine")) as tensors:
             if scheme == "int8":
