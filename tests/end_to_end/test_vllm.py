@@ -6,6 +6,7 @@
 import json
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -81,14 +82,44 @@ def test_another_template_and_a_default_penalty_are_named(merged, check):
     assert re.search("it writes .*a harmful.*the reference has .*a helpful", result.causes[0])
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8-dynamic"])
-def test_a_quantized_folder_needs_no_guessed_bound(check, scheme):
-    folder = llmconv.merge(adapter_dir=ADAPTER, quantize=scheme, output_dir="served").output_dir
-    with vllm(folder) as url:
-        unaided = check(scheme, url)
-        result = check(f"{scheme}, `--served-dir`", url, served_dir=folder)
-    assert unaided.verdict == "mismatch"
-    assert "--served-dir" in unaided.fixes[-1]
+def check_quantized(check, label, url, folder):
+    result = check(f"{label}, `--served-dir`", url, served_dir=folder)
     assert result.verified
     assert not result.overridden
     print(f"Simulated on the CPU, it costs a KL of {figure(result.quantization.kl)}.")
+
+
+def test_dynamic_fp8_needs_no_guessed_bound(check):
+    folder = llmconv.merge(adapter_dir=ADAPTER, quantize="fp8-dynamic").output_dir
+    with vllm(folder) as url:
+        unaided = check("fp8-dynamic", url)
+        check_quantized(check, "fp8-dynamic", url, folder)
+    assert unaided.verdict == "mismatch"
+    assert "--served-dir" in unaided.fixes[-1]
+
+
+@pytest.fixture(scope="module")
+def static_fp8(golden):
+    output = golden.with_name("fp8")
+    return llmconv.merge(adapter_dir=ADAPTER, quantize="fp8", output_dir=output).output_dir
+
+
+def test_static_fp8(static_fp8, check):
+    with ExitStack() as stack:
+        try:
+            url = stack.enter_context(vllm(static_fp8))
+        except AssertionError as log:
+            if "_C::static_scaled_fp8_quant() -> ()" in str(log):
+                pytest.skip("this vLLM lacks the kernel that loads compressed-tensors' static FP8")
+            raise
+        check_quantized(check, "fp8", url, static_fp8)
+
+
+def test_static_fp8_by_its_modelopt_header(static_fp8, check):
+    """vLLM reads hf_quant_config.json only if config.json has no quantization_config."""
+    copy = shutil.copytree(static_fp8, Path("served"))
+    config = json.loads((copy / "config.json").read_text())
+    del config["quantization_config"]
+    (copy / "config.json").write_text(json.dumps(config))
+    with vllm(copy) as url:
+        check_quantized(check, "fp8, by its modelopt header", url, static_fp8)
