@@ -77,7 +77,9 @@ def test_a_recipe_runs_up_to_the_validated_engine(recipe, made, doubles, forked)
     for section in (values, overrides, *(v for v in values.values() if isinstance(v, dict))):
         for key, value in section.items():
             provide(made, key, value)
-    for stage in ("validate", "validate_engine"):  # the built-in prompts take longer
+    is_for_a_folder = (values.get("merge") or {}).get("quantize")
+    stages = ["validate"] if is_for_a_folder else ["validate", "validate_engine"]
+    for stage in stages:  # the built-in prompts take longer
         if not any((values.get(stage) or {}).get(key) for key in ("prompts", "golden")):
             overrides[f"{stage}.prompts"] = made / "samples"
     doubles.set(gpus=8)
@@ -85,7 +87,7 @@ def test_a_recipe_runs_up_to_the_validated_engine(recipe, made, doubles, forked)
     result = llmconv.run("recipe.yaml", overrides=overrides)
     assert not result.failed
     verdicts = {stage.stage: stage.verdict for stage in result.stages}
-    assert verdicts["validate-engine"] == "verified"
+    assert verdicts[stages[-1].replace("_", "-")] == "verified"
     assert verdicts.get("export-triton") == ("done" if "export_triton" in values else None)
 
 
@@ -126,7 +128,7 @@ def test_each_python_name_exists():
     calls_and_types = matches(r"\b[a-z_]+(?=\()|^[A-Z]\w+(Result|Error|Options)$", INLINE)
     assert not [(page, name[0]) for page, name in calls_and_types if name[0] not in defined]
 
-    public = {*llmconv.__all__, "json"}  # llmconv.json is the manifest
+    public = {*llmconv.__all__, "json", "sketches"}  # the last two end the names of files
     attributes = matches(r"(?<![\w/.-])llmconv\.(\w+)", [*INLINE, *PROGRAMS])
     assert not [(page, name[0]) for page, name in attributes if name[1] not in public]
 

@@ -23,9 +23,12 @@ from support.models import (
 from support.quantized import SAMPLES, folder_matrix, make_quantizable, write_samples
 
 import llmconv
+from llmconv.files.folders import local_folder
 from llmconv.quantize import e4m3, streamed
 from llmconv.schemes import FOLDER_SCHEMES, SCHEMES
 from llmconv.validate.golden.loading import load_golden
+from llmconv.validate.stored.simulation import rounding_activations
+from llmconv.validate.subjects.merged import MergedSubject
 
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 FORMS = [(name, None) for name in FOLDER_SCHEMES] + [("int4", "vllm")]
@@ -358,3 +361,12 @@ def test_dead_rows_and_columns_are_no_fault(scheme):
     prompts = write_samples(Path("prompts"), SAMPLES[:1])
     result = llmconv.validate(model_dir=base, merged_dir="out", prompts=prompts)
     assert result.verified, result.causes
+
+
+def test_the_simulation_never_holds_the_whole_model(mixture, monkeypatch):
+    merge("fp8-dynamic", model_dir=mixture)
+    subject = MergedSubject(local_folder("out"))
+    live = subject._model.rounded_to("float32")
+    monkeypatch.setattr(live.weights, "read", None)  # preparing it must read no weight
+    with rounding_activations(live, *subject.decoded):
+        assert not live.order_of_use

@@ -90,7 +90,7 @@ def ties_of(model: Any, config: Any) -> dict[str, str]:
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the saved tensors that are not parameters, such as a router's bias."""
-    saved = model.state_dict().keys()
+    saved = model.state_dict(keep_vars=True).keys()  # detaching would load a streamed weight
     return {
         name: buffer
         for name, buffer in model.named_buffers()

@@ -4,19 +4,12 @@ from typing import TYPE_CHECKING
 
 from llmconv.files.folders import Folder
 from llmconv.options import ValidateOptions
-from llmconv.validate.server.address import Address
 
 if TYPE_CHECKING:
     from llmconv.validate.subjects.base import Subject
 
 
-def open_subject(
-    place: Folder | Address, lora: Folder | None, options: ValidateOptions
-) -> "Subject":
-    if isinstance(place, Address):
-        from llmconv.validate.subjects.server import ServerSubject
-
-        return ServerSubject(place, options.served_model, options.timeout)
+def open_subject(place: Folder, lora: Folder | None, options: ValidateOptions) -> "Subject":
     if options.checkpoint_dir:
         from llmconv.validate.subjects.checkpoint import CheckpointSubject
 
