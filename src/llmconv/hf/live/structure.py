@@ -90,7 +90,7 @@ def ties_of(model: Any, config: Any) -> dict[str, str]:
 
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the saved tensors that are not parameters, such as a router's bias."""
-    saved = model.state_dict(keep_vars=True).keys()  # detaching would load a streamed weight
+    saved = _saved_names(model)
     return {
         name: buffer
         for name, buffer in model.named_buffers()
@@ -126,7 +126,7 @@ def live_namer(model: Any) -> Callable[[str], str]:
 
 def stranger_counter(model: Any) -> Callable[[str], int]:
     """Return a function that counts the parts of a dotted name that this model does not have."""
-    known = {name for name, _ in model.named_modules()} | model.state_dict().keys()
+    known = {name for name, _ in model.named_modules()} | _saved_names(model)
 
     def unknown_parts(name: str) -> int:
         parts = name.split(".")
@@ -156,6 +156,10 @@ def _renaming_on_load(model: Any) -> Callable[[str], str]:
         return name
 
     return in_turn
+
+
+def _saved_names(model: nn.Module) -> set[str]:
+    return set(model.state_dict(keep_vars=True))  # detaching a streamed weight would load it
 
 
 def _is_a(kind: str, module: nn.Module) -> bool:
