@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from support.checkpoints import converted_once, edit_config, planned
 from support.models import edited_tensors, make_model
 from support.processes import SHARED, needs_shared
+from support.quantized_mixtures import make_mixture
+from support.verdicts import validate
 
 import llmconv
 from llmconv.build.toolchain import check_machine
@@ -23,6 +25,11 @@ ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
 QUANTIZED = SHARED / "conformance/quantized"
 FALCON_7B = {"architecture": "FalconForCausalLM", "hidden_size": 4544, "intermediate_size": 18176}
 FALCON_7B |= {"num_attention_heads": 71, "num_key_value_heads": 1}
+MIXTRAL = {"architecture": "MixtralForCausalLM", "hidden_act": "swiglu"}
+MIXTRAL |= {"moe": {"num_experts": 8, "top_k": 2}}
+QWEN2_MOE = MIXTRAL | {"architecture": "Qwen2MoeForCausalLM", "qwen_type": "qwen2_moe"}
+QWEN2_MOE |= {"moe_intermediate_size": 1408, "moe_shared_expert_intermediate_size": 5632}
+AWQ = {"quantization": {"quant_algo": "W4A16_AWQ", "has_zero_point": True}}
 
 
 def scheme(weights, cache=None, **more):
@@ -46,6 +53,18 @@ def test_the_gpus_of_each_scheme(weights, cache, gpus):
     scheme = scheme_of(Quantization(quant_algo=weights, kv_cache_quant_algo=cache))
     assert [kind.name for kind in GPU_KINDS if can_run(kind.sm, scheme)] == gpus.split()
     assert not can_run(75, scheme)
+
+
+def test_nvfp4_has_kernels_for_only_some_blackwells():
+    scheme = scheme_of(Quantization(quant_algo="NVFP4"))
+    assert [sm for sm in range(70, 140) if can_run(sm, scheme)] == [100, 103, 120, 121]
+
+
+def test_a_mixture_is_offered_only_the_schemes_that_it_can_have(doubles):
+    doubles.set(capability="10.0")
+    for changes, offered in (({}, "fp8 or nvfp4, or"), (MIXTRAL, "fp8, or")):
+        with pytest.raises(llmconv.MachineError, match=f"--quantize {offered} build"):
+            check_machine(planned(**changes | scheme("W8A16")))
 
 
 def test_a_gpu_without_the_schemes_kernels(cli, doubles):
@@ -97,6 +116,30 @@ def test_a_quantized_cache_has_one_byte_a_value(cache):
         (scheme(ROWWISE) | {"attention_multiplier": 0.5}, "scale of the scores"),
         (scheme(ROWWISE) | {"options": {"extra_args": ["--lora_plugin", "auto"]}}, "no adapters"),
         (scheme("W8A16") | {"options": {"extra_args": ["--gemm_plugin", "fp8"]}}, "suit a W8A16"),
+        (scheme("NVFP4") | {"intermediate_size": 96, "tp_size": 2}, "multiples of 8 and 32"),
+        (scheme("NVFP4") | {"options": {"extra_args": ["--lora_plugin", "auto"]}}, "no adapters"),
+        (MIXTRAL | scheme("FP8") | {"intermediate_size": 24}, "multiples of 32 and 16"),
+        (MIXTRAL | scheme("FP8") | {"mlp_bias": True}, "no biases"),
+        (MIXTRAL | scheme("NVFP4") | {"intermediate_size": 96}, "multiples of 128 and 64"),
+        (MIXTRAL | scheme(ROWWISE), "FP8 by row"),
+        (MIXTRAL | scheme("W4A16_AWQ"), "has_zero_point or pre_quant_scale"),
+        (MIXTRAL | scheme("W4A16_AWQ", has_zero_point=True, group_size=64), "--group-size 128"),
+        (MIXTRAL | AWQ | {"intermediate_size": 768, "tp_size": 4}, "--tp-size 4 --moe-ep-size 2"),
+        (
+            MIXTRAL | AWQ | {"mapping": {"world_size": 8, "tp_size": 8, "moe_ep_size": 8}},
+            "at least two",
+        ),
+        (
+            MIXTRAL | scheme("W8A16") | {"options": {"extra_args": ["--moe_plugin", "disable"]}},
+            "need the MoE plugin",
+        ),
+        (QWEN2_MOE | scheme("W8A16") | {"tp_size": 4}, "--tp-size 4 --moe-ep-size 2"),
+        (
+            QWEN2_MOE | scheme("W8A16") | {"moe_shared_expert_intermediate_size": 96},
+            "mlp.shared_expert.proj is [4096, 96]",
+        ),
+        (QWEN2_MOE | AWQ, "shared expert does not take weights in groups"),
+        (QWEN2_MOE | scheme("NVFP4") | {"tp_size": 2}, "once for each rank"),
     ],
 )
 def test_what_cannot_be_built(changes, said):
@@ -110,6 +153,11 @@ def test_what_cannot_be_built(changes, said):
         (FALCON_7B | scheme("W4A16_AWQ", group_size=64), "", None),
         (FALCON_7B | scheme(ROWWISE), "", "untested since"),
         (scheme("FP8"), "--gemm_plugin fp8", None),
+        (scheme("NVFP4"), "--gemm_plugin nvfp4", None),
+        (MIXTRAL | AWQ | {"tp_size": 8}, "", None),
+        (MIXTRAL | scheme("NVFP4") | {"tp_size": 8}, "", None),
+        (QWEN2_MOE | scheme("NVFP4"), "", None),
+        (QWEN2_MOE | scheme("W8A16") | {"tp_size": 2}, "", None),
         (scheme("FP8"), "--use_paged_context_fmha disable", "attention in FP8"),
         (scheme("FP8", "FP8"), "", "attention in FP8"),
         (scheme("NVFP4", "FP8"), "", "attention in FP8"),
@@ -142,14 +190,18 @@ def test_nvidias_checkpoints_pass_and_only_stored_layouts_are_bound_to_a_gpu(cli
 
 
 def store_int8(order):
-    """Rounds trt_ckpt's matrices as --use_weight_only does, and stores `order` of their codes."""
+    """Rounds trt_ckpt's matrices as --use_weight_only does, and stores `order` of their codes.
+
+    Experts get Ampere's order on every GPU.
+    """
     edit_config(**scheme("W8A16"))
     with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
-        for name in [name for name in tensors if ".layers." in name and tensors[name].ndim == 2]:
+        for name in [n for n in tensors if re.search(r"\.(qkv|dense|fc|gate|proj)\.weight", n)]:
             weight = tensors[name].float()
-            scale = weight.abs().amax(1) / 128
-            codes = (weight / scale[:, None]).round().clamp(-128, 127)
-            tensors[name] = order(codes).reshape(weight.T.shape).to(torch.int8)
+            scale = weight.abs().amax(-1) / 128
+            codes = (weight / scale[..., None]).round().clamp(-128, 127)
+            codes = order(codes) if codes.ndim == 2 else torch.stack([*map(for_ampere, codes)])
+            tensors[name] = codes.reshape(weight.mT.shape).to(torch.int8)
             tensors[name.removesuffix("weight") + "per_channel_scale"] = scale.bfloat16()
 
 
@@ -175,6 +227,17 @@ def test_stored_codes_build_only_on_their_own_gpus(cli, doubles, order, right, w
     assert llmconv.inspect("trt_ckpt", gpu=gpu).next_command is None
     doubles.set(capability=right)
     cli("build")
+
+
+def test_stored_codes_of_experts_are_built_and_read(cli):
+    model = make_mixture(Path("mixture"), "qwen2_moe")
+    llmconv.convert(model_dir=model, force=True)
+    store_int8(for_hopper)
+    assert "compute capability 9.0" in cli("build", "--dry-run").err
+    assert validate(model_dir=model).verified
+    with edited_tensors(Path("trt_ckpt/rank0.safetensors")) as tensors:
+        tensors["transformer.layers.0.mlp.fc.per_channel_scale"][2] *= 1.1
+    assert [fault.rows for fault in validate(model_dir=model).weight_faults] == ["512-767"]
 
 
 def test_stored_codes_of_no_known_order_are_refused(refused):
