@@ -137,8 +137,10 @@ def damage(tensor, is_scale):
         rows[[3, 4]] = rows[[4, 3]]
 
 
-@pytest.mark.parametrize("family", [name for name, f in FAMILIES.items() if not f.has_experts])
-def test_a_familys_rules_and_transformers_give_the_same_groups(family):
+@pytest.mark.parametrize(
+    "family", [name for name, f in FAMILIES.items() if not f.has_experts and name != "gpt2"]
+)
+def test_a_familys_rules_and_its_folder_give_the_same_groups(family):
     options = ConvertOptions(model_dir=make_quantizable(Path("base"), family), quantize="fp8")
     plan = ConvertJob(options).plan
     spec, rules = plan.spec, quantized_linears(plan.spec)
@@ -157,11 +159,11 @@ def test_a_familys_rules_and_transformers_give_the_same_groups(family):
         sorted(described(group, modules_of(group, number)) for group in groups)
         for number, groups in enumerate(checkpoint_groups(plan))
     ]
-    from_transformers = [
+    from_folder = [
         sorted(described(group, group.shapes) for group in groups)
         for groups in find_linears(FineTune(options).merged).layers
     ]
-    assert from_rules == from_transformers
+    assert from_rules == from_folder
     assert [len(groups) for groups in from_rules] == [4, 4]
 
 

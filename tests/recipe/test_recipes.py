@@ -113,7 +113,7 @@ def test_a_missing_gpu_is_an_error_unless_the_build_is_optional(cli, no_trtllm):
         ("  tp_size", "\ttp_size", "line 4 is not valid YAML"),
         ("tp_size: 1", "tp_size: 3", "--tp-size among 1, 2, 4"),
         ("checkpoint.md", "checkpoint.pdf", "names no format"),
-        ("convert:", "merge: bf16\nconvert:", "give it keys of its own, such as dtype"),
+        ("convert:", "merge: bf16\nconvert:", "give it keys of its own, such as quantize"),
         ("tp_size: 1", "tp_size: [[1]]", "line 4: convert.tp_size cannot be"),
         (
             "validate_engine:\n  prompts: p",

@@ -105,7 +105,7 @@ def test_hidden_states_are_compared_whatever_the_mlp_is_called(tmp_path):
 
 
 def test_a_check_that_cannot_run_is_listed(tmp_path):
-    model = make_model(tmp_path / "model", "mamba")  # it has neither attention nor an MLP
+    model = make_model(tmp_path / "model", "mamba")  # it has no tokenizer
     result = llmconv.validate(model_dir=model, merged_dir=model)
     assert result.verified
-    assert "hidden_error" in [check.name for check in result.not_run]
+    assert "wrong_chat_template" in [check.name for check in result.not_run]

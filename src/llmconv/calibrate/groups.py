@@ -81,6 +81,7 @@ def _by_name(model: Model) -> _Found:
         name: (layer, name.split(f".{layer}.", 1)[1].removesuffix(".weight"))
         for name, info in model.weights.tensors.items()
         if (layer := layer_of(name)) is not None and len(info.shape) > 1
+        if "norm" not in name  # Cohere's QK norm has a row for each head
     }
     count = 1 + max((layer for layer, _ in places.values()), default=-1)
     # GPT-2's matrices are not in nn.Linear modules, and no format for a folder covers them.

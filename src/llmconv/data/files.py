@@ -114,11 +114,11 @@ def _draw(
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
     """Open a file, and decompress it if its name says so."""
-    from fsspec.core import OpenFile
-    from fsspec.implementations.local import LocalFileSystem
+    from fsspec.compression import compr
+    from fsspec.utils import infer_compression
 
-    with OpenFile(LocalFileSystem(), str(path.absolute()), "rb", "infer") as file:
-        yield io.BufferedReader(file)
+    with path.open("rb") as file, compr[infer_compression(path.name)](file, mode="rb") as plain:
+        yield io.BufferedReader(plain)
 
 
 def _lines(file: io.BufferedReader, path: Path) -> Iterator[tuple[int, str]]:

@@ -7,10 +7,12 @@ import torch
 import transformers
 from support.bpe import make_bpe_tokenizer
 from support.models import FAMILIES, MIXTURES, edit_json, edited_tensors, make_adapter, make_model
-from support.quantized import make_quantizable, write_samples
+from support.quantized import SAMPLES, make_quantizable, write_samples
 from support.verdicts import failed
 
 import llmconv
+from llmconv.validate.golden.loading import load_golden
+from llmconv.validate.subjects import engine
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_an_engine_whose_settings_cannot_be_compared(base, doubles, forked, monk
     llmconv.convert(model_dir=base)
     llmconv.build()
     assert llmconv.validate(model_dir=base, engine_dir="trt_engine").verified
-    monkeypatch.setattr("llmconv.validate.subjects.engine.settings_of", lambda *_: None)
+    monkeypatch.setattr(engine, "settings_of", lambda *_: None)
     assert llmconv.validate(model_dir=base, engine_dir="trt_engine").verdict == "inconclusive"
 
 
@@ -65,7 +67,10 @@ def test_another_tools_folder_verifies_and_says_what_it_lacks():
 def test_each_familys_settings_are_checked_apart_from_noise(family):
     make_quantizable(base := Path("base"), family)
     llmconv.golden(model_dir=base, output="golden", prompts=write_samples(Path("p"), [[5, 6] * 9]))
-    llmconv.convert(model_dir=base, quantize="fp8", calibration=write_samples(Path("samples")))
+    # A random model repeats one token, which the scales must cover.
+    answered = [list(prompt.fed) for prompt in load_golden(Path("golden")).rows.prompts]
+    samples = write_samples(Path("samples"), SAMPLES + answered)
+    llmconv.convert(model_dir=base, quantize="fp8", calibration=samples)
     result = llmconv.validate(golden="golden", checkpoint_dir="trt_ckpt", max_kl=100)
     assert result.verified, result.causes
     assert "settings_logit_error" in {check.name for check in result.checks}

@@ -71,7 +71,9 @@ def check_weights(
     if any(pairing.stored.coded_in for pairing in telling):
         stored, is_exact = _check_codes(golden, stored, reference, findings), False
         if weights.sketches:
-            source = compare_source(golden, telling, weights.sketches, precision, weights.same_base)
+            source = compare_source(
+                golden, telling, weights.sketches, weights.dtype, precision, weights.same_base
+            )
             stored = _with_source(golden, stored, source, findings)
             telling = [p for p in telling if not p.stored.coded_in] + source.pairings
             is_exact = source.precision == "float32"

@@ -50,12 +50,17 @@ def open_sketches(folder: Folder, manifest: Manifest | None) -> TensorSource | N
 
 
 def compare_source(
-    golden: Golden, pairings: Sequence[Pairing], file: TensorSource, precision: str, same_base: bool
+    golden: Golden,
+    pairings: Sequence[Pairing],
+    file: TensorSource,
+    own_dtype: str,
+    precision: str,
+    same_base: bool,
 ) -> SourceComparison:
     """Judge the sketches of the quantized matrices among these pairings.
 
-    `precision` is that of the subject's floats. `same_base` says that the manifest names the
-    reference's own base, so that no rounding lies between the two.
+    `own_dtype` and `precision` are those of the subject's floats. `same_base` says that the manifest
+    names the reference's own base, so that no rounding lies between the two.
     """
     coded = [pairing for pairing in pairings if pairing.stored.coded_in]
     matrices = {id(pairing.stored): pairing.stored for pairing in coded}
@@ -71,6 +76,8 @@ def compare_source(
             key: _as_matrix(matrices[key], record.sketches[:, column] + record.terms, dtype)
             for key, record in records.items()
         }
+        if own_dtype == "float16":  # the source was cast to it first, which rounds tiny values
+            sources = {key: replace(each, was_float16=True) for key, each in sources.items()}
         paired = [replace(pairing, stored=sources[id(pairing.stored)]) for pairing in coded]
         faults = [
             replace(fault, kind="source", problem="was quantized from other weights")

@@ -107,7 +107,7 @@ class _Rows:
         """Each row's error: zero if float32 arithmetic explains it, and infinite for a NaN."""
         pairing, stored = self.pairing, self.pairing.stored
         floor = _FLOAT32_ERROR * self.lengths + 1e-8 * np.abs(pairing.expected("float32")).max()
-        if stored.dtype == "float16" and pairing.reference is not None:
+        if (stored.dtype == "float16" or stored.was_float16) and pairing.reference is not None:
             floor += 2**-23 * math.sqrt(stored.width)  # its smallest values are spaced coarsely
         errors = np.nan_to_num(np.abs(pairing.errors(self.dtype)), nan=np.inf, posinf=np.inf)
         return np.where(errors <= floor, 0, errors)

@@ -32,6 +32,7 @@ class StoredMatrix:
     terms: tuple[RankTerms, ...] = ()  # by shard: a run-time adapter's terms, already added in
     zero_columns: int = 0  # counted only in a quantized matrix
     is_only_a_sketch: bool = False  # of the floats behind the quantized values that `read` gives
+    was_float16: bool = False  # whatever its dtype is now
 
 
 @dataclass(frozen=True)
