@@ -59,7 +59,7 @@ def compare_source(
 ) -> SourceComparison:
     """Judge the sketches of the quantized matrices among these pairings.
 
-    `own_dtype` and `precision` are those of the subject's floats. `same_base` says that the manifest
+    `own_dtype` and `precision` describe the subject's floats. `same_base` says that the manifest
     names the reference's own base, so that no rounding lies between the two.
     """
     coded = [pairing for pairing in pairings if pairing.stored.coded_in]
