@@ -16,7 +16,7 @@ from llmconv.store.manifest import read_manifest
 SAMPLES = TESTS / "samples"
 
 
-@pytest.mark.parametrize("version", ["1", "2", "2-lengths"])
+@pytest.mark.parametrize("version", ["1", "2", "2-lengths", "2-files"])
 def test_a_golden_file(version):
     make_sample_model()
     for adapter, verdict in (("lora", "verified"), (None, "mismatch")):
@@ -64,3 +64,12 @@ def test_a_golden_file_from_before_its_family_could_be_converted(family, setting
     merged = llmconv.merge(model_dir="base", adapter_dir="lora").output_dir
     golden = SAMPLES / f"golden-1-{family}.safetensors"
     assert llmconv.validate(golden=golden, merged_dir=merged).verified
+
+
+def test_the_sketches_of_a_quantized_folder():
+    make_sample_model()
+    folder = llmconv.merge(model_dir="base", adapter_dir="lora", quantize="fp8-dynamic").output_dir
+    shutil.copy(SAMPLES / "fp8-dynamic.sketches", folder / "llmconv.sketches")
+    result = llmconv.validate(golden=SAMPLES / "golden-2-files.safetensors", merged_dir=folder)
+    assert (result.verdict, result.limits) == ("verified", ())
+    assert "wrong_source_rows" in [check.name for check in result.checks]
