@@ -370,3 +370,16 @@ def test_the_simulation_never_holds_the_whole_model(mixture, monkeypatch):
     monkeypatch.setattr(live.weights, "read", None)  # preparing it must read no weight
     with rounding_activations(live, *subject.decoded):
         assert not live.order_of_use
+
+
+def test_rows_that_share_a_large_weight_are_no_fault():
+    """As in some experts of granite-3.1-1b-a400m. Clipping then errs alike in every row."""
+    base = make_quantizable(Path("base"), intermediate_size=1024)
+    with edited_tensors(base / "model.safetensors") as tensors:
+        tensors["model.embed_tokens.weight"][:, 1::2] = tensors["model.embed_tokens.weight"][:, ::2]
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 0.01
+        tensors["model.layers.0.mlp.gate_proj.weight"][:, 6] += 0.3
+    merge("int4", model_dir=base)
+    prompts = write_samples(Path("prompts"), SAMPLES[:1])
+    result = llmconv.validate(model_dir=base, merged_dir="out", prompts=prompts)
+    assert result.verified, result.causes

@@ -16,6 +16,7 @@ from llmconv.weights.dtypes import Array
 
 UNCLIPPED_STEPS = 7 * 2 / 3  # a group's largest weight is 7 steps, and may lose a third
 _SIGMAS = 7
+_SPREAD, _USUAL_CLIPPING = 2.7, 0.1  # a weight's standard deviation; the share that clipping takes
 _WIDEST_NOISE = 2 / 12**0.5  # of one error: twice that of rounding to the nearest
 # What honest errors may show beyond chance, since weights are not spread evenly within a step.
 _OFFSET, _OFFSET_OF_FEW = 0.04, 0.12
@@ -42,6 +43,7 @@ class Bias:
         self._offsets, self._slopes = torch.zeros(2, 3, width, dtype=torch.float64)
         self._shrinkage = torch.zeros(4, width, dtype=torch.float64)  # as _sums_of_fit has them
         self._noise = torch.zeros(2, width, dtype=torch.float64)  # found, and of nearest rounding
+        self._weights = torch.zeros(width, dtype=torch.float64)  # their sum
 
     def add(self, rows: Array, errors: Tensor, weights: Tensor, steps: Tensor) -> None:
         """`steps` are the distances between the codes that the matrix really has."""
@@ -54,6 +56,7 @@ class Bias:
         offsets = torch.stack([telling, telling.square(), is_telling.float()])
         lean = errors * unclipped
         self._offsets += offsets.sum(1)
+        self._weights += weights.sum(0)
         self._slopes += torch.stack([lean.sum(0), lean.square().sum(0), unclipped.square().sum(0)])
         self._shrinkage += _sums_of_fit(errors, unclipped * (sizes > 0.5), 0)
         noise = (errors.square(), steps.square() / 12 + (weights / 256).square())
@@ -76,7 +79,11 @@ class Bias:
         shrinks = self._shrinkage[0] < 0  # as a column does that was zeroed or swapped
         is_lost = (shrinks & self._leans(self._shrinkage, _SHRINKAGE_OF_A_COLUMN)).any()
         # Unbounded corrections for a column of outliers can shift another column as a whole.
-        is_off = _is_off(self._offsets, _OFFSET_OF_FEW).any() & self._is_bounded
+        # So can bounded ones, if the rows share a large weight, which is then clipped in all.
+        rows = len(self._wrong)
+        shared = max(0, float(self._weights.abs().max()) / rows - _SIGMAS * _SPREAD / rows**0.5)
+        margin = _OFFSET_OF_FEW + _USUAL_CLIPPING * shared
+        is_off = _is_off(self._offsets, margin).any() & self._is_bounded
         slope = _SLOPE if self._is_bounded and self._group_size > _SMALL_GROUP else _STEEPER_SLOPE
         for size in (self._group_size, self._shard_width):
             offsets, slopes = (
