@@ -47,7 +47,7 @@ def merge(
     threads: int | None = None,
     force: bool = False,
 ) -> results.MergeResult:
-    """Merge adapters, in order, into a float base, and write a complete Hugging Face folder."""
+    """Merge adapters, in order, into a float base, and write a folder, in floats or quantized."""
     given = options.MergeOptions(**locals())
     from llmconv.commands.merge import MergeJob
 

@@ -44,10 +44,10 @@ def merge(result: results.MergeResult) -> None:
 
 def _adapter_left(result: results.MergeResult | results.ConvertResult) -> None:
     if result.change_kept is not None:
-        console.write(
-            f"  {result.change_kept:.0%} of the adapter's change survives rounding "
-            f"(relative error {result.change_error:.0%})"
-        )
+        # Quantization noise is often larger than the change. `validate` measures what it costs.
+        error = f"rounding (relative error {result.change_error:.0%})"
+        step = "quantization" if result.quantize else error
+        console.write(f"  {result.change_kept:.0%} of the adapter's change survives {step}")
 
 
 def convert(result: results.ConvertResult) -> None:

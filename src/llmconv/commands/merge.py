@@ -165,7 +165,8 @@ class MergeJob(PlannedJob[MergeResult]):
             output_dir=self.options.output_dir,
             dry_run=self.options.dry_run,
             dtype=self.options.dtype,
-            tensors=sum(len(shard.tensors) for shard in self.plan.shards),
+            tensors=len(self._fine_tune.merged.weights.tensors)
+            - bool(self.plan.tied and self.plan.head),
             tensors_changed=retention.tensors_changed,
             change_kept=retention.kept,
             change_error=retention.error,

@@ -9,7 +9,7 @@ from llmconv.quantize.types import LinearGroup
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COLUMNS_AT_ONCE = 512
+_FEWEST_COLUMNS, _STRIPS = 96, 24  # narrower strips waste less on the diagonal, but run slower
 
 
 @dataclass(eq=False)
@@ -24,8 +24,9 @@ class InputStatistics:
         """The Hessian is symmetric, so half of it is computed and the rest is mirrored."""
         if self.hessian is None:
             self.hessian = x.new_zeros(x.shape[1], x.shape[1])
-        for start in range(0, x.shape[1], _COLUMNS_AT_ONCE):
-            stop = start + _COLUMNS_AT_ONCE
+        width = max(_FEWEST_COLUMNS, x.shape[1] // _STRIPS)
+        for start in range(0, x.shape[1], width):
+            stop = start + width
             self.hessian[start:stop, :stop].addmm_(x[:, start:stop].T, x[:, :stop])
             self.hessian[:start, start:stop] = self.hessian[start:stop, :start].T
         self.tokens += len(x)
