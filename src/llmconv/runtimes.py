@@ -287,6 +287,8 @@ def _trtllm_storage_obstacle(
             return f"takes FP8 only in blocks of [128, 128], not {block}"
         if _dtype(config) != "bfloat16":
             return f"takes {scheme} only for a bfloat16 model"
+    if architecture(config) == "Phi3ForCausalLM" and scheme not in (_FP8, _NVFP4):
+        return f"cannot split Phi-3's fused matrices in {scheme}"
     if scheme == _INT4 and settings.get("group_size") not in GROUP_SIZES:
         return f"takes INT4 only in groups of {in_words(GROUP_SIZES)}"
     if scheme == _INT4 and settings.get("has_zero_point"):

@@ -303,6 +303,7 @@ def test_a_cache_that_needs_scales_is_only_for_vllm(refused, tmp_path):
         ("mixtral", "--quantize int4 --runtime trtllm", "pass --runtime vllm"),
         ("falcon", "--quantize fp8 --runtime trtllm", "pass --runtime vllm"),
         ("phi3", "--quantize nvfp4 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
+        ("phi3", "--quantize int4 --runtime trtllm", "pass --runtime vllm"),
         ("gpt2", "--quantize fp8", "convert --quantize fp8"),
     ],
 )
@@ -383,3 +384,11 @@ def test_rows_that_share_a_large_weight_are_no_fault():
     prompts = write_samples(Path("prompts"), SAMPLES[:1])
     result = llmconv.validate(model_dir=base, merged_dir="out", prompts=prompts)
     assert result.verified, result.causes
+
+
+@pytest.mark.parametrize(("scheme", "in_floats"), [("fp8", True), ("fp8-dynamic", False)])
+def test_blooms_qkv_stays_in_floats_where_vllm_could_not_reorder_its_scales(scheme, in_floats):
+    merge(scheme, model_dir=make_quantizable(Path("base"), "bloom"))
+    ignored = read_json(Path("out/config.json"))["quantization_config"]["ignore"]
+    assert ("transformer.h.0.self_attention.query_key_value" in ignored) == in_floats
+    assert "transformer.h.0.self_attention.dense" not in ignored

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from llmconv.errors import InputError
 from llmconv.events import note, warn
 from llmconv.text import command, listing, nearest
+from llmconv.trtllm.quantization import WITH_OWN_GEMM_PLUGIN
 
 Flags = dict[str, list[str]]
 
@@ -115,7 +116,7 @@ def gathers_context_logits(flags: Flags) -> bool:
 def check_plugins(flags: Flags, dtype: str, quant_algo: str | None) -> None:
     for flag in PLUGINS:
         allowed = ["auto", dtype]
-        if flag == "--gemm_plugin" and quant_algo in ("FP8", "NVFP4"):
+        if flag == "--gemm_plugin" and quant_algo in WITH_OWN_GEMM_PLUGIN:
             allowed.append(quant_algo.lower())
         if len(flags[flag]) != 1 or flags[flag][0] not in allowed:
             raise InputError(

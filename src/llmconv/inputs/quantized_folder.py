@@ -97,12 +97,25 @@ class FolderChoices:
             name, shape = _misfit(max(misfits, key=lambda group: group.weights), form) or ("", ())
             needed = list(form.multiples())
             return f"{name} is {list(shape)}, and the kernels need multiples of {needed}"
-        kept = [[group for group in groups if not _misfit(group, form)] for groups in layers]
+        kept = [
+            [g for g in groups if not (_misfit(g, form) or self._is_misread(g, form))]
+            for groups in layers
+        ]
         modules = QuantizedModules(form, self._linears.parts, kept, ())
         if form.scheme.kv_cache and not any(map(modules.cache_scales, kept)):
             return "this format has no place for the scales of this model's KV cache"
         modules = replace(modules, ignored=self._ignored(modules))
         return self.obstacle(modules, runtime) or modules
+
+    def _is_misread(self, group: LinearGroup, form: FolderFormat) -> bool:
+        """vLLM reorders an interleaved QKV matrix head by head, and its scales with it.
+
+        That fails for scales of blocks, and in BLOOM for any tensor that is not by row.
+        """
+        assert form.scheme.weights is not None
+        scale_per = form.scheme.weights.scale_per
+        fails = scale_per != "row" if self._model.model_type == "bloom" else scale_per == "block"
+        return fails and group.input_module.endswith("query_key_value")
 
     def _misfits(self, form: FolderFormat) -> list[LinearGroup]:
         return [

@@ -16,7 +16,7 @@ from llmconv.files.kinds import ADAPTER_WEIGHTS, require_kind
 from llmconv.store.manifest import InputSnapshot
 from llmconv.trtllm.classes import class_of, graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.quantization import ROWWISE
+from llmconv.trtllm.quantization import WITHOUT_LORA
 from llmconv.trtllm.stages import require_even_stages
 from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.files import WeightFiles, find_entry
@@ -64,8 +64,7 @@ def why_no_lora(config: CheckpointConfig) -> str | None:
         return f"{config.architecture} is not known to apply adapters correctly"
     if graph_of(config).experts:
         return "a mixture of experts is not known to apply adapters correctly"
-    without_lora = {ROWWISE: "rowwise quantization has no LoRA", "NVFP4": "NVFP4 has no LoRA"}
-    return without_lora.get(config.quantization.quant_algo or "")
+    return WITHOUT_LORA.get(config.quantization.quant_algo or "")
 
 
 def require_lora(config: CheckpointConfig, label: object, fix: str = "") -> None:

@@ -10,6 +10,8 @@ from llmconv.weights.dtypes import FLOAT_CODES
 from llmconv.weights.source import TensorInfo
 
 ROWWISE, GROUPWISE = "FP8_PER_CHANNEL_PER_TOKEN", "W4A16_AWQ"
+WITH_OWN_GEMM_PLUGIN = ("FP8", "NVFP4")
+WITHOUT_LORA = {ROWWISE: "rowwise quantization has no LoRA", "NVFP4": "NVFP4 has no LoRA"}
 IN_GROUPS = (GROUPWISE, "W4A16_GPTQ", "W4A8_AWQ")
 WEIGHT_ONLY_BITS = {"W8A16": 8, "W4A16": 4}
 PREQUANT = "prequant_scaling_factor"

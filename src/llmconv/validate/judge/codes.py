@@ -25,7 +25,7 @@ from torch import Tensor
 
 from llmconv.events import task
 from llmconv.results import WeightFault
-from llmconv.schemes import Format
+from llmconv.schemes import INT4, Format
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.sketch import direction
 from llmconv.validate.golden.weights import ReferenceTensor
@@ -236,7 +236,7 @@ def _measure(
             steps = units = _steps(stored, expected, pairing.rows[part])
             excess = errors.abs() - 1.5 * _16_BITS * (sizes + sizes.mean(1, keepdim=True) / 4)
             if bias:
-                if own.name != "int4":  # Bias measures in INT4's steps, which are even
+                if own.name != INT4.name:  # Bias measures in INT4's steps, which are even
                     units = largest_in_groups(expected, own.group_size) / 7
                 units = units.clamp_min(_NEGLIGIBLE * float(np.median(stored.peaks)) / 7)
                 bias.add(part, errors / units, expected / units, steps / units)
