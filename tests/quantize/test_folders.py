@@ -57,6 +57,7 @@ def wide(monkeypatch):
         monkeypatch.setitem(model_types._SIZES, key, {48: 64, 24: 32}.get(size, size))
     for key, size in {"n_heads": 16, "num_heads": 16, "d_head": 4, "head_dim": 4}.items():
         monkeypatch.setitem(model_types._SIZES, f"mamba_{key}", size)
+    monkeypatch.setitem(model_types._SIZES, "n_mamba_heads", 16)
     monkeypatch.delitem(model_types._OWN_SETTINGS, "gemma4_text")  # its experts are refused
     monkeypatch.setitem(model_types._OWN_SETTINGS, "mamba2", {"num_heads": 16, "head_dim": 4})
 

@@ -27,6 +27,7 @@ _GATED = {"silu": "swiglu", "gelu_new": "geglu", "gelu_pytorch_tanh": "geglu"}
 _MOST_EXPERTS = 4096  # a larger count is a typing error
 
 
+@dataclass(frozen=True)
 class ExpertStack(Rule):
     """The same matrix of each of a rank's experts, in one tensor: [experts, outputs, inputs]."""
 
