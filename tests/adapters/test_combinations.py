@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file
 from support.models import (
     FAMILIES,
@@ -104,6 +105,8 @@ def test_a_drawn_adapter_computes_what_live_peft_does(seed):
         # PEFT can leave a resized matrix out of the file, and then its new rows are lost.
         one_end = sum(t.shape == (140, 64) for t in saved.values()) == 1
         causes = (*CAUSES, "resizes only one") if one_end and not tied else CAUSES
+        if Version(peft.__version__) < Version("0.22"):  # it loses the patterns' order
+            causes = (*causes, "does not say which alpha")
         if not any(cause in str(error) for cause in causes):
             raise
     else:

@@ -125,7 +125,11 @@ def test_alpha_patterns_whose_order_is_lost(refused, base):
             {"target_modules": [], "target_parameters": ["k_proj.weight"]}, "s.1.", id="parameter"
         ),
         pytest.param({"target_modules": ["q_proj"], "bias": "all"}, "k_proj.bias", id="bias all"),
-        pytest.param({"modules_to_save": ["self_attn"]}, "k_proj.bias", id="a saved bias"),
+        pytest.param(
+            {"modules_to_save": ["k_proj"], "target_modules": ["q_proj"]},
+            "k_proj.bias",
+            id="a saved bias",
+        ),
         pytest.param({"trainable_token_indices": [4]}, "embed_tokens", id="token rows"),
     ],
 )

@@ -231,6 +231,10 @@ OTHER_TYPES = """
 @pytest.mark.parametrize("model_type", OTHER_TYPES.split())
 def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
     base = make_tiny(Path("base"), model_type)
+    if model_type == "zamba2":  # its layers share modules, some of which each layer never calls
+        with pytest.raises(llmconv.InputError, match="saw no input"):
+            merge("fp8", model_dir=base)
+        return
     merge("fp8", model_dir=base, samples=IDS.tolist())
     stored, floats = load_file("out/model.safetensors"), load_file(base / "model.safetensors")
     scales = {n.removesuffix(".input_scale"): s for n, s in stored.items() if "input_scale" in n}

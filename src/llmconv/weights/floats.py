@@ -79,7 +79,8 @@ def narrow(values: Array, dtype: str, name: str, noise: Array | None = None) -> 
     bits = values.view(np.uint32)
     if dtype == "F16":
         if noise is not None:  # this cuts the values to float16's precision, before the cast
-            values = ((bits + (noise >> 3)) & 0xFFFFE000).view(np.float32).clip(-65504, 65504)
+            cut = ((bits + (noise >> 3)) & 0xFFFFE000).view(np.float32)
+            values = cut.clip(-65504.0, 65504.0)  # with integers, numpy 1 would give float64
         return float16.from_float32(values)
     rounded = _with_carry(bits, noise)
     rounded >>= 16

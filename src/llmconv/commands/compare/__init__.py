@@ -34,6 +34,9 @@ class CompareJob(Job[CompareResult]):
                     self._outputs[scheme] += container.plan(scheme)
                 except InputError as error:
                     self._refusals[scheme] = error
+        self._require_a_quantized_output()
+
+    def _require_a_quantized_output(self) -> None:
         if not any(outputs for scheme, outputs in self._outputs.items() if scheme):
             raise self._refusals[SCHEMES[DEFAULT_SCHEME]]
 
@@ -49,9 +52,13 @@ class CompareJob(Job[CompareResult]):
         )
         # Run schemes that need Hessians first. Their pass also records the peaks for the others.
         in_order = sorted(self._wanted, key=lambda scheme: not scheme.needs_hessians)
-        costs = {
-            each: self._outputs[each][0].cost(golden) for each in in_order if self._outputs[each]
-        }
+        costs = {}
+        for scheme in filter(self._outputs.get, in_order):
+            try:
+                costs[scheme] = self._outputs[scheme][0].cost(golden)
+            except InputError as error:  # as when this family's KV cache cannot be simulated
+                self._refusals[scheme], self._outputs[scheme] = error, []
+        self._require_a_quantized_output()
         result = CompareResult(
             schemes=tuple(self._summary(scheme, costs.get(scheme)) for scheme in self._wanted),
             reference=str(self._reference),
