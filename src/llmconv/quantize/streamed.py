@@ -16,7 +16,7 @@ from llmconv.schemes import Format
 from llmconv.weights.dtypes import Array
 from llmconv.weights.floats import require_finite, tuned_for_blocks
 from llmconv.weights.source import Part, TensorSource
-from llmconv.weights.writer import in_threads
+from llmconv.weights.writer import default_threads, in_threads
 
 _STRIP_VALUES = 1 << 21
 _STRIP_MULTIPLE = 128  # rows, so that a strip holds whole blocks
@@ -62,6 +62,7 @@ def quantize_strips(
             changes = values[: len(base)] - base, result.dequantized(slice(len(base))) - base
         return Strip(name, rows.start - parts[name].rows.start, result), changes
 
+    threads = threads or default_threads(per_core=1)  # the caller's thread does the writing
     strips = ((name, rows) for name, part in parts.items() for rows in _strips(part))
     with (
         tuned_for_blocks(),

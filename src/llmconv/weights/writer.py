@@ -52,9 +52,10 @@ class _Job:
     targets: list[_Target]
 
 
-def default_threads() -> int:
+def default_threads(per_core: int = 2) -> int:
+    """With two threads for each core, one computes while the other waits for the disk."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(2 * (cores or 1), _MOST_THREADS)  # one computes while another waits for the disk
+    return min(per_core * (cores or 1), _MOST_THREADS)
 
 
 def in_threads(
