@@ -44,7 +44,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     named, found = set(), set()
     for item in items:
-        if marker := item.get_closest_marker("slow_except"):
+        has_no_cases = item.get_closest_marker("skip")  # as when they come from an absent ../shared
+        if (marker := item.get_closest_marker("slow_except")) and not has_no_cases:
             globs = {(item.originalname, glob) for glob in marker.args}
             matching = {pair for pair in globs if fnmatchcase(item.callspec.id, pair[1])}
             named |= globs
