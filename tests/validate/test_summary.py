@@ -128,7 +128,7 @@ def test_verbose_adds_the_table_of_all_checks(validate, checkpoint, code):
 def test_the_json_has_every_check_without_verbose(cli, made):
     words = ["validate", "--golden", made / "golden", "--checkpoint-dir", made / "float", "--json"]
     result = cli(*words).json
-    assert result == cli(*words, "--verbose").json
+    assert result | {"created": ""} == cli(*words, "--verbose").json | {"created": ""}
     assert [topic["name"] for topic in result["topics"]] == TOPICS
     assert {check["topic"] for check in result["checks"]} == set(TOPICS)
     names = {check["name"] for check in result["checks"]}
