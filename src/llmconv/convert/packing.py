@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from llmconv.files.documents import Json
-from llmconv.quantize.types import Packing, QuantizedMatrix
+from llmconv.quantize.types import Packing, QuantizedMatrix, two_per_byte
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
 from llmconv.weights.source import TensorInfo
@@ -47,8 +47,7 @@ class _Int4(Packing):
         }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
-        """Pack two outputs per byte: 2i in the low nibble of row i, and 2i + 1 in the high one."""
-        pairs = (matrix.codes[0::2] & 15) | (matrix.codes[1::2] << 4)
+        pairs = two_per_byte(matrix.codes, axis=0)
         return {"weight": pairs, "weights_scaling_factor": matrix.scales}
 
 
@@ -68,13 +67,12 @@ class _Nvfp4(Packing):
         }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
-        """Pack two inputs per byte: 2j in the low nibble of column j, and 2j + 1 in the high."""
         from llmconv.quantize import e4m3
 
         assert matrix.tensor_scale is not None
         assert matrix.input_scale is not None
         return {
-            "weight": matrix.codes[:, 0::2] | (matrix.codes[:, 1::2] << 4),
+            "weight": two_per_byte(matrix.codes, axis=1),
             "weights_scaling_factor": e4m3.encode(matrix.scales),
             "weights_scaling_factor_2": matrix.tensor_scale,
             _INPUT_SCALE: matrix.input_scale,

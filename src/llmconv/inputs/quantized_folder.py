@@ -41,14 +41,13 @@ class FolderChoices:
 
     def choose(self, scheme: Scheme, runtime: str | None) -> QuantizedModules:
         """Return the modules to quantize. Refuse what cannot work, and name what can."""
-        tried = list(self._attempts(scheme, (runtime,) if runtime else RUNTIMES))
-        for modules in tried:
-            if isinstance(modules, QuantizedModules):
-                return modules
+        for attempt in self._attempts(scheme, runtime):
+            if isinstance(attempt, QuantizedModules):
+                return attempt
         asked = f"{scheme} with --runtime {runtime}" if runtime else scheme
         raise InputError(
             f"this model cannot be served as {asked}",
-            found=str(tried[-1]),
+            found=str(attempt),
             fix=self._what_works(scheme, runtime),
         )
 
@@ -79,12 +78,10 @@ class FolderChoices:
             sum(shares.get(name.rpartition(".")[2], 0) * rows for name, (rows, _) in shapes)
         )
 
-    def _attempts(
-        self, scheme: Scheme, runtimes: tuple[str, ...]
-    ) -> Iterator[QuantizedModules | str]:
+    def _attempts(self, scheme: Scheme, wanted: str | None) -> Iterator[QuantizedModules | str]:
         """Yield a folder, or the reason against it, for each runtime and group size, best first."""
         sizes = [scheme.group_size] if scheme.group_size else scheme.group_sizes or [None]
-        for runtime in runtimes:
+        for runtime in (wanted,) if wanted else RUNTIMES:
             formats = [folder_format(scheme.in_groups_of(n), runtime, self._dtype) for n in sizes]
             for each in sorted(formats, key=lambda each: len(self._misfits(each))):
                 yield self._attempt(each, runtime)
@@ -135,7 +132,7 @@ class FolderChoices:
 
     def _what_works(self, wanted: Scheme, runtime: str | None) -> str:
         def works(scheme: Scheme, runtime: str | None) -> bool:
-            attempts = self._attempts(scheme, (runtime,) if runtime else RUNTIMES)
+            attempts = self._attempts(scheme, runtime)
             return any(isinstance(each, QuantizedModules) for each in attempts)
 
         ways = [f"pass --runtime {other}" for other in RUNTIMES if works(wanted, other)][:1]

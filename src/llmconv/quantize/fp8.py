@@ -6,7 +6,7 @@ import numpy as np
 
 from llmconv.quantize import e4m3
 from llmconv.quantize.statistics import InputStatistics
-from llmconv.quantize.types import QuantizedMatrix
+from llmconv.quantize.types import QuantizedMatrix, largest_magnitude
 from llmconv.schemes import Format, Scheme
 from llmconv.weights.dtypes import Array
 
@@ -21,7 +21,7 @@ def quantize(
     assert scheme.weights is not None
     if scheme.weights.scale_per != "tensor":
         return [quantize_rows(matrix, scheme.weights, dtype) for matrix in matrices]
-    peak = max(max(-float(matrix.min()), float(matrix.max())) for matrix in matrices)
+    peak = largest_magnitude(matrices)
     scale, input_scale = _tensor_scale(peak, dtype)[None], _tensor_scale(inputs.peak, dtype)
     return [QuantizedMatrix(_codes(m, scale), scale, input_scale, e4m3.decode) for m in matrices]
 

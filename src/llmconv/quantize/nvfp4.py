@@ -14,7 +14,7 @@ from torch import Tensor
 from llmconv.quantize import e4m3
 from llmconv.quantize.gptq import Grid, round_matrices
 from llmconv.quantize.statistics import InputStatistics
-from llmconv.quantize.types import QuantizedMatrix
+from llmconv.quantize.types import QuantizedMatrix, largest_magnitude
 from llmconv.schemes import Scheme
 from llmconv.weights.dtypes import Array
 
@@ -35,7 +35,7 @@ def quantize(
 ) -> list[QuantizedMatrix]:
     """Quantize matrices that read the same input. They share the tensor's scale."""
     assert scheme.group_size is not None
-    peak = max(max(-float(matrix.min()), float(matrix.max())) for matrix in matrices)
+    peak = largest_magnitude(matrices)
     tensor_scale, input_scale = _tensor_scale(peak), _tensor_scale(inputs.peak)
     candidates = partial(_candidates, tensor_scale=float(tensor_scale[0]))
     grid = Grid(scheme.group_size, _round_, candidates, most_correction=0.5)

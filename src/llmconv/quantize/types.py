@@ -1,7 +1,7 @@
 """The types that pass between calibration, the quantizers and the output formats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -72,6 +72,17 @@ class QuantizedMatrix:
             replace(self, codes=codes[n], scales=scales[n], sketches=sketches[n])
             for n in range(count)
         ]
+
+
+def two_per_byte(codes: Array, axis: int) -> Array:
+    """Pack 4-bit codes along an axis: 2i in the low nibble of byte i, and 2i + 1 in the high."""
+    low, high = (codes[0::2], codes[1::2]) if axis == 0 else (codes[:, 0::2], codes[:, 1::2])
+    packed: Array = (low & 15) | (high << 4)
+    return packed
+
+
+def largest_magnitude(matrices: Sequence[Array]) -> float:
+    return max(max(-float(matrix.min()), float(matrix.max())) for matrix in matrices)
 
 
 def sketch_file(rows: Mapping[str, int]) -> OutputFile:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmconv.files.documents import Json
 from llmconv.merge.formats.base import FolderFormat, Headers
 from llmconv.merge.formats.modelopt import side_header
-from llmconv.quantize.types import QuantizedMatrix
+from llmconv.quantize.types import QuantizedMatrix, two_per_byte
 from llmconv.schemes import Format
 from llmconv.weights.dtypes import FLOAT_CODES, Array
 from llmconv.weights.source import TensorInfo
@@ -102,9 +102,8 @@ class Int4(_CompressedTensors):
         """Pack eight inputs per little-endian word, the first in its lowest bits, each plus 8."""
         import numpy as np
 
-        nibbles = (matrix.codes + 8).view(np.uint8)
         return {
-            "weight_packed": nibbles[:, 0::2] | (nibbles[:, 1::2] << 4),
+            "weight_packed": two_per_byte(matrix.codes + 8, axis=1),
             "weight_scale": self.in_model_dtype(matrix.scales),
             "weight_shape": np.array(matrix.codes.shape, "<i8"),
         }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llmconv.files.documents import Json
 from llmconv.merge.formats.base import FolderFormat, Headers
-from llmconv.quantize.types import QuantizedMatrix
+from llmconv.quantize.types import QuantizedMatrix, two_per_byte
 from llmconv.schemes import Scheme
 from llmconv.version import __version__
 from llmconv.weights.dtypes import FLOAT_CODES, Array
@@ -54,13 +54,12 @@ class Nvfp4(_Modelopt):
         }
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
-        """Pack two inputs per byte: 2j in the low nibble of column j, and 2j + 1 in the high."""
         from llmconv.quantize import e4m3
 
         assert matrix.tensor_scale is not None
         assert matrix.input_scale is not None
         return {
-            "weight": matrix.codes[:, 0::2] | (matrix.codes[:, 1::2] << 4),
+            "weight": two_per_byte(matrix.codes, axis=1),
             "weight_scale": e4m3.encode(matrix.scales),
             "weight_scale_2": matrix.tensor_scale,
             "input_scale": matrix.input_scale,
@@ -87,11 +86,10 @@ class Int4(_Modelopt):
         return tensors
 
     def pack(self, matrix: QuantizedMatrix) -> dict[str, Array]:
-        """Pack two outputs per byte: 2i in the low nibble of row i, and 2i + 1 in the high one."""
         import numpy as np
 
         return {
-            "weight": (matrix.codes[0::2] & 15) | (matrix.codes[1::2] << 4),
+            "weight": two_per_byte(matrix.codes, axis=0),
             "weight_scale": matrix.scales,
             "pre_quant_scale": self.in_model_dtype(np.ones(matrix.codes.shape[1], np.float32)),
         }
