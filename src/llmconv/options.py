@@ -382,7 +382,10 @@ class ValidateOptions(ReferenceOptions):
         None, TEXT, "The model's name on that server; by default the only one there.", COMMAND
     )
     served_dir: str | Path | None = option(
-        None, FOLDER_OR_ID, "The quantized folder that the server runs, for its bounds.", COMMAND
+        None,
+        FOLDER_OR_ID,
+        "The quantized folder that the server runs, for its tolerances.",
+        COMMAND,
     )
     concurrency: int | None = option(
         None, COUNT, "Requests that are sent to the server at once; by default 4.", COMMAND
@@ -400,11 +403,13 @@ class ValidateOptions(ReferenceOptions):
     timeout: float = option(
         1800, SECONDS, "Stop TensorRT-LLM, or the check of a server, if it takes longer.", RECIPE
     )
-    max_kl: float | None = option(None, BOUND, "Replace the measured bound on mean KL.")
-    max_logit_error: float | None = option(None, BOUND, "Replace the bound on any logit's error.")
-    min_top1: float | None = option(None, FRACTION, "Replace the bound on top-1 agreement.")
+    max_kl: float | None = option(None, BOUND, "Replace the measured tolerance for mean KL.")
+    max_logit_error: float | None = option(
+        None, BOUND, "Replace the tolerance for any logit's error."
+    )
+    min_top1: float | None = option(None, FRACTION, "Replace the tolerance for top-1 agreement.")
     max_hidden_error: float | None = option(
-        None, BOUND, "Replace the bound on each layer's relative error."
+        None, BOUND, "Replace the tolerance for each layer's relative error."
     )
 
     def __post_init__(self) -> None:

@@ -96,14 +96,10 @@ class QuantizedModules:
 
         def read(layer: int, module: str) -> Array:
             part = self.parts[f"{module}.weight"]
-            # Read whole blocks, as a merge does: the block size can affect its last bits.
-            blocks = list(weights.tensors[part.tensor].blocks(part.rows))
-            first = blocks[0].start
-            rows = np.empty((blocks[-1].stop - first, part.shape[1]), np.float32)
-            for block in blocks:
-                place = slice(block.start - first, block.stop - first)
-                rows[place] = weights.read_float32(part.tensor, block)
-            return rows[part.rows.start - first : part.rows.stop - first]
+            matrix = np.empty(part.shape, np.float32)
+            for rows, values in weights.read_in_blocks(part.tensor, part.rows):
+                matrix[rows.start - part.rows.start : rows.stop - part.rows.start] = values
+            return matrix
 
         return read
 

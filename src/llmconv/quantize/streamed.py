@@ -85,14 +85,11 @@ def _strips(part: Part) -> list[range]:
 
 def _read(sources: Sources, tensor: str, rows: range) -> tuple[Array, Array]:
     """Return these rows in float32, and their sketches before and after rounding to the dtype."""
-    info = sources.weights.tensors[tensor]
-    values = np.empty((len(rows), info.columns), np.float32)
+    values = np.empty((len(rows), sources.weights.tensors[tensor].columns), np.float32)
     sketches = np.empty((len(rows), 2), np.float32)
-    for block in info.blocks(rows):  # as a merge reads them: the size can affect its last bits
-        kept = range(max(block.start, rows.start), min(block.stop, rows.stop))
-        place = slice(kept.start - rows.start, kept.stop - rows.start)
-        read = sources.weights.read_float32(tensor, block)
-        values[place] = exact = read[kept.start - block.start : kept.stop - block.start]
-        rounded = sources.rounded.as_written(tensor, kept, exact) if sources.rounded else exact
+    for piece, exact in sources.weights.read_in_blocks(tensor, rows):
+        place = slice(piece.start - rows.start, piece.stop - rows.start)
+        values[place] = exact
+        rounded = sources.rounded.as_written(tensor, piece, exact) if sources.rounded else exact
         sketches[place, 0], sketches[place, 1] = sketch_of(exact), sketch_of(rounded)
     return values, sketches

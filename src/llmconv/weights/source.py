@@ -79,6 +79,17 @@ class TensorSource(ABC):
         info = self.tensors[name]
         return widen(self.read(name, range(info.rows) if rows is None else rows), info.dtype)
 
+    def read_in_blocks(self, name: str, rows: range) -> Iterator[tuple[range, Array]]:
+        """Yield consecutive pieces of `rows`, each with its values in float32.
+
+        They are cut from the whole blocks that a merge reads, since the size of a read can affect
+        the last bits of an adapter's product.
+        """
+        for block in self.tensors[name].blocks(rows):
+            piece = range(max(block.start, rows.start), min(block.stop, rows.stop))
+            values = self.read_float32(name, block)
+            yield piece, values[piece.start - block.start : piece.stop - block.start]
+
     def equal(self, first: str, second: str) -> bool:
         info = self.tensors[first]
         return info.shape == self.tensors[second].shape and all(

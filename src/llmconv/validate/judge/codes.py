@@ -37,7 +37,7 @@ from llmconv.validate.judge.adapter import (
     shares_under_noise,
 )
 from llmconv.validate.judge.bias import Bias, are_all_tilted, is_shifted
-from llmconv.validate.judge.weights import fault_in
+from llmconv.validate.judge.faults import fault_in
 from llmconv.validate.stored.rows import Pairing, StoredMatrix
 from llmconv.validate.stored.scales import largest_in_groups
 from llmconv.weights.dtypes import Array

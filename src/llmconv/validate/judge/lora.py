@@ -11,8 +11,8 @@ import torch
 from llmconv.results import WeightFault
 from llmconv.trtllm.lora import LoadedAdapter
 from llmconv.validate.golden.file import Golden
+from llmconv.validate.judge.faults import fault_in
 from llmconv.validate.judge.findings import Findings
-from llmconv.validate.judge.weights import fault_in
 from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks

@@ -16,7 +16,7 @@ from llmconv.events import task
 from llmconv.results import WeightFault
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import SPACING, ReferenceTensor
-from llmconv.validate.judge.weights import fault_in
+from llmconv.validate.judge.faults import fault_in
 from llmconv.validate.stored.rows import Pairing
 from llmconv.weights.dtypes import Array
 from llmconv.weights.torch_io import row_blocks

@@ -17,7 +17,8 @@ from llmconv.results import WeightFault
 from llmconv.store.manifest import Manifest
 from llmconv.validate.golden.file import Golden
 from llmconv.validate.golden.weights import Sketch
-from llmconv.validate.judge.weights import compare_weights, fault_in
+from llmconv.validate.judge.faults import fault_in
+from llmconv.validate.judge.weights import compare_weights
 from llmconv.validate.stored.rows import Pairing, StoredMatrix, sketch_stored
 from llmconv.weights.dtypes import Array
 from llmconv.weights.safetensors_file import SafetensorsFile

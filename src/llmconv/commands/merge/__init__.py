@@ -1,13 +1,12 @@
 """llmconv merge."""
 
-from collections.abc import Generator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from llmconv.adapters.inclusion import merged_adapters, weights_digest
 from llmconv.adapters.retention import Retention, adapted_tensors, measure_retention
 from llmconv.commands import PlannedJob
+from llmconv.commands.merge.quantization import Quantization
 from llmconv.convert.families import describe
 from llmconv.convert.plan import plan_checkpoint
 from llmconv.convert.source_check import check_all_used, check_required_tensors
@@ -20,15 +19,12 @@ from llmconv.inputs.calibration import Calibration
 from llmconv.inputs.fine_tune import FineTune
 from llmconv.inputs.quantized_folder import FolderChoices
 from llmconv.merge.folder import plan_folder
-from llmconv.merge.quantized import QuantizedModules
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, InspectOptions, MergeOptions, ValidateOptions
 from llmconv.results import MergeResult
-from llmconv.runtimes import RUNTIMES, gpus_for
 from llmconv.store.manifest import Provenance
 from llmconv.store.output import staged
-from llmconv.weights.plan import ComputedTensor
-from llmconv.weights.source import Parts, main_dtype
+from llmconv.weights.source import main_dtype
 
 
 class MergeJob(PlannedJob[MergeResult]):
@@ -47,20 +43,20 @@ class MergeJob(PlannedJob[MergeResult]):
         model = replace(_checked(self._fine_tune.merged), weights=self._rounded)
         self.plan = plan_folder(model, self._fine_tune.adapter_folders, self.options.dtype)
         self._calibration = calibration or Calibration(options)
-        self._quantized: QuantizedModules | None = None
-        self._largest_cache_scale = 1.0
+        self._quantization: Quantization | None = None
         if options.quantize:
-            self._choices = FolderChoices(model, self.plan.config, self.options.dtype)
-            self._quantized = self._choices.choose(options.scheme, options.runtime)
-            self.plan = self._quantized.planned_in(self.plan)
+            choices = FolderChoices(model, self.plan.config, self.options.dtype)
+            self._quantization = Quantization(
+                self.options, self._fine_tune, self._calibration, choices
+            )
+            self.plan = self._quantization.modules.planned_in(self.plan)
         self.nbytes = self.plan.nbytes
 
     @property
     def provenance(self) -> Provenance:
         settings = self.options.values(Scope.MANIFEST)
-        if self._quantized:
-            settings |= self._quantized.format.scheme.as_options()
-            settings |= self._calibration.settings
+        if self._quantization:
+            settings |= self._quantization.scheme.as_options() | self._calibration.settings
         return Provenance("merged", self._fine_tune.snapshots, settings)
 
     @property
@@ -83,15 +79,16 @@ class MergeJob(PlannedJob[MergeResult]):
         fine_tune.fetch()
         model = self.planned_model
         self.plan = self.plan.with_tying_settled(fine_tune.base, model)
-        matrices = self._quantized.matrices.values() if self._quantized else ()
-        quantized = {part.tensor for part in matrices}
-        retention = measure_retention(fine_tune.base, fine_tune.merged, model.weights, quantized)
+        quantization, floats = self._quantization, model.weights
+        quantized = quantization.source_tensors if quantization else set()
+        retention = measure_retention(fine_tune.base, fine_tune.merged, floats, quantized)
         if self.options.scheme.is_calibrated:
             self._calibration.prepare(fine_tune)
-        computed = self._quantized_tensors(retention)
-        floats = Parts(model.weights, self._quantized.parts) if self._quantized else model.weights
-        with staged(self.destination, self.plan.nbytes) as staging, closing(computed):
-            self.plan.write(staging, floats, computed, self.options.threads)
+        with staged(self.destination, self.plan.nbytes) as staging:
+            if quantization:
+                quantization.write(self.plan, staging, retention)
+            else:
+                self.plan.write(staging, floats, (), self.options.threads)
             held = merged_adapters(fine_tune.base_folder)
             recorded = {
                 "calibration": self._calibration.record,
@@ -107,60 +104,9 @@ class MergeJob(PlannedJob[MergeResult]):
         validate = ValidateOptions.command_line(**fine_tune.as_options(), merged_dir=output)
         return self._result(retention, validate)
 
-    def _quantized_tensors(self, retention: Retention) -> Generator[ComputedTensor, None, None]:
-        """Quantize as the tensors are asked for. `retention` is complete only after the last."""
-        fine_tune, modules, dtype = self._fine_tune, self._quantized, self.options.dtype
-        if modules is None:
-            return
-        scheme = modules.format.scheme
-        if scheme.is_calibrated:
-            layers = self._calibration.quantize(
-                fine_tune, scheme, dtype, modules.layers, modules.reader, retention
-            )
-            for number, layer in enumerate(layers):
-                if layer.kv_cache_scale is not None:
-                    self._check_cache_scale(modules, float(layer.kv_cache_scale[0]))
-                yield from modules.packed_layer(self.plan, number, layer)
-            return
-        from llmconv.quantize.streamed import Sources, quantize_strips
-
-        assert scheme.weights is not None
-        weights = fine_tune.to_quantize(dtype).weights
-        sources = Sources(
-            weights,
-            rounded=None if weights is self._rounded else self._rounded,
-            base=fine_tune.base.weights if fine_tune.adapters else None,
-        )
-        threads = self.options.threads
-        strips = quantize_strips(
-            modules.matrices, sources, scheme.weights, dtype, retention, threads
-        )
-        with closing(strips):
-            for strip in strips:
-                yield from modules.packed(self.plan, strip.name, strip.matrix, strip.first_row)
-
-    def _check_cache_scale(self, modules: QuantizedModules, scale: float) -> None:
-        """Only calibration shows whether the cache needs a scale that a runtime would ignore."""
-        self._largest_cache_scale = largest = max(scale, self._largest_cache_scale)
-        wanted = [self.options.runtime] if self.options.runtime else RUNTIMES
-        obstacles = [self._choices.obstacle(modules, runtime, largest) for runtime in wanted]
-        if all(obstacles):
-            raise InputError(
-                str(obstacles[0]), fix="leave out --kv-cache-dtype, or pass --runtime vllm"
-            )
-
-    def _runtimes(self) -> dict[str, str]:
-        """Return the runtimes that serve the quantized folder, each with its GPUs."""
-        if (modules := self._quantized) is None:
-            return {}
-        return {
-            runtime: gpus_for(runtime, *self._choices.headers(modules))
-            for runtime in RUNTIMES
-            if not self._choices.obstacle(modules, runtime, self._largest_cache_scale)
-        }
-
     def _result(self, retention: Retention, next_command: str) -> MergeResult:
-        scheme = self._quantized.format.scheme if self._quantized else self.options.scheme
+        quantization = self._quantization
+        scheme = quantization.scheme if quantization else self.options.scheme
         return MergeResult(
             output_dir=self.options.output_dir,
             dry_run=self.options.dry_run,
@@ -177,7 +123,7 @@ class MergeJob(PlannedJob[MergeResult]):
             quantize=self.options.quantize,
             group_size=scheme.as_options()["group_size"],
             kv_cache_dtype=self.options.kv_cache_dtype,
-            runtimes=self._runtimes(),
+            runtimes=quantization.runtimes if quantization else {},
         )
 
 
