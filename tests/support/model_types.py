@@ -53,6 +53,8 @@ _OWN_SETTINGS = {
     "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": {"enable_moe_block": True},
     "gemma4_vision": {"use_clipped_linears": True},
+    # Its "shared" layers attend to the positions that the layer before them chose.
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2, "index_topk": 8, "index_n_heads": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},

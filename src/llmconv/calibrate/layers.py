@@ -2,16 +2,15 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import cycle, islice
 from math import isfinite
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
+from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from llmconv.calibrate.experts import ExpertInputs
@@ -28,13 +27,43 @@ from llmconv.weights.torch_io import require_device
 _BATCH_TOKENS = 2048
 
 
-@dataclass
 class _Batch:
-    is_real: Tensor  # [samples, tokens]; False for padding
-    states: Tensor = field(default_factory=lambda: torch.empty(0))  # the next layer's input
-    # For each layer, the other arguments that transformers passes: masks, rotary tables and so on.
-    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
-    cache_peak: float = 0.0
+    """A batch's forward pass through the whole model, which `_pause` stops after each layer.
+
+    The model's own loop runs, so each layer gets all that it would from the layers before it.
+    """
+
+    def __init__(self, live: StreamedModel, samples: list[Sequence[int]], with_cache: bool) -> None:
+        length = max(map(len, samples))
+        # Padding on the right needs no mask: no earlier position can see it. An expert's inputs
+        # cannot be traced back to their positions, so the padding is more of the same text.
+        ids = torch.tensor([list(islice(cycle(s), length)) for s in samples], device=live.device)
+        lengths = torch.tensor(list(map(len, samples)), device=live.device)
+        self.is_real = torch.arange(length, device=live.device) < lengths[:, None]
+        self.cache_peak = 0.0  # of the latest layer's keys and values
+        cache = transformers.DynamicCache()
+        cache.update = self._see_cache
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs |= {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
+        self._forward = greenlet(partial(live.module, **inputs))
+
+    def run_next_layer(self) -> None:
+        self._forward.switch()
+
+    def close(self) -> None:
+        """End the pass where it is. The logits are never needed."""
+        self._forward.throw()
+
+    def _see_cache(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Record the peak, and store nothing."""
+        peaks = (part.abs().amax((1, 3))[self.is_real].max() for part in (keys, values))
+        self.cache_peak = float(max(peaks))
+        return keys, values
+
+
+def _pause(*_: Any) -> None:
+    """A module's hook that returns from `run_next_layer`."""
+    getcurrent().parent.switch()
 
 
 def measure_layers(
@@ -50,8 +79,15 @@ def measure_layers(
         module = skeleton(readable_config(model.config, model.config_label), model.config_label)
         weights = LoadedWeights(LoadedTensors(model.weights, module))
         live = StreamedModel(module, weights).stream(device)
-        batches = [_embedded(live, batch, bool(scheme.kv_cache)) for batch in _batched(samples)]
-    with tempfile.TemporaryFile() as spill:
+    # Pausing before the next layer frees this one's input.
+    for layer in live.layers[1:]:
+        layer.register_forward_pre_hook(_pause)
+    live.layers[-1].register_forward_hook(_pause)
+    with tempfile.TemporaryFile() as spill, ExitStack() as passes:
+        batches = [
+            passes.enter_context(closing(_Batch(live, batch, bool(scheme.kv_cache))))
+            for batch in _batched(samples)
+        ]
         for number, (layer, own) in enumerate(zip(live.layers, groups, strict=True)):
             statistics, watching = LayerStatistics(), ExitStack()
             if any(group.expert is not None for group in own):
@@ -59,7 +95,7 @@ def measure_layers(
                 watching.enter_context(experts.watching(live, layer))
             with quietly(), watching:
                 for batch in batches:
-                    _run(layer, number, batch, own, scheme, statistics)
+                    _run(layer, batch, own, scheme, statistics)
             _check(statistics, own, model, number)
             yield statistics
 
@@ -91,51 +127,10 @@ def _batched(samples: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
     yield group
 
 
-class _Stop(Exception):
-    pass
-
-
-def _embedded(live: StreamedModel, samples: list[Sequence[int]], with_cache: bool) -> _Batch:
-    """Run the model with its layers stubbed out, and record the arguments of each layer."""
-    length = max(map(len, samples))
-    # Padding on the right needs no mask: no earlier position can see it. An expert's inputs cannot
-    # be traced back to their positions, so the padding is more of the same text.
-    ids = torch.tensor([list(islice(cycle(s), length)) for s in samples], device=live.device)
-    lengths = torch.tensor(list(map(len, samples)), device=live.device)
-    batch = _Batch(torch.arange(length, device=live.device) < lengths[:, None])
-
-    def capture(hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        if not batch.arguments:
-            batch.states = hidden_states
-        batch.arguments.append((arguments, keywords))
-        if len(batch.arguments) == len(live.layers):
-            raise _Stop
-        return batch.states
-
-    def see_cache(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        peaks = (part.abs().amax((1, 3))[batch.is_real].max() for part in (keys, values))
-        batch.cache_peak = float(max(peaks))
-        return keys, values
-
-    cache = transformers.DynamicCache()
-    cache.update = see_cache  # record the peak, and store nothing
-    caching = {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
-    with ExitStack() as patches, suppress(_Stop):
-        for layer in live.layers:
-            patches.enter_context(mock.patch.object(layer, "forward", capture))
-        live.module(input_ids=ids, attention_mask=torch.ones_like(ids), **caching)
-    return batch
-
-
 def _run(
-    layer: Any,
-    number: int,
-    batch: _Batch,
-    groups: Sequence[LinearGroup],
-    scheme: Scheme,
-    found: LayerStatistics,
+    layer: Any, batch: _Batch, groups: Sequence[LinearGroup], scheme: Scheme, found: LayerStatistics
 ) -> None:
-    """Run a batch through one layer, add to the statistics in `found`, and keep the output."""
+    """Run a batch through its next layer, and add to the statistics in `found`."""
     seen: list[tuple[Tensor, InputStatistics]] = []
 
     def measure(name: str, _: Any, arguments: tuple[Tensor, ...]) -> None:
@@ -156,7 +151,5 @@ def _run(
         for name in (group.input_module for group in groups if group.expert is None):
             hook = partial(measure, name)
             hooks.enter_context(layer.get_submodule(name).register_forward_pre_hook(hook))
-        arguments, keywords = batch.arguments[number]
-        output = layer(batch.states, *arguments, **keywords)
-    batch.states = output[0] if isinstance(output, tuple | list) else output
+        batch.run_next_layer()
     found.cache_peak = max(found.cache_peak, batch.cache_peak)
