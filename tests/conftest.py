@@ -17,6 +17,7 @@ from support.processes import TESTS
 from threadpoolctl import threadpool_limits
 
 from llmconv.cli.main import invoke
+from llmconv.validate.golden import prompts
 from llmconv.validate.subjects import launch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -196,3 +197,11 @@ def forked(monkeypatch):
 def no_trtllm():
     if shutil.which("trtllm-build", path=os.path.dirname(sys.executable)):
         pytest.skip("the real TensorRT-LLM is installed; see make test-gpu")
+
+
+@pytest.fixture(scope="module")
+def short_answers():
+    """For sweeps. Decoding takes most of a tiny model's time, and four tokens use its cache too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prompts, "_NEW_TOKENS", 4)
+        yield

@@ -15,6 +15,8 @@ from support.processes import run
 
 import llmconv
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 KINDS = {
     "dense": "apertus arcee cohere2 ernie4_5 exaone4 gemma3n_text glm4 llama nemotron olmo2 olmo3 "
     "persimmon seed_oss smollm3 stablelm",

@@ -26,6 +26,8 @@ from llmconv.validate.subjects.checkpoint import CheckpointSubject
 from llmconv.validate.subjects.merged import MergedSubject
 from llmconv.weights.torch_io import read_tensor
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 
 @dataclass(frozen=True)
 class Container:

@@ -30,6 +30,8 @@ from llmconv.validate.golden.loading import load_golden
 from llmconv.validate.stored.simulation import rounding_activations
 from llmconv.validate.subjects.merged import MergedSubject
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 FORMS = [(name, None) for name in FOLDER_SCHEMES] + [("int4", "vllm")]
 LARGEST_ERROR = {8: 0.04, 4: 0.2}  # of a matrix's norm, by the bits of a weight
@@ -221,9 +223,9 @@ def test_stacks_are_written_one_by_one(family, expert, scheme):
 
 
 OTHER_TYPES = """
-    deepseek_v3 exaone4 falcon falcon_h1 gemma3 gemma3n_text gemma4_text glm4 glm4_moe gpt_neox
-    jamba lfm2 lfm2_moe mamba2 minimax nemotron_h olmo2 olmoe opt phi3 phimoe qwen3_5 qwen3_next
-    zamba2
+    bamba deepseek_v3 exaone4 falcon falcon_h1 gemma3 gemma3n_text gemma4_text glm4 glm4_moe
+    glm_moe_dsa gpt_neox jamba lfm2 lfm2_moe mamba2 minimax nemotron_h olmo2 olmoe opt phi3 phimoe
+    qwen3_5 qwen3_next zamba2
 """
 
 

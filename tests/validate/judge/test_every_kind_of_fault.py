@@ -19,6 +19,8 @@ from support.quantized import make_quantizable, write_samples
 import llmconv
 from llmconv.schemes import CHECKPOINT_SCHEMES, FOLDER_SCHEMES, SCHEMES
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 OUTPUTS = [
     *(("checkpoint", name) for name in (None, *CHECKPOINT_SCHEMES)),
     *(("merged", name) for name in (None, *FOLDER_SCHEMES)),
@@ -39,10 +41,15 @@ def make(tmp_path_factory):
         for seed, (name, ratio) in enumerate(STRENGTHS.items()):
             make_faint_adapter(folder / name, folder / "base", ratio, config, seed=seed)
         write_samples(folder / "samples")
-        llmconv.golden(adapter_dir=[folder / name for name in STRENGTHS], output=folder / "golden")
+        write_samples(folder / "prompts", [list(range(3, 99))])
+        llmconv.golden(**live_reference(folder), output=folder / "golden")
         return folder
 
     return make
+
+
+def live_reference(made):
+    return {"adapter_dir": [made / name for name in STRENGTHS], "prompts": made / "prompts"}
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,9 @@ class Output:
         return Path("out/model.safetensors" if self.kind == "merged" else "out/rank0.safetensors")
 
     def validate(self, reference):
-        given = {"golden": self.made / "golden"}
-        if reference == "live":
-            given = {"adapter_dir": [self.made / name for name in STRENGTHS]}
+        given = (
+            live_reference(self.made) if reference == "live" else {"golden": self.made / "golden"}
+        )
         budget = {"max_kl": 100} if self.scheme else {}
         return llmconv.validate(**given, **{f"{self.kind}_dir": "out"}, **budget)
 
@@ -265,6 +272,7 @@ def test_the_same_model_in_another_folder_verifies(output):
         result = output.validate(reference)
         assert result.verified, result.causes
     subject = {f"{output.kind}_dir": "out", "max_kl": 100 if output.scheme else None}
+    subject["prompts"] = made / "prompts"
     if output.scheme and SCHEMES[output.scheme].stores_codes:
         output.write()  # from the unrounded merge, of which `tuned` is the rounding
         assert llmconv.validate(model_dir=made / "tuned", **subject).verified

@@ -4,7 +4,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,15 @@ IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 @contextmanager
 def quietly() -> Iterator[None]:
     """Turn off gradients, and silence transformers and PEFT: llmconv makes its own checks."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    # PEFT imports bitsandbytes even where nothing needs it.
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    try:
+    with ExitStack() as stack:
+        # PEFT imports bitsandbytes even where nothing needs it.
+        for logger in transformers.logging.get_logger(), logging.getLogger("bitsandbytes"):
+            if logger.isEnabledFor(logging.WARNING):  # setting a level is slow, and calls nest
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def readable_config(config: Json, where: str) -> Json:

@@ -30,6 +30,7 @@ _ONE_EXPERT_AT_A_TIME = {"experts_implementation": "eager"}
 _OF_THE_SHAPE = ("shape", "ndim", "size", "dim", "__len__")
 _NEED_NO_VALUES = ("__set__", "is_floating_point", "numel", "element_size", "requires_grad_")
 _LARGE_TENSOR = 1 << 20  # elements
+_RANDOM_FILLS = ("normal_", "kaiming_uniform_")
 _VIEWS = ("T", "mT", "data")
 
 
@@ -192,6 +193,10 @@ class _UnallocatedWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.__name__ in _RANDOM_FILLS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:  # there are no values to fill, yet torch would take milliseconds
+                return tensor
         if func in (torch.empty, torch.zeros) and kwargs.get("device") is None:
             meta = func(*args, **kwargs | {"device": "meta"})
             if meta.numel() > _LARGE_TENSOR:

@@ -20,7 +20,8 @@ _PAST_THE_THRESHOLD = 64
 # The most that one long prompt may cost: about two minutes on two cores, 2**28 attention scores.
 _AFFORDABLE_FLOPS = 2e13
 _AFFORDABLE_SCORES = 2**28
-_MANY_PARAMETERS = 2e9  # each new token reads all weights, so such a model gets at most 8
+_NEW_TOKENS = 16
+_MANY_PARAMETERS = 2e9  # each new token reads all weights, so such a model gets half as many
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class PromptPlan:
         # HF switches its longrope table as a sequence grows; TensorRT-LLM keeps the prompt's.
         switch, total = self.facts.longrope_length, self.limits.max_total
         total = min(switch, total) if switch and length <= switch else total
-        most = 8 if self.facts.parameters > _MANY_PARAMETERS else 16
+        most = _NEW_TOKENS // 2 if self.facts.parameters > _MANY_PARAMETERS else _NEW_TOKENS
         return max(1, min(most, self._most_new_tokens(built_in), total - length))
 
     @property
@@ -87,7 +88,7 @@ class PromptPlan:
         return requests
 
     def _most_new_tokens(self, built_in: bool) -> int:
-        most, total = 4 if self.brief else 16, self.limits.max_total
+        most, total = 4 if self.brief else _NEW_TOKENS, self.limits.max_total
         total = min(total, self.facts.longrope_length or total)
         return max(1, min(most, total // 4)) if built_in else most
 
