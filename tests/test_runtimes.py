@@ -95,6 +95,8 @@ def test_the_headers_that_the_real_tools_write(name, expected):
         (model("Gemma2", "gemma2", dtype="float16"), None, {}, []),
         (model("Ministral", "ministral"), None, {}, VLLM),
         (model("GPTNeo", "gpt_neo"), None, {}, []),
+        (model("Mpt", "mpt"), None, {}, []),
+        ({"architectures": ["Mistral3ForConditionalGeneration"]} | BLOCKS, None, {}, TRTLLM),
         (model("GptOss", "gpt_oss"), None, {"has_experts": True}, BOTH),
         (model("Gemma3", "gemma3_text", rope_parameters={"full_attention": {}}), None, {}, VLLM),
     ],

@@ -32,7 +32,10 @@ TRTLLM_ARCHITECTURES = frozenset(
     + [f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()]
 )
 # vLLM runs most classes that it lacks through transformers, so only the exceptions are listed.
-_NOT_IN_VLLM = ("GPTNeoForCausalLM",)
+_LACKING = """
+    Bamba BioGpt Blt CodeGen CpmAnt GPTNeo GPTNeoXJapanese MiniMax MPT Mpt Rwkv XGLM xLSTM Zamba
+"""
+_NOT_IN_VLLM = frozenset(f"{name}ForCausalLM" for name in _LACKING.split())
 _NO_FLOAT16_IN_VLLM = ("gemma2", "gemma3", "gemma3_text", "glm4", "plamo2")
 
 _FP8, _FP8_ROWS, _FP8_BLOCKS = "FP8 per tensor", "FP8 per row", "FP8 in blocks"
@@ -310,7 +313,10 @@ def _vllm_obstacle(config: Json, storage: _Storage | None) -> str | None:
         return f"has no {name}"
     if config.get("model_type") in _NO_FLOAT16_IN_VLLM and _dtype(config) == "float16":
         return f"refuses a {config['model_type']} model in float16"
-    if storage and (storage.container, storage.scheme) == (_COMPRESSED, _INT4):
+    form = storage and (storage.container, storage.scheme)
+    if name == "Mistral3ForConditionalGeneration" and form == ("fp8", _FP8_BLOCKS):
+        return f"takes the scales of {name} for those of {_FP8}, and fails to load them"
+    if storage and form == (_COMPRESSED, _INT4):
         if storage.settings.get("actorder") == "group":
             return "refuses INT4 whose groups are reordered (actorder: group)"
         if storage.settings.get("group_size") not in (*_VLLM_GROUP_SIZES, None, -1):

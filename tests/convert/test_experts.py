@@ -23,6 +23,8 @@ import llmconv
 from llmconv.hf.live.weights import Weights
 from llmconv.weights.safetensors_file import SafetensorsFile
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 NEW_TRANSFORMERS = not transformers.__version__.startswith("4.")
 needs_stacks = pytest.mark.skipif(not NEW_TRANSFORMERS, reason="4.57 has a module for each expert")
 ROUTER = "model.layers.0.block_sparse_moe.gate.weight"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 from support.processes import TESTS
-from support.real_server import running
+from support.real_server import VLLM_ON_LOOPBACK, running
 from support.server_world import failed
 
 import llmconv
@@ -25,8 +25,6 @@ ADAPTER = TESTS.parent / "out" / "demo" / "adapter"
 SHOWN = ("kl", "kl_decode", "max_logit_error", "top1_agreement", "adapter_missing_in_logits")
 SMALL = ["--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 512]
 SMALL += ["--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", 0.15, "--enforce-eager"]
-LOOPBACK_ONLY = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-LOOPBACK_ONLY |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +52,7 @@ def check(golden):
 
 
 def vllm(folder, *flags):
-    return running(["vllm", "serve", folder, *SMALL, *flags], Path("vllm.log"), LOOPBACK_ONLY)
+    return running(["vllm", "serve", folder, *SMALL, *flags], Path("vllm.log"), VLLM_ON_LOOPBACK)
 
 
 def test_the_merged_model_is_verified(merged, check):

@@ -23,6 +23,8 @@ from support.models import (
 
 import llmconv
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 WEIGHTS = "model.safetensors"
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "std": 0.07}
 TUNED = {"model_dir": "base", "adapter_dir": "lora"}

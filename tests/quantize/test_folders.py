@@ -60,7 +60,6 @@ def wide(monkeypatch):
     for key, size in {"n_heads": 16, "num_heads": 16, "d_head": 4, "head_dim": 4}.items():
         monkeypatch.setitem(model_types._SIZES, f"mamba_{key}", size)
     monkeypatch.setitem(model_types._SIZES, "n_mamba_heads", 16)
-    monkeypatch.delitem(model_types._OWN_SETTINGS, "gemma4_text")  # its experts are refused
     monkeypatch.setitem(model_types._OWN_SETTINGS, "mamba2", {"num_heads": 16, "head_dim": 4})
 
 
@@ -222,10 +221,23 @@ def test_stacks_are_written_one_by_one(family, expert, scheme):
     assert {n for n in stored if "router" not in n} == {n for n in other if "router" not in n}
 
 
+def test_qwen3_5s_stacks_give_the_folder_that_its_single_experts_do(wide):
+    """It is published with stacks, and transformers saves it one expert at a time."""
+    base = make_tiny(Path("base"), "qwen3_5_moe")
+    load_whole(base).bfloat16().save_pretrained("stacked", save_original_format=False)
+    assert any(name.endswith(".gate_up_proj") for name in load_file("stacked/model.safetensors"))
+    merge("fp8-dynamic", model_dir=base)
+    merge("fp8-dynamic", "other", model_dir="stacked")
+    stored, other = load_file("out/model.safetensors"), load_file("other/model.safetensors")
+    for name in (name for name in stored if ".experts." in name):
+        assert torch.equal(stored[name].float(), other[name].float())
+    assert model_types.validate(model_dir="stacked", merged_dir="other", max_kl=100).verified
+
+
 OTHER_TYPES = """
-    bamba deepseek_v3 exaone4 falcon falcon_h1 gemma3 gemma3n_text gemma4_text glm4 glm4_moe
-    glm_moe_dsa gpt_neox jamba lfm2 lfm2_moe mamba2 minimax nemotron_h olmo2 olmoe opt phi3 phimoe
-    qwen3_5 qwen3_next zamba2
+    deepseek_v3 exaone4 falcon falcon_h1 gemma3 gemma3n_text gemma4_text glm4 glm4_moe glm_moe_dsa
+    gpt_neox granitemoehybrid jamba lfm2 lfm2_moe mamba2 minimax_m2 nemotron_h olmo2 olmoe opt phi3
+    phimoe qwen3_5 qwen3_next zamba2
 """
 
 
@@ -242,7 +254,8 @@ def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
     scales = {n.removesuffix(".input_scale"): s for n, s in stored.items() if "input_scale" in n}
     ignored = read_json(Path("out/config.json"))["quantization_config"]["ignore"]
     live, peaks = load_whole(base), {}
-    by_values = {float(floats[f"{name}.weight"].float().sum()): name for name in scales}
+    unsplit = (name for name in scales if f"{name}.weight" in floats)
+    by_values = {float(floats[f"{name}.weight"].float().sum()): name for name in unsplit}
     for name, module in live.named_modules():
         if isinstance(module, torch.nn.Linear):
             own = by_values.get(float(module.weight.sum()))
@@ -256,7 +269,9 @@ def test_any_model_is_calibrated_as_transformers_runs_it(model_type, wide):
     assert len(dense) >= 4
     for name in dense:
         assert float(scales[name]) == pytest.approx(float(peaks[name]) / 448, rel=2e-3), name
-    assert all(stored[n].dtype == torch.float8_e4m3fn for n in floats if ".experts." in n)
+    experts = [name for name in stored if ".experts." in name and name.endswith(".weight")]
+    assert bool(experts) == any(".experts." in name for name, _ in live.named_parameters())
+    assert all(stored[name].dtype == torch.float8_e4m3fn for name in experts)
 
 
 @pytest.mark.slow_except("deepseek_v3", "gemma3")
@@ -312,6 +327,7 @@ def test_a_cache_that_needs_scales_is_only_for_vllm(refused, tmp_path):
         ("phi3", "--quantize nvfp4 --kv-cache-dtype fp8", "leave out --kv-cache-dtype"),
         ("phi3", "--quantize int4 --runtime trtllm", "pass --runtime vllm"),
         ("gpt2", "--quantize fp8", "convert --quantize fp8"),
+        ("mpt", "--quantize fp8", "vLLM has no MptForCausalLM"),
     ],
 )
 def test_what_cannot_be_served_is_refused_with_what_can(refused, family, flags, expected):
@@ -393,9 +409,31 @@ def test_rows_that_share_a_large_weight_are_no_fault():
     assert result.verified, result.causes
 
 
-@pytest.mark.parametrize(("scheme", "in_floats"), [("fp8", True), ("fp8-dynamic", False)])
-def test_blooms_qkv_stays_in_floats_where_vllm_could_not_reorder_its_scales(scheme, in_floats):
-    merge(scheme, model_dir=make_quantizable(Path("base"), "bloom"))
+@pytest.mark.parametrize(
+    ("family", "settings", "scheme", "in_floats"),
+    [
+        ("bloom", {}, "fp8", True),
+        ("bloom", {}, "fp8-dynamic", False),
+        ("phi3", {"num_key_value_heads": 2}, "fp8-block", True),  # K and V share a block
+        ("phi3", {"num_key_value_heads": 4}, "fp8-block", False),
+    ],
+)
+def test_qkv_stays_in_floats_where_vllm_could_not_split_its_scales(
+    family, settings, scheme, in_floats
+):
+    merge(scheme, model_dir=make_quantizable(Path("base"), family, **settings))
+    stored = load_file("out/model.safetensors")
+    kinds = {
+        name.split(".")[-2]
+        for name, t in stored.items()
+        if t.ndim == 2 and t.itemsize > 1 and name.endswith(".weight")
+    }
+    assert bool(kinds & {"query_key_value", "qkv_proj"}) == in_floats
+    assert not kinds & {"dense", "o_proj"}
+
+
+def test_gemma3ns_projections_are_ignored_under_vllms_names_too(wide):
+    merge("fp8-dynamic", model_dir=make_tiny(Path("base"), "gemma3n_text"))
     ignored = read_json(Path("out/config.json"))["quantization_config"]["ignore"]
-    assert ("transformer.h.0.self_attention.query_key_value" in ignored) == in_floats
-    assert "transformer.h.0.self_attention.dense" not in ignored
+    for module in ("altup_projections.0", "per_layer_model_projection"):
+        assert {f"model.{module}", f"model.self_decoder.{module}"} <= set(ignored)

@@ -38,6 +38,8 @@ from llmconv.validate.golden.passages import PASSAGES
 from llmconv.validate.golden.trace import Prompt
 from llmconv.validate.stored.trtllm import decoded_rank
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 DENSE = [family for family in FAMILIES if family not in MIXTURES]
 NVIDIAS = [path for path in shared_folders("conformance/quantized") if path.suffix != ".md"]
 LAYER = "transformer.layers.1"

@@ -10,6 +10,9 @@ from contextlib import contextmanager, suppress
 
 _STARTUP_SECONDS = 600
 
+VLLM_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+VLLM_ON_LOOPBACK |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
 
 @contextmanager
 def running(words, log, environment=None):

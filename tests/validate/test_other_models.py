@@ -19,6 +19,8 @@ from llmconv.hf.live.structure import stored_shapes
 from llmconv.hf.live.weights import Weights
 from llmconv.weights.safetensors_file import SafetensorsFile
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 BASE, LORA, MERGED = Path("base"), Path("lora"), Path("merged-bf16")
 GIVEN = {"model_dir": BASE, "adapter_dir": LORA}
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")

@@ -32,11 +32,15 @@ _EXPERT_INPUTS = {
 }
 # Runtimes read quantized experts one by one. For a model that stores them as stacks, these are the
 # names of the mixture, and of an expert's gate, up and down matrices.
-_USUAL = "deepseek_v2 deepseek_v3 glm4_moe olmoe qwen2_moe qwen3_moe qwen3_next"
+_USUAL = """
+    deepseek_v2 deepseek_v3 gemma4 gemma4_text glm4_moe olmoe qwen2_moe qwen3_5_moe qwen3_5_moe_text
+    qwen3_moe qwen3_next
+"""
+_GRANITE = "granitemoe granitemoehybrid granitemoeshared"
 _USUAL_NAMES = ("mlp", "gate_proj", "up_proj", "down_proj")
 _ONE_BY_ONE = {
     **dict.fromkeys(_USUAL.split(), _USUAL_NAMES),
-    "granitemoe": ("block_sparse_moe", "gate_proj", "up_proj", "down_proj"),
+    **dict.fromkeys(_GRANITE.split(), ("block_sparse_moe", *_USUAL_NAMES[1:])),
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
 }
 

@@ -1,5 +1,6 @@
 """Decide how a model is quantized into a folder: for which runtime, and which of its matrices."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from llmconv.schemes import DEFAULT_SCHEME, FOLDER_SCHEMES, SCHEMES, Scheme
 
 # Matrices of an unsuitable shape stay in floats, if they are at most this share of the weights.
 _MOST_LEFT_OUT = 0.1
+_MOVED_BY_VLLM = re.compile("altup_projections|per_layer_model_projection")
 
 
 class FolderChoices:
@@ -67,16 +69,21 @@ class FolderChoices:
     @property
     def cached_values(self) -> int:
         """The number of values that the KV cache holds for one token."""
-        text = self._config.get("text_config") or self._config
-        heads = text.get("num_attention_heads") or text.get("n_head") or 1
-        kv_heads = 1 if text.get("multi_query") else text.get("num_key_value_heads") or heads
         # The share of each module's outputs that is cached.
-        shares = dict.fromkeys(FUSED_QKV, 2 * kv_heads / (heads + 2 * kv_heads))
+        shares = dict.fromkeys(FUSED_QKV, 2 * self._share_of_keys)
         shares |= dict.fromkeys(("k_proj", "v_proj", "kv_a_proj_with_mqa"), 1)
         shapes = (s for groups in self._linears.layers for g in groups for s in g.shapes.items())
         return round(
             sum(shares.get(name.rpartition(".")[2], 0) * rows for name, (rows, _) in shapes)
         )
+
+    @property
+    def _share_of_keys(self) -> float:
+        """The share of a fused QKV matrix's rows that compute the keys."""
+        text = self._config.get("text_config") or self._config
+        heads = text.get("num_attention_heads") or text.get("n_head") or 1
+        kv_heads = 1 if text.get("multi_query") else text.get("num_key_value_heads") or heads
+        return float(kv_heads / (heads + 2 * kv_heads))
 
     def _attempts(self, scheme: Scheme, wanted: str | None) -> Iterator[QuantizedModules | str]:
         """Yield a folder, or the reason against it, for each runtime and group size, best first."""
@@ -105,14 +112,21 @@ class FolderChoices:
         return self.obstacle(modules, runtime) or modules
 
     def _is_misread(self, group: LinearGroup, form: FolderFormat) -> bool:
-        """vLLM reorders an interleaved QKV matrix head by head, and its scales with it.
+        """Return whether this is a fused QKV matrix that vLLM cannot split with its scales.
 
-        That fails for scales of blocks, and in BLOOM for any tensor that is not by row.
+        A block's scale must cover one part alone, which it cannot if the heads are interleaved.
+        In BLOOM, vLLM reorders every tensor as if it had a value for each row.
         """
         assert form.scheme.weights is not None
-        scale_per = form.scheme.weights.scale_per
-        fails = scale_per != "row" if self._model.model_type == "bloom" else scale_per == "block"
-        return fails and group.input_module.endswith("query_key_value")
+        scale_per, own = form.scheme.weights.scale_per, group.input_module.rpartition(".")[2]
+        if own not in FUSED_QKV:
+            return False
+        if self._model.model_type == "bloom":
+            return scale_per != "row"
+        ((rows, _),) = group.shapes.values()
+        is_interleaved = own == "query_key_value" or self._config.get("multi_query") is False
+        is_ragged = round(rows * self._share_of_keys) % form.multiples()[0] != 0
+        return scale_per == "block" and (is_interleaved or is_ragged)
 
     def _misfits(self, form: FolderFormat) -> list[LinearGroup]:
         return [
@@ -128,7 +142,10 @@ class FolderChoices:
         ]
         stored = [name for name in names if name not in modules.groups]
         loaded = [self._linears.loaded_as.get(name, name) for name in stored]
-        return list(dict.fromkeys(["lm_head", *stored, *loaded]))
+        # vLLM puts these matrices of Gemma 3n into a module of its own, and looks them up there.
+        moved = [_MOVED_BY_VLLM.sub(r"self_decoder.\g<0>", name) for name in stored]
+        is_gemma3n = self._model.model_type.startswith("gemma3n")
+        return list(dict.fromkeys(["lm_head", *stored, *loaded, *(moved if is_gemma3n else ())]))
 
     def _what_works(self, wanted: Scheme, runtime: str | None) -> str:
         def works(scheme: Scheme, runtime: str | None) -> bool:

@@ -19,6 +19,8 @@ from support.verdicts import CONFIG, RANK0, RANK1, failed, validate
 
 import llmconv
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 
 def named(result):
     return [(fault.tensor, fault.ranks, fault.rows) for fault in result.weight_faults]

@@ -13,6 +13,8 @@ from support.verdicts import CONFIG, RANK0, RANK1, failed
 
 import llmconv
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 MLP = "transformer.layers.1.mlp"
 PROMPTS = torch.randint(3, 131, (3, 40), generator=torch.Generator().manual_seed(9)).tolist()
 

@@ -12,6 +12,8 @@ from support.quantized import make_quantizable, write_samples
 
 import llmconv
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 GPTQ = {"actorder": "static"}
 FORMS = {
     "fp8-block": group("FP8_BLOCK"),

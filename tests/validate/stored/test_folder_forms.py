@@ -20,6 +20,8 @@ from llmconv.validate.stored.scales import rounded_to
 from llmconv.validate.subjects.merged import MergedSubject
 from llmconv.weights.torch_io import read_tensor
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 STATIC = {"strategy": "tensor", "dynamic": False}
 FORMS = {
     "fp8": [group("FP8")],

@@ -14,6 +14,8 @@ import llmconv
 from llmconv.validate.golden.loading import load_golden
 from llmconv.validate.subjects import launch
 
+pytestmark = pytest.mark.usefixtures("short_answers")
+
 PROJ, OTHER = "transformer.layers.1.mlp.proj", "transformer.layers.0.mlp.proj"
 SCALES, INPUT_SCALE = "weights_scaling_factor", "activation_scaling_factor"
 KV_SCALE = "transformer.layers.1.attention.kv_cache_scaling_factor"
