@@ -87,6 +87,33 @@ def test_a_chat_route_that_answers_with_an_error_text(world, flavour):
     assert not world.check(flavour, intercept=fallback).verified
 
 
+def _filtered(choice):
+    choice["message"]["content"] = "[blocked]"
+
+
+def _cut_short(choice):
+    del choice["logprobs"]["content"][1:], choice.get("token_ids", [])[1:]
+    choice["message"]["content"], choice["finish_reason"] = "", "stop"
+
+
+def _as_sure_of_another_token(choice):
+    _filtered(choice)
+    for entry in choice["logprobs"]["content"]:
+        entry["token"] = "[blocked]"
+    if "token_ids" in choice:
+        choice["token_ids"] = [7] * len(choice["token_ids"])
+
+
+@pytest.mark.parametrize("flavour", ["vllm", "trtllm"])
+@pytest.mark.parametrize("change", [_filtered, _cut_short, _as_sure_of_another_token])
+def test_a_chat_route_with_the_right_numbers_and_another_answer(world, flavour, change):
+    def gateway(route, request, reply):
+        if "chat" in route:
+            change(reply["choices"][0])
+
+    assert failed(world.check(flavour, intercept=gateway)) == {"wrong_chat_template"}
+
+
 def test_a_missing_chat_template_and_a_missing_chat_route(world):
     assert "is missing" in world.check("trtllm", template="").causes[0]
     result = world.check(intercept=lambda route, *_: (404, {}, {}) if "chat" in route else None)

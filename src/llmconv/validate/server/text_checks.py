@@ -16,7 +16,7 @@ from llmconv.validate.golden.trace import shared_length
 from llmconv.validate.judge.bounds import NOISE_FACTOR
 from llmconv.validate.judge.findings import Findings
 from llmconv.validate.server.client import Server
-from llmconv.validate.server.replies import Reply
+from llmconv.validate.server.replies import PART_OF_A_CHARACTER, Reply
 from llmconv.validate.server.transport import Refusal
 
 TOKENIZER, TEMPLATE = "tokenizer_differences", "wrong_chat_template"
@@ -221,14 +221,25 @@ def _has_logprobs(reply: Reply) -> bool:
 def _logprob_gap(first: Reply, second: Reply) -> float:
     """Return the largest gap in the chosen tokens' log-probabilities, until the tokens differ.
 
-    The alternatives are not compared, since the two routes list them differently.
+    The alternatives are not compared, since the two routes list them differently. The gap is
+    infinite if the same tokens come with another text or another end, which no noise explains.
     """
-    gaps = []
-    for ours, theirs in zip(first.tokens or (), second.tokens or (), strict=False):
-        gaps.append(abs((ours.logprob or 0) - (theirs.logprob or 0)))
-        if ours.name != theirs.name:
-            break
-    return max(gaps, default=math.inf)
+    texts = sorted(
+        (r.text.replace(PART_OF_A_CHARACTER, "").strip() for r in (first, second)), key=len
+    )
+    has_other_text, gaps = texts[0] not in texts[1], []
+    ours, theirs = first.tokens or [], second.tokens or []
+    for one, other in zip(ours, theirs, strict=False):
+        lower, higher = sorted((one.logprob or 0, other.logprob or 0))
+        gaps.append(higher - lower)
+        if one.name != other.name:
+            if has_other_text:  # so it is another token, and not another spelling
+                # In the other reply, the likelier token had at most what that reply's choice left.
+                gaps.append(higher - math.log(max(-math.expm1(lower), _SAME)))
+            return max(gaps)
+    # One route may leave out the token that ends an answer.
+    has_other_end = first.stopped != second.stopped and abs(len(ours) - len(theirs)) > 1
+    return math.inf if has_other_text or has_other_end else max(gaps, default=math.inf)
 
 
 def _text_gap(by_ids: Reply, by_text: Reply) -> float:
