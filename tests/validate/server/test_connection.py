@@ -213,6 +213,14 @@ def test_a_disguised_key_is_hidden(disguise):
     assert said == "invalid token [key] for this model"
 
 
+@pytest.mark.parametrize("form", ["{:c} ", "'{:c}', ", "{:02x} ", "{:#X}, ", "{:d} ", "\\{:03o}"])
+def test_a_key_that_is_listed_byte_by_byte_is_hidden(form):
+    server = transport.Transport(parse_address("http://localhost"), ODD_KEY, 1)
+    assert server.shown(f"bad header [{''.join(map(form.format, ODD_KEY.encode()))}]") == "[key]"
+    ordinary = "the ids [101, 57, 12, 99, 300] of a prompt exceed max_seq_len (64), with n = 1"
+    assert server.shown(ordinary) == ordinary
+
+
 def test_an_escaped_key_is_in_no_output(world, cli, monkeypatch):
     assert world.check(options={"report": "r.json"}).verified
     monkeypatch.setenv("OPENAI_API_KEY", ODD_KEY)
