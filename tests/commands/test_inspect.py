@@ -178,3 +178,22 @@ def test_each_output_has_its_provenance(cli, base, adapter, doubles):
     assert (checkpoint.facts["tp_size"], checkpoint.facts["attention"]["kind"]) == (2, "GQA")
     assert (engine.facts["tensorrt_llm"], engine.facts["build"]["max_seq_len"]) == ("1.2.1", 160)
     assert "Test Double" in cli("inspect", "trt_engine").out
+
+
+def test_an_engines_table_counts_its_lora_cache_and_its_unfused_attention(base, doubles):
+    def tokens():
+        (row,) = llmconv.inspect("trt_engine", gpu_memory=1).facts["capacity"]["layouts"]
+        return row["kv_cache_tokens"]
+
+    llmconv.convert(model_dir=base)
+    llmconv.build()
+    plain, per_token = tokens(), 2 * 2 * 64 * 2  # keys and values, layers, their width, bfloat16
+    llmconv.build(extra_args=["--context_fmha", "disable"], force=True)
+    scores = 8 * 4 * 159**2 * (2 + 4)  # batch, heads, the longest prompt squared, two dtypes
+    assert plain - tokens() == pytest.approx(0.9 * scores / per_token, abs=1)
+    flags = ["--lora_plugin", "auto", "--lora_target_modules", "attn_dense"]
+    llmconv.build(extra_args=flags, force=True)
+    Path("trt_engine/serve.yaml").write_text("peft_cache_config: {num_device_module_layer: 500000}")
+    adapters = 500_000 * (128 + 128) * 2
+    assert plain - tokens() == pytest.approx(0.9 * adapters / per_token, abs=1)
+    assert llmconv.inspect("trt_engine").facts["gpu_memory"]["lora_cache_bytes"] == adapters

@@ -66,6 +66,6 @@ def _lora_cache(engine: Engine, free: float) -> LoraCache | None:
     if not (sizes and stated):
         return None
     usual = sizes.cache_for(engine.build.max_batch_size)
-    on_gpu = sizes.gpu_bytes(stated) or sizes.gpu_bytes(usual)
+    on_gpu = engine.lora_cache_bytes
     on_host = (stated.num_host_module_layer or usual.num_host_module_layer) * sizes.unit_bytes
     return LoraCache(sizes.rank, on_gpu, on_gpu / max(1, free), on_host)

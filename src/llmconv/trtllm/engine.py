@@ -122,6 +122,15 @@ class Engine:
         return _lora_sizes(self.config, self.build)
 
     @property
+    def lora_cache_bytes(self) -> int:
+        """The GPU memory of the server's LoRA cache. Without a stated size, llmconv's own."""
+        sizes, stated = self.lora_sizes, self.served.peft_cache_config
+        if not (sizes and stated):
+            return 0
+        usual = sizes.cache_for(self.build.max_batch_size)
+        return sizes.gpu_bytes(stated) or sizes.gpu_bytes(usual)
+
+    @property
     def kv_cache(self) -> KVCache:
         return kv_cache_of(self.config, self.windows, self.build.max_seq_len)
 
@@ -242,6 +251,8 @@ def _served(folder: Folder) -> ServeOptions | None:
         options = yaml.safe_load(text)
     except Exception as error:  # PyYAML passes on any error from constructing a value
         raise InputError(
-            f"{where} is not valid YAML", found=str(error)[:300], fix="correct it, or remove it"
+            f"{where} is not valid YAML",
+            found=str(error)[:300],
+            fix="correct it, or build the engine again",
         ) from error
     return parse_as(ServeOptions, options or {}, where)

@@ -42,7 +42,7 @@ from llmconv.text import command
 from llmconv.trtllm.checkpoint import check_tensors, open_checkpoint
 from llmconv.trtllm.classes import graph_of
 from llmconv.trtllm.config import CheckpointConfig
-from llmconv.trtllm.engine import TUNED_MODEL, engine_files, open_engine
+from llmconv.trtllm.engine import TUNED_MODEL, Engine, open_engine
 from llmconv.trtllm.engine_checks import check_unvalidated_engine
 from llmconv.trtllm.memory import kv_bytes_of, loaded_bytes
 from llmconv.weights.dtypes import FLOAT_NAMES
@@ -169,10 +169,11 @@ def _checkpoint(folder: Folder, options: InspectOptions) -> tuple[Json, str | No
 
 def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
     engine = open_engine(folder)
-    files = engine_files(engine.config.mapping.world_size)
-    weights, build = max(folder.path(name).stat().st_size for name in files), engine.build
+    build = engine.build
     demand = demand_of(options, build.max_seq_len, (build.max_seq_len, build.max_batch_size))
-    facts = _from_config(engine.config, weights, demand)
+    facts = _from_config(engine.config, engine.weight_bytes, demand, engine)
+    if build.takes_lora:
+        facts["gpu_memory"]["lora_cache_bytes"] = engine.lora_cache_bytes
     facts |= {
         "attention_windows": engine.windows,
         "tensorrt_llm": engine.version,
@@ -188,7 +189,9 @@ def _engine(folder: Folder, options: InspectOptions) -> tuple[Json, str | None]:
     return facts, ValidateOptions.command_line(model_dir=TUNED_MODEL, engine_dir=folder.label)
 
 
-def _from_config(config: CheckpointConfig, weight_bytes: int, demand: Demand | None) -> Json:
+def _from_config(
+    config: CheckpointConfig, weight_bytes: int, demand: Demand | None, engine: Engine | None = None
+) -> Json:
     graph, mapping, layers = graph_of(config), config.mapping, config.num_hidden_layers
     heads = HeadLayout(graph.heads, graph.kv_heads, graph.head_size)
     algorithm, per_token = config.quantization.quant_algo, kv_bytes_of(config)
@@ -206,5 +209,5 @@ def _from_config(config: CheckpointConfig, weight_bytes: int, demand: Demand | N
     }
     if demand:
         facts["weights_fit"] = weight_bytes <= demand.memory
-        facts["capacity"] = converted_capacity(config, weight_bytes, demand)
+        facts["capacity"] = converted_capacity(config, weight_bytes, demand, engine)
     return facts

@@ -19,6 +19,7 @@ from llmconv.kernels import GPU_KINDS, Kernels
 from llmconv.options import InspectOptions, Layout
 from llmconv.schemes import Scheme, usual_schemes
 from llmconv.trtllm.config import CheckpointConfig
+from llmconv.trtllm.engine import Engine
 from llmconv.trtllm.memory import KVCache, kv_cache_of
 from llmconv.trtllm.quantization import scheme_of
 from llmconv.trtllm.shapes import kernels_for
@@ -46,8 +47,11 @@ class Demand:
         lacking = kernels.lacking_on(self.sm) if self.sm else None
         return lacking and f"the {self.gpu} cannot run {lacking}"
 
-    def row(self, scheme: str, tp_size: int, pp_size: int, weights: int, cache: KVCache) -> Json:
-        tokens = cache.tokens_in(self.memory, weights)
+    def row(
+        self, scheme: str, tp_size: int, pp_size: int, weights: int, cache: KVCache, others: int = 0
+    ) -> Json:
+        """`others` are the bytes that a GPU holds besides the weights and the KV cache."""
+        tokens = cache.tokens_in(self.memory, weights + others)
         return {
             "scheme": scheme,
             "tp_size": tp_size,
@@ -132,13 +136,18 @@ def model_capacity(spec: ModelSpec, demand: Demand) -> Json:
     return demand.table(rows, unavailable)
 
 
-def converted_capacity(config: CheckpointConfig, weights: int, demand: Demand) -> Json:
+def converted_capacity(
+    config: CheckpointConfig, weights: int, demand: Demand, engine: Engine | None
+) -> Json:
     """Return the capacity table of a checkpoint or engine, which has one layout and scheme."""
     name, mapping = _name(scheme_of(config.quantization), config.dtype), config.mapping
     if reason := demand.lacks(kernels_for(config)):
         return demand.table([], {name: reason})
-    cache = kv_cache_of(config, config.windows, demand.build_length)
-    row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, cache)
+    cache, others = kv_cache_of(config, config.windows, demand.build_length), 0
+    if engine:  # its build and its serve.yaml settle what else it needs
+        loaded = engine.loaded_bytes(engine.build.max_batch_size) + engine.lora_cache_bytes
+        cache, others = engine.kv_cache, loaded - weights
+    row = demand.row(name, mapping.tp_size, mapping.pp_size, weights, cache, others)
     return demand.table([row], {})
 
 
