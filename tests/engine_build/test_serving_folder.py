@@ -149,9 +149,28 @@ def test_an_engine_with_adapters_is_never_served_with_the_default_lora_cache(cli
     options.write_text("kv_cache_config: {max_attention_window: [8]}")  # as an earlier llmconv's
     assert served(llmconv.inspect("trt_engine").facts["serve_command"]) == as_built
     options.unlink()
+    Path("trt_engine/llmconv.json").unlink()  # as trtllm-build alone leaves it
     assert served(llmconv.inspect("trt_engine").facts["serve_command"]) == as_built
     options.write_text("peft_cache_config: {num_device_module_layer: 767}")
     assert "num_device_module_layer: 768" in llmconv.inspect("trt_engine").facts["cannot_serve"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "command"),
+    [
+        ("merged/tokenizer.json", "convert --model-dir merged --output-dir other"),
+        ("trt_ckpt/tokenizer/tokenizer.json", "build --output-dir other"),
+        ("trt_engine/tokenizer/chat_template.jinja", "export-triton"),
+    ],
+)
+def test_a_folder_that_lost_a_file_is_not_made_into_one_that_looks_whole(refused, lost, command):
+    llmconv.merge(model_dir="base", adapter_dir="lora", output_dir="merged")
+    llmconv.build()
+    Path("trt_engine/build.log").unlink()
+    assert llmconv.inspect("trt_engine").facts["serve_command"]
+    Path(lost).unlink()
+    assert f"its manifest lists {lost.partition('/')[2]}\n" in refused(*command.split())
+    assert bool(llmconv.inspect("trt_engine").facts["serve_command"]) == ("engine" not in lost)
 
 
 def test_a_wrong_serve_yaml_and_a_broken_one(cli, refused, tuned):
@@ -165,6 +184,12 @@ def test_a_wrong_serve_yaml_and_a_broken_one(cli, refused, tuned):
     facts = llmconv.inspect("trt_engine").facts
     assert facts["serve_command"] is None
     assert "max_attention_window: [8, 160]" in facts["cannot_serve"]
+    right = "kv_cache_config: {max_attention_window: [8, 160], enable_block_reuse: false"
+    options.write_text(right + ", dtype: auto}\ngather_generation_logits: true")
+    assert llmconv.inspect("trt_engine").facts["serve_command"]
+    for more, key in [("}\ntokenizer: base", "tokenizer"), (", dtype: fp8}", "dtype")]:
+        options.write_text(right + more)
+        assert f"serve.yaml sets {key}" in refused(*validating)
     broken = ["kv_cache_config: [", "kv_cache_config: {max_attention_window: [0]}", "[1]"]
     unbuildable = ["reviewed: 2025-31-12", "a: !!bool maybe", "[" * 2000 + "]" * 2000]
     for text in [*broken, *unbuildable, "kv_cache_config: &a [*a]"]:

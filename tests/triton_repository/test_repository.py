@@ -125,6 +125,7 @@ def test_what_the_text_models_or_the_engine_could_not_serve(refused, build):
     build("gemma2")
     assert "must be absolute" in refused(EXPORT, "--engine-path", "trt_engine")
     assert "is a TensorRT-LLM checkpoint" in refused(EXPORT, "--engine-dir", "trt_ckpt")
+    MANIFEST.unlink()  # as if another tool had built it
     Path("trt_engine/generation_config.json").unlink()
     assert "cp HF_MODEL/generation_config.json trt_engine/generation_config.json" in refused(EXPORT)
     own_code = {"AutoTokenizer": ["mine.Tokenizer", None]}

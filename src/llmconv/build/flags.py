@@ -11,6 +11,7 @@ from llmconv.trtllm.quantization import WITH_OWN_GEMM_PLUGIN
 Flags = dict[str, list[str]]
 
 PLUGINS = ("--gpt_attention_plugin", "--gemm_plugin")
+_RUNTIME_NEEDS = {"--kv_cache_type": "paged", "--remove_input_padding": "enable"}
 # A dry run checks flags against this list, because it cannot ask trtllm-build.
 KNOWN_IN_1_2 = frozenset(
     f"--{name}"
@@ -124,6 +125,16 @@ def check_plugins(flags: Flags, dtype: str, quant_algo: str | None) -> None:
                 cause="llmconv always builds with this plugin, "
                 "and trtllm-build does not check its dtype",
                 fix="leave the flag out, or convert the model again with the --dtype that you want",
+            )
+
+
+def check_runtime_needs(flags: Flags) -> None:
+    for flag, needed in _RUNTIME_NEEDS.items():
+        if flags.get(flag, [needed]) != [needed]:
+            raise InputError(
+                f"an engine with {command(flag, *flags[flag])} could not be validated or served",
+                cause=f"TensorRT-LLM's C++ runtime needs {flag} {needed}",
+                fix="leave the flag out",
             )
 
 

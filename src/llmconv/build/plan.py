@@ -8,6 +8,7 @@ from llmconv.build.flags import (
     PLUGINS,
     Flags,
     check_plugins,
+    check_runtime_needs,
     gathers_context_logits,
     modernise,
     parse_flags,
@@ -24,6 +25,7 @@ from llmconv.errors import InputError, LlmconvError, MachineError
 from llmconv.events import warn
 from llmconv.kernels import layout_for, require_kernels
 from llmconv.options import BuildOptions
+from llmconv.store.manifest import refuse_lost_files
 from llmconv.text import listing
 from llmconv.trtllm.checkpoint import CONVERT_AGAIN, Checkpoint, check_tensors
 from llmconv.trtllm.classes import class_of, graph_of
@@ -100,6 +102,7 @@ class BuildPlan:
 
 def check_checkpoint(checkpoint: Checkpoint) -> None:
     config, label = checkpoint.config, checkpoint.folder.label
+    refuse_lost_files(checkpoint.folder, checkpoint.manifest)
     if (manifest := checkpoint.manifest) and manifest.attention_windows != config.windows:
         raise InputError(
             f"the config and the manifest of {label} disagree on the attention windows",
@@ -142,6 +145,7 @@ def plan_build(
         flags["--gather_context_logits"] = []
     flags |= with_lora(extra, lora_rank) if lora_rank else extra
     check_plugins(flags, config.dtype, config.quantization.quant_algo)
+    check_runtime_needs(flags)
     plan = BuildPlan(config, limits, flags, weight_bytes, lora=sizes_from_flags(config, flags))
     check_stages(config, plan.windows, plan.lora is not None)
     _check_gathering(config, flags)

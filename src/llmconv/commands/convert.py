@@ -17,7 +17,7 @@ from llmconv.inputs.fine_tune import FineTune
 from llmconv.option_types import Scope
 from llmconv.options import ConvertOptions, ValidateOptions
 from llmconv.results import ConvertResult
-from llmconv.store.manifest import Provenance
+from llmconv.store.manifest import Provenance, read_manifest, refuse_lost_files
 
 
 def convert_in_group(options: ConvertOptions) -> ConvertResult:
@@ -47,7 +47,11 @@ class ConvertJob(PlannedJob[ConvertResult]):
 
     @cached_property
     def _fine_tune(self) -> FineTune:
-        return self._opened or FineTune(self.options)
+        fine_tune = self._opened or FineTune(self.options)
+        if (folder := fine_tune.base_folder).root:  # a Hub model may hold only a part, on purpose
+            with listening(Silent()):
+                refuse_lost_files(folder, read_manifest(folder))
+        return fine_tune
 
     @property
     def provenance(self) -> Provenance:

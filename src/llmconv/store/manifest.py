@@ -177,6 +177,18 @@ def read_manifest(folder: Folder) -> Manifest | None:
     return manifest
 
 
+def refuse_lost_files(folder: Folder, manifest: Manifest | None) -> None:
+    """Refuse an input that lacks files of its manifest. Its output would not show the loss."""
+    listed = manifest.files if manifest else ()
+    if lost := [name for name in listed if not (folder.has(name) or name.endswith(".log"))]:
+        raise InputError(
+            f"{folder.label} has lost files since it was written",
+            found=f"its manifest lists {listing(lost, 5)}",
+            fix="copy the whole folder again, or write it again with --force; if you removed them "
+            f"on purpose, remove them from `files` in {folder.describe(MANIFEST)} too",
+        )
+
+
 def _stamps(folder: Folder) -> dict[str, Stamp]:
     if (root := folder.root) is None:
         return {}  # a commit cannot change

@@ -2,10 +2,16 @@
 
 from llmconv.errors import InputError
 from llmconv.kernels import NO_RIGHT_KERNEL
+from llmconv.store.manifest import refuse_lost_files
+from llmconv.text import in_words
 from llmconv.trtllm.engine import SERVE_OPTIONS, WAITS_FOR_LOGITS, Engine
 from llmconv.trtllm.machine import TARGET_VERSION, WHY_NOT_OLDER, is_too_old, sm_of
 from llmconv.trtllm.shapes import check_head_size, check_length, kernels_for
 from llmconv.trtllm.stages import check_stages, window_of_each_layer
+
+# With these keys in serve.yaml, the server would run something else than what `validate` runs.
+_OTHER_MODEL = ("model", "tokenizer", "lora_config")
+_OTHER_CACHE = ("dtype", "sink_token_length")
 
 
 def check_engine(engine: Engine) -> None:
@@ -17,6 +23,7 @@ def check_engine(engine: Engine) -> None:
     check_stages(config, engine.windows, build.takes_lora)
     _check_gpu(engine)
     _check_lora_cache(engine)
+    _check_other_options(engine)
     if engine.served.kv_cache_config.enable_block_reuse and len(set(engine.windows or ())) > 1:
         raise InputError(
             f"{engine.folder.describe(SERVE_OPTIONS)} leaves KV block reuse on",
@@ -28,6 +35,7 @@ def check_engine(engine: Engine) -> None:
 def check_unvalidated_engine(engine: Engine) -> None:
     """Run `check_engine`, and also refuse the faults that `validate` would find in other ways."""
     check_engine(engine)
+    refuse_lost_files(engine.folder, engine.manifest)
     if is_too_old(engine.version):
         raise InputError(
             f"{engine.folder.label} was built with TensorRT-LLM {engine.version}",
@@ -43,6 +51,21 @@ def check_unvalidated_engine(engine: Engine) -> None:
             f"{engine.folder.describe(SERVE_OPTIONS)} does not have the model's attention windows",
             found=str(engine.windows or "none"),
             fix=f"set `max_attention_window: {engine.model_windows}` under its kv_cache_config",
+        )
+
+
+def _check_other_options(engine: Engine) -> None:
+    sections = ((engine.served, _OTHER_MODEL), (engine.served.kv_cache_config, _OTHER_CACHE))
+    if found := [
+        key
+        for section, keys in sections
+        for key, value in (section.model_extra or {}).items()
+        if key in keys and value not in (None, 0, "auto")
+    ]:
+        raise InputError(
+            f"{engine.folder.describe(SERVE_OPTIONS)} sets {in_words(found)}",
+            cause="the server would not run the engine as llmconv checks it",
+            fix="remove that from the file",
         )
 
 
