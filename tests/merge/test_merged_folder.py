@@ -159,3 +159,15 @@ def test_the_other_transformers_loads_the_same_model():
         assert (ours.new_tensor(theirs[family]["logits"]) - ours).abs().max() < 1e-4, family
         if family != "qwen2":  # transformers 5 forces Qwen's own BPE on our word-level tokenizer
             assert theirs[family]["ids"] == ids, family
+
+
+def test_rope_by_layer_type_is_warned_of_once_and_only_by_merge(caplog):
+    base = make_model(Path("base").absolute(), "olmo3", intermediate_size=96, num_hidden_layers=4)
+    if not (rope := read_json(base / "config.json").get("rope_parameters")):
+        pytest.skip("transformers 4 writes no rope_parameters")
+    make_adapter(Path("lora"), base)
+    edit_json(base / "config.json", rope_scaling=rope)  # every load then translates the config
+    Path("prompts").write_text(str(list(range(5, 25))))
+    merged = llmconv.merge(adapter_dir="lora").output_dir
+    llmconv.validate(adapter_dir="lora", merged_dir=merged, prompts="prompts")
+    assert caplog.text.count("by layer type") == 1

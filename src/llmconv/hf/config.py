@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pydantic import PositiveFloat, PositiveInt
 
 from llmconv.errors import InputError
-from llmconv.events import warn
 from llmconv.files.documents import MAX_LAYERS, Document, Json, parse_as
 from llmconv.files.folders import Folder
 from llmconv.files.kinds import require_kind
@@ -94,7 +93,7 @@ def with_both_rope_spellings(config: Json, where: str) -> Json:
     if not (stated := keys.rope_parameters):
         return config
     if any(isinstance(value, dict) for value in stated.values()):
-        return _with_rope_by_layer_type(config, stated, where)
+        return _with_rope_by_layer_type(config, stated)
     # A rope_scaling that was added by hand replaces the scaling, but not rope_theta.
     scaling = {k: v for k, v in (keys.rope_scaling or stated).items() if v is not None}
     inner = parse_as(RopeKeys, stated | scaling, where)
@@ -119,10 +118,9 @@ def with_both_rope_spellings(config: Json, where: str) -> Json:
     return config | old | {"rope_scaling": scaling}
 
 
-def _with_rope_by_layer_type(config: Json, stated: Json, where: str) -> Json:
+def _with_rope_by_layer_type(config: Json, stated: Json) -> Json:
     full, sliding = stated.get("full_attention"), stated.get("sliding_attention")
     if not (config["model_type"] == "gemma3_text" and full and sliding):
-        warn(f"{where} sets rope_parameters by layer type, which only transformers 5 reads")
         return config
     scaling = {key: value for key, value in full.items() if key not in UNSCALED_ROPE_KEYS}
     # TensorRT-LLM's PyTorch backend refuses the new key, and transformers 5 reads the old ones too.

@@ -111,6 +111,8 @@ def plan_folder(merged: Model, adapters: Sequence[Folder], dtype: str) -> Merged
     config, generation = configs_with_tokens(merged.config, folders, tokenizer)
     if is_classifier(config):
         config, generation = with_pad_token(config, folders, tokenizer), {}
+    if any(isinstance(value, dict) for value in (config.get("rope_parameters") or {}).values()):
+        warn("this model sets rope_parameters by layer type, which only transformers 5 reads")
     config = config | {"dtype": dtype, "torch_dtype": dtype}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | {"dtype": dtype, "torch_dtype": dtype}
