@@ -113,6 +113,11 @@ def test_an_answer_ends_at_max_tokens(world):
     assert both_ways(world, **HELLO, max_tokens=len(expected) - 1)[1] == "length"
 
 
+def test_a_request_may_nest_its_settings_and_have_empty_fields_of_other_servers(world):
+    nested = {"parameters": {"stream": True, "max_tokens": 3}, "stop_words": "", "bad_words": ""}
+    assert both_ways(world, **HELLO, **nested) == both_ways(world, **HELLO, max_tokens=3)
+
+
 def test_the_window_reaches_the_engine(world):
     """On text that it has not learned, the model's answer depends on what the window hides."""
     text = "a quick brown fox jumps over the lazy dog and says"
@@ -151,6 +156,8 @@ def test_requests_side_by_side_get_their_own_answers(world):
         ({"text_input": "a " * 200}, "this engine takes 1 to 127"),
         ({"text_input": "a", "max_tokens": 0}, "at least 1"),
         ({"text_input": "a", "lora_task_id": 404}, "not found in cache"),
+        ({"text_input": "a", "lora_name": "alice"}, "has no input lora_name"),
+        ({"text_input": "a", "parameters": {"max_new_tokens": 3}}, "has no input max_new_tokens"),
     ],
 )
 def test_a_bad_request_gets_an_error(world, fields, said):

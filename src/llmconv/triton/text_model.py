@@ -68,6 +68,7 @@ class TritonPythonModel:
 
     def _generate(self, request: Any, sender: Any) -> Iterator[tuple[str, str]]:
         """Yield the answer's pieces. The last comes with the reason why it ends: stop or length."""
+        _refuse_unknown_fields(request)
         messages = _messages(request)
         prompt = prompt_ids(self.tokenizer, _value(request, "text_input"), messages)
         inputs, request_id = self._engine_inputs(request, prompt), uuid.uuid4().hex
@@ -163,6 +164,17 @@ class TextStream:
     def _decode(self, ids: list[int]) -> str:
         settings = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(ids, **settings))
+
+
+def _refuse_unknown_fields(request: Any) -> None:
+    """Triton hands over any field that is not an input as a parameter, and does not complain.
+
+    To ignore one such as `lora_name` would be to answer as another model than was asked for.
+    """
+    given = json.loads(request.parameters() or "{}")
+    # The route decides whether an answer is streamed.
+    if unknown := sorted(name for name, value in given.items() if value and name != "stream"):
+        raise ValueError(f"this model has no input {unknown[0]}; its config.pbtxt lists the inputs")
 
 
 def _messages(request: Any) -> list[Any] | None:
