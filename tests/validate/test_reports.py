@@ -14,6 +14,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.models import edited_tensors, make_adapter, make_tokenizer
 from support.moments import when
+from support.quantized import make_quantizable, write_samples
 
 import llmconv
 from llmconv.validate import comparison
@@ -101,6 +102,8 @@ def test_the_page_leads_with_its_plots_and_sums_up_wrong_weights(base):
     assert f"{len(names)} tensors are wrong" in header
     assert "mlp.proj.weight" not in header
     assert "more tensor" not in header
+    assert "<code>llmconv convert --force</code>" in header
+    assert "failed checks: wrong_weight_rows" in rest
     assert rest.rindex("<svg") < rest.index("mlp.proj.weight")
     shown = Page(re.sub(r"(?s)<details>.*?</details>", "", rest)).text
     assert f"transformer.layers.*.mlp.proj.weight0-{len(names) // 2 - 1}" in shown
@@ -275,3 +278,14 @@ def test_a_recipe_that_is_refused_turns_its_report_red(cli, base, more, words):
     assert json.loads(Path("r.json").read_text())["verdict"] == "verified"
     cli("run", "r.yaml", *words, code=2)
     assert json.loads(Path("r.json").read_text())["verdict"] == "error"
+
+
+def test_the_page_says_when_its_plots_leave_out_the_quantization():
+    model, samples = make_quantizable(Path("model")), write_samples(Path("samples"))
+    llmconv.convert(model_dir=model, quantize="fp8", calibration=samples)
+    llmconv.golden(model_dir=model, prompts=samples, output="golden")
+    for reference in ({"model_dir": model, "prompts": samples}, {"golden": "golden"}):
+        result = llmconv.validate(**reference, checkpoint_dir="trt_ckpt", report="r.html")
+        is_exact = max(position.error for position in result.positions) < 1e-3
+        assert ("a run without quantization" in Path("r.html").read_text()) == is_exact
+        assert is_exact == ("golden" not in reference)

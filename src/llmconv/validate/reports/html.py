@@ -59,8 +59,16 @@ def render(result: ValidationResult) -> str:
         causes=_causes(result),
         fault_groups=_fault_groups(result.weight_faults),
         context=context_lines(result),
+        plots_omit_quantization=_is_judged_in_floats(result),
         **plots,
     )
+
+
+def _is_judged_in_floats(result: ValidationResult) -> bool:
+    """Return whether a quantized subject's errors are those of its second run, on the CPU."""
+    # This check stands in for that run, where a golden file has no float weights to give it.
+    names = [check.name for check in result.checks] + [check.name for check in result.not_run]
+    return bool(result.quantization and result.layers) and "settings_logit_error" not in names
 
 
 def _figure_or_count(value: float | None) -> str:

@@ -24,7 +24,7 @@ def check_defaults(
 ) -> None:
     """`tie` is the margin of a near-tie, or None if the server has another model anyway."""
     if tie is None:
-        findings.skip(DEFAULTS, because="the model is not the reference")
+        findings.skip(DEFAULTS, because="default penalties cannot be judged on wrong outputs")
         return
     files, spelling = golden.description.files, Spelling(golden)
     stated = files.generation.get("repetition_penalty") if files else None
