@@ -226,3 +226,9 @@ def test_a_recipe_plans_and_overlays_once(monkeypatch, doubles, forked):
 def test_both_validations_share_one_recording(cli, doubles, forked):
     said = cli("run", PATH).err
     assert (said.count("reference: greedy tokens"), said.count("reused from the cache")) == (1, 1)
+
+
+def test_a_merge_section_that_cannot_apply_is_named(cli):
+    PATH.write_text("model_dir: ../base\nmerge: {dtype: float16}")
+    assert "merge.dtype has no effect" in cli("run", PATH, "--dry-run").err
+    assert "no effect" not in cli("run", PATH, "--dry-run", "--set", "adapter_dir=../lora").err

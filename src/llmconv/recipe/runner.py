@@ -14,7 +14,7 @@ from llmconv.commands.export_triton import ExportTritonJob
 from llmconv.commands.merge import MergeJob
 from llmconv.commands.validate import ValidateJob
 from llmconv.errors import InputError, MachineError
-from llmconv.events import remembering_warnings
+from llmconv.events import remembering_warnings, warn
 from llmconv.files.folders import local_folder
 from llmconv.hf.tokenizer import tokenizer_files
 from llmconv.inputs.fine_tune import FineTune
@@ -166,6 +166,8 @@ def _prepare(
         if recipe.ends_in_folder and "validate" in wanted:
             checking = validating("validate", merged_dir=merged)
             jobs["validate"] = ValidateJob(checking, fine_tune, merge.plan, recipe.read_data)
+    elif unused := [key for key, value in recipe.sections["merge"].items() if value != "auto"]:
+        warn(f"without an adapter nothing is merged, so merge.{unused[0]} has no effect")
     if recipe.ends_in_folder or "convert" not in wanted:
         return jobs, None
     settings = writing("convert", checkpoint)
