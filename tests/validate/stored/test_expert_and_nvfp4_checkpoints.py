@@ -226,3 +226,17 @@ def test_a_recipe(cli, tuned, doubles, forked, family, scheme, capability):
     assert "cannot run FP" in cli("run", "r.yaml", code=3).err
     doubles.set(capability=capability)
     assert "engine verified" in cli("run", "r.yaml").out
+
+
+def test_a_16_bit_engine_of_a_checkpoint_with_a_dead_expert(tuned, doubles, forked):
+    made = tuned("mixtral")
+    llmconv.convert(adapter_dir=made / "lora")
+    llmconv.build()
+    assert validate(made, engine_dir="trt_engine").verified
+    with edited_tensors(RANK0) as tensors:
+        tensors[f"{MLP}.proj.weight"][1] *= 0.01
+    llmconv.build(force=True)
+    assert "checkpoint_faults" in failed(validate(made, "golden", engine_dir="trt_engine"))
+    Path("trt_ckpt").rename("elsewhere")
+    limits = validate(made, "golden", engine_dir="trt_engine").limits
+    assert "without its checkpoint, a wrong expert could pass too" in limits

@@ -54,7 +54,9 @@ class EngineSubject(Opaque):
         self.scheme = scheme_of(engine.config.quantization)
         check_engine(engine)
         loaded = _as_this_engine_loads(lora, engine) if lora else None
-        twin = _its_checkpoint(engine, lora) if self.scheme else None
+        # A mixture's tolerances can hide a wrong expert, which only the checkpoint shows.
+        needs_twin = self.scheme or graph_of(engine.config).experts
+        twin = _its_checkpoint(engine, lora) if needs_twin else None
         if self.scheme and twin is None and not has_budget:
             raise InputError(
                 f"{folder.label} is quantized, and its checkpoint cannot be simulated",

@@ -30,7 +30,7 @@ class Opaque(FolderSubject):
         lora: LoadedAdapter | None,
         twin: Readable | None,
     ) -> None:
-        """`twin` is a quantized subject's weights on the CPU, which give the expected cost."""
+        """`twin` is its weights on the CPU, to be checked too. If quantized, they set the cost."""
         super().__init__(folder, manifest, dtype, lora)
         self._twin = twin
 
@@ -46,7 +46,7 @@ class Opaque(FolderSubject):
 
     def needs(self, facts: ModelFacts, has_adapter: bool) -> tuple[LengthLimits, Coverage]:
         limits, coverage = super().needs(facts, has_adapter)
-        return limits, Coverage() if self.scheme else coverage  # its twin may need any run
+        return limits, Coverage() if self.scheme or self._twin else coverage  # a twin may need any
 
     def check_weights(
         self, comparison: Comparison, precision: str, findings: Findings
@@ -68,9 +68,16 @@ class Opaque(FolderSubject):
             on_cpu, simulated = compare(self._twin, comparison)
             assert simulated.trace is not None
             quantization.adopt(on_cpu, findings)
-            bounds = quantization.engine_bounds(bounds, simulated.trace)
+            if self.scheme:
+                bounds = quantization.engine_bounds(bounds, simulated.trace)
+        if self.is_trtllm_graph and comparison.golden.facts.experts_per_token:
+            findings.limits.append(
+                "an expert that the build got wrong could pass too"
+                if self._twin
+                else "without its checkpoint, a wrong expert could pass too"
+            )
         output = self.run(comparison.golden)
-        return Runs(bounds, output, output, is_simulated=self._twin is not None)
+        return Runs(bounds, output, output, is_simulated=bool(self.scheme and self._twin))
 
     def check_run(
         self, runs: Runs, options: ValidateOptions, findings: Findings
