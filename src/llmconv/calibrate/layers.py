@@ -44,8 +44,8 @@ class _Batch:
         cache = transformers.DynamicCache()
         cache.update = self._see_cache
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        inputs |= {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
-        self._forward = greenlet(partial(live.module, **inputs))
+        caching = {"use_cache": with_cache, "past_key_values": cache if with_cache else None}
+        self._forward = greenlet(partial(live.module, **inputs, **caching))
 
     def run_next_layer(self) -> None:
         self._forward.switch()
