@@ -33,7 +33,9 @@ TRTLLM_ARCHITECTURES = frozenset(
 )
 # vLLM runs most classes that it lacks through transformers, so only the exceptions are listed.
 _LACKING = """
-    Bamba BioGpt Blt CodeGen CpmAnt GPTNeo GPTNeoXJapanese MiniMax MPT Mpt Rwkv XGLM xLSTM Zamba
+    Bamba Bart BigBird BigBirdPegasus BioGpt Blenderbot BlenderbotSmall Blt CodeGen CpmAnt Git
+    GPTNeo GPTNeoXJapanese Marian MBart MegatronBert MiniMax MPT Mpt Mvp Pegasus PLBart ProphetNet
+    RemBert RoFormer Rwkv TrOCR Whisper XGLM xLSTM Zamba
 """
 _NOT_IN_VLLM = frozenset(f"{name}ForCausalLM" for name in _LACKING.split())
 _NO_FLOAT16_IN_VLLM = ("gemma2", "gemma3", "gemma3_text", "glm4", "plamo2")

@@ -237,7 +237,7 @@ def test_qwen3_5s_stacks_give_the_folder_that_its_single_experts_do(wide):
 OTHER_TYPES = """
     deepseek_v3 exaone4 falcon falcon_h1 gemma3 gemma3n_text gemma4_text glm4 glm4_moe glm_moe_dsa
     gpt_neox granitemoehybrid jamba lfm2 lfm2_moe mamba2 minimax_m2 nemotron_h olmo2 olmoe opt phi3
-    phimoe qwen3_5 qwen3_next zamba2
+    phimoe qwen3_5 qwen3_next sarvam_moe zamba2
 """
 
 
@@ -335,7 +335,7 @@ def test_what_cannot_be_served_is_refused_with_what_can(refused, family, flags, 
     assert expected in refused("merge", "--model-dir", base, *flags.split())
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["dbrx", "gpt_oss", "llama4_text"])
 def test_experts_in_a_form_of_their_own_are_refused(refused, model_type):
     said = refused("merge", "--model-dir", make_tiny(Path("base"), model_type), "--quantize", "fp8")
     assert "no stored form for quantized experts" in said

@@ -51,7 +51,7 @@ class ModelLinears:
 
     parts: dict[str, Part]  # every tensor, with stacks of experts split into their matrices
     layers: list[list[LinearGroup]]
-    loaded_as: dict[str, str]  # the linear modules that transformers calls by another name
+    loaded_as: dict[str, list[str]]  # the linear modules that transformers loads each one into
 
 
 def find_linears(model: Model) -> ModelLinears:
@@ -76,7 +76,7 @@ def find_linears(model: Model) -> ModelLinears:
 
 
 # The number of layers; each matrix's layer, and its module within that; and `loaded_as`.
-_Found = tuple[int, dict[str, tuple[int, str]], dict[str, str]]
+_Found = tuple[int, dict[str, tuple[int, str]], dict[str, list[str]]]
 
 
 def _by_name(model: Model) -> _Found:
@@ -112,20 +112,18 @@ def _by_loading(model: Model) -> _Found:
             module, parent = map(layer.get_submodule, (within, within.rpartition(".")[0]))
             is_stack = parameter.ndim == 3 and not isinstance(module, nn.Conv1d)
             is_stack &= "expert" in within or "_moe" in within
+            # DBRX stacks its experts along the rows of a matrix.
+            is_stack |= parameter.ndim == 2 and ".experts." in name and not name.endswith("weight")
             # Runtimes do not quantize the first Mamba's mixer.
             is_linear = isinstance(module, nn.Linear) and not hasattr(parent, "dt_proj")
             if origin and (is_stack or (is_linear and parameter.ndim == 2 and origin.rows is None)):
                 places |= dict.fromkeys(origin.sources, (number, within))
-    loaded_as = {
-        origins[f"{name}.weight"].sources[0].removesuffix(".weight"): name
-        for name, module in live.named_modules()
-        if isinstance(module, nn.Linear) and f"{name}.weight" in origins
-    }
-    return (
-        len(layers),
-        places,
-        {stored: name for stored, name in loaded_as.items() if stored != name},
-    )
+    loaded_as = defaultdict(list)
+    for name, module in live.named_modules():
+        if isinstance(module, nn.Linear) and (origin := origins.get(f"{name}.weight")):
+            for source in origin.sources:
+                loaded_as[source.removesuffix(".weight")].append(name)
+    return len(layers), places, dict(loaded_as)
 
 
 def _one_by_one(model: Model, places: dict[str, tuple[int, str]]) -> Iterator[tuple[str, Part]]:

@@ -141,7 +141,7 @@ class FolderChoices:
             if name.endswith(".weight") and len(part.shape) == 2 and name != self._model.embedding
         ]
         stored = [name for name in names if name not in modules.groups]
-        loaded = [self._linears.loaded_as.get(name, name) for name in stored]
+        loaded = [own for name in stored for own in self._linears.loaded_as.get(name, ())]
         # vLLM puts these matrices of Gemma 3n into a module of its own, and looks them up there.
         moved = [_MOVED_BY_VLLM.sub(r"self_decoder.\g<0>", name) for name in stored]
         is_gemma3n = self._model.model_type.startswith("gemma3n")
