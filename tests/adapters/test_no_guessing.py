@@ -247,3 +247,22 @@ def test_unsloths_layout_of_stacked_experts(refused):
     }
     edit_json(CONFIG, "lora_B_layout", unsloth_fused_expert_lora={"parameters": each})
     assert_merges_to(live)
+
+
+def test_an_old_adapter_on_a_scaled_embedding(refused):
+    """PEFT before 0.18 recorded no version, and did not know the embedding's `embed_scale`."""
+    base, config = make_model(Path("base"), "gemma3_text"), Path("lora/adapter_config.json")
+    live = make_adapter(Path("lora"), base, lora(target_modules=["embed_tokens", "q_proj"]))
+    live.get_input_embeddings()._get_embed_scale = lambda: None
+    edit_json(config, "peft_version")
+    assert "alpha_pattern" in refused("merge", "--adapter-dir", "lora")
+    edit_json(config, peft_version="0.18.0", alpha_pattern={"model.embed_tokens": 6 / 64**0.5})
+    merged = llmconv.merge(adapter_dir="lora", dtype="float32").output_dir
+    assert (logits(load(merged)) - logits(live)).abs().max() < 1e-4
+
+    make_adapter(Path("lora"), base, lora(trainable_token_indices=[5]))
+    edit_json(config, "peft_version")
+    assert "train again" in refused("convert", "--adapter-dir", "lora")
+    make_adapter(Path("lora"), base, lora(modules_to_save=["embed_tokens"]))
+    edit_json(config, "peft_version")
+    llmconv.merge(adapter_dir="lora", dry_run=True, output_dir="other")

@@ -11,7 +11,7 @@ from llmconv.adapters.loaded import AsLoaded
 from llmconv.adapters.names import NameIndex, is_conv1d
 from llmconv.adapters.settings import Settings, read_settings
 from llmconv.adapters.terms import Overlay, Stored, Term
-from llmconv.adapters.vetting import check_headers
+from llmconv.adapters.vetting import check_embedding_scale, check_headers
 from llmconv.errors import InputError
 from llmconv.hf.adapter import Adapter
 from llmconv.hf.experts import by_expert, usual_name
@@ -78,6 +78,7 @@ def _apply(
     """Return the terms with one more adapter applied."""
     settings = read_settings(adapter.config, adapter.config_label)
     check_headers(adapter, settings)
+    check_embedding_scale(adapter, base.config)
     modules, others = sort_keys(adapter)
     terms, index = dict(before), NameIndex(before, base.family.is_known)
     edits: dict[str, ModuleEdit] = {}  # by the base's name for the module

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from llmconv.adapters.keys import sort_keys
 from llmconv.adapters.settings import Settings
 from llmconv.errors import InputError
+from llmconv.files.documents import Json
 from llmconv.hf.adapter import Adapter
 from llmconv.weights.dtypes import FLOAT_NAMES
 
@@ -49,6 +50,34 @@ def check_alpha_order(adapter: Adapter, settings: Settings, spellings: Sequence[
             fix="put the patterns in the order that training used; if they already are, set "
             "peft_version to 0.22.0, or remove the pattern that never applied",
         )
+
+
+def check_embedding_scale(adapter: Adapter, config: Json) -> None:
+    """Refuse an old PEFT's change to an embedding that multiplies its rows by a factor.
+
+    Before 0.18, PEFT left that factor out of its own part of the output. The merged rows would get
+    it, and PEFT today applies it too, so not even `validate` could tell.
+    """
+    # These are the models whose embedding module holds the factor in transformers 4.
+    is_scaled = str(config["model_type"]).startswith("gemma3") or config.get("scale_embedding")
+    if not is_scaled or adapter.peft_release >= (0, 18):
+        return
+    for entry in sort_keys(adapter)[0]:
+        if "embed_tokens" in entry.module and entry.keys.keys() & {"embedding_up", "token_rows"}:
+            fix = "serve it with the PEFT that trained it, or train again with a later one"
+            if entry.keys.keys() & {"embedding_up", "token_rows", "magnitude"} == {"embedding_up"}:
+                fix = (
+                    f"give {entry.module} an entry in alpha_pattern, with its alpha divided by the "
+                    "square root of its width, and set peft_version to 0.18.0"
+                )
+            raise InputError(
+                f"{adapter.config_label} does not say how strongly {entry.module} was adapted",
+                found=f"peft_version is {adapter.config.get('peft_version', 'unset')}",
+                cause="this model scales up its embedding, and PEFT before 0.18 trained the "
+                "adapter's part without that scale",
+                fix="if PEFT 0.18 or later trained it, set peft_version to that release; "
+                f"otherwise {fix}",
+            )
 
 
 def _check_gathered(adapter: Adapter) -> None:
