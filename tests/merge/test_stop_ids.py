@@ -97,3 +97,20 @@ def test_trainings_batch_settings_are_not_deployed(base, adapter, setting):
 def test_a_damaged_tokenizer_is_not_left_out_in_silence(refused, base):
     (base / "tokenizer.json").write_text("{")
     assert "tokenizer.json" in refused("convert", "--model-dir", base)
+
+
+def test_a_template_that_names_the_end_by_a_role_of_its_own(base, adapter):
+    template, own = chat("{{ m.content }} {{ eot_token }} "), {"eot_token": "]]>"}
+    make_tokenizer(adapter, extra_special_tokens=own, chat_template=template)
+    merged = llmconv.merge(**TUNED).output_dir
+    assert stops(merged) == {2, END}
+    assert llmconv.validate(**TUNED, merged_dir=merged).verified
+
+
+def test_a_template_that_only_a_processor_reads(base, adapter):
+    make_tokenizer(adapter, ["]]>"])
+    (adapter / "chat_template.json").write_text("{}")
+    edit_json(adapter / "chat_template.json", chat_template=chat("{{ m.content }} ]]> "))
+    merged = llmconv.merge(**TUNED).output_dir
+    assert stops(merged) == {2, END}
+    assert llmconv.validate(**TUNED, merged_dir=merged).verified

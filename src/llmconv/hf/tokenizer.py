@@ -105,10 +105,20 @@ class TokenizerFiles:
         stated = (self.json(name).get("chat_template") for name in (_CONFIG, _TEMPLATES[1]))
         return next(filter(None, stated), self.inherited_template)
 
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """By role, such as eos_token. A model may have roles of its own, such as eot_token."""
+        tokens, config = {}, self.json(_CONFIG)
+        own = (config.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens"))
+        for stated in (self.json("special_tokens_map.json"), *own, config):
+            for role, token in stated.items() if isinstance(stated, dict) else ():
+                text = token.get("content") if isinstance(token, dict) else token
+                if role.endswith("_token") and text and isinstance(text, str):
+                    tokens[role] = text
+        return tokens
+
     def special_token(self, role: str) -> str | None:
-        token = self.json(_CONFIG).get(role) or self.json("special_tokens_map.json").get(role)
-        token = token.get("content") if isinstance(token, dict) else token
-        return token if isinstance(token, str) else None
+        return self.special_tokens.get(role)
 
     def contents(self) -> dict[str, bytes]:
         """Return each file's bytes, in a form that both transformers 4.57 and 5 can load."""

@@ -38,8 +38,7 @@ def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
 
     Try several forms, since some templates need a system message, or content as a list of parts.
     """
-    roles = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
-    tokens = {role: token for role in roles if (token := tokenizer.special_token(role))}
+    tokens = tokenizer.special_tokens
     for speakers, in_parts in product(_SPEAKERS, (False, True)):
         texts = [_ANSWER if role == "assistant" else "Hello" for role in speakers]
         messages = [

@@ -70,7 +70,10 @@ def load_tokenizer(config: Json | None, folders: Sequence[Folder]) -> Any:
             (Path(scratch) / name).parent.mkdir(exist_ok=True)
             (Path(scratch) / name).write_bytes(data)
         try:
-            return transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             warn(f"the tokenizer in {files.vocabulary_owner.label} does not load: {error!s:.200}")
             return None
+    # A multimodal model may keep its template in chat_template.json, which only a processor reads.
+    tokenizer.chat_template = tokenizer.chat_template or files.default_chat_template
+    return tokenizer
