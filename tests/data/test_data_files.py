@@ -4,6 +4,8 @@ import bz2
 import gzip
 import json
 import lzma
+import math
+import tarfile
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -62,6 +64,13 @@ def zipped(table, path):
         archive.writestr("rows.jsonl", lines_of(table))
 
 
+def zipped_on_a_mac(table, path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("data/", "")
+        archive.writestr("data/rows.csv", table.to_pandas().to_csv(index=False))
+        archive.writestr("__MACOSX/data/._rows.csv", "\0\5")
+
+
 def one_arrow_file(table, path):
     table.save_to_disk("saved")
     next(Path("saved").glob("*.arrow")).rename(path)
@@ -84,6 +93,7 @@ WRITERS = {
     "rows.jsonl.bz2": lambda table, path: path.write_bytes(bz2.compress(lines_of(table).encode())),
     "rows.jsonl.xz": lambda table, path: path.write_bytes(lzma.compress(lines_of(table).encode())),
     "rows.zip": zipped,
+    "Archive.zip": zipped_on_a_mac,
     "folder": lambda table, path: table.save_to_disk(path),
     "splits": lambda table, path: datasets.DatasetDict(
         {"test": table.select([0]), "train": table}
@@ -129,6 +139,19 @@ SHAPES = {
         },
         CHAT,
     ),
+    "other spellings of the roles": (
+        {
+            "conversations": [
+                {"from": "Human", "value": "w1 w2"},
+                {"from": "chatgpt", "value": "w3"},
+            ]
+        },
+        CHAT,
+    ),
+    "an input that is a chat": ({"input": [USER], "output": "w3"}, CHAT),
+    "an output that is a chat": ({"input": "w1 w2", "output": [ASSISTANT]}, CHAT),
+    "pandas' empty cell": ({"instruction": "w1", "input": math.nan, "output": "w3"}, "<s> w1 w3"),
+    "a mask of booleans": ({"input_ids": [10, 0], "attention_mask": [True, False]}, "w1"),
     "prompt and completion": ({"prompt": "w1 w", "completion": "2 w3"}, "<s> w1 w2 w3"),
     "the same as chats": ({"prompt": [USER], "completion": [ASSISTANT]}, CHAT),
     "chosen": ({"prompt": [USER], "chosen": [ASSISTANT], "rejected": [SYSTEM]}, CHAT),
@@ -154,6 +177,57 @@ def test_the_trainers_rows(shape, tokenizer):
 def test_one_file_may_mix_all_the_shapes(tokenizer):
     rows, expected = zip(*SHAPES.values(), strict=True)
     assert words_of(write(rows), tokenizer) == list(expected)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "你好吗", "target": "我很好"},
+        {"prompt": "w1 w2", "completions": ["w3 w4"]},
+        {"instruction": "w1 w2", "question": "w3 w4", "answer": "w5"},
+        {"messages": [USER | {"content": [{"type": "text", "value": "w1"}]}]},
+        {"text": "half of \ud83d"},
+    ],
+)
+def test_a_row_is_refused_rather_than_read_in_part(row):
+    with pytest.raises(llmconv.InputError, match="line 1"):
+        read_data(write([row]))
+
+
+def test_a_file_is_refused_rather_than_read_in_part():
+    with zipfile.ZipFile("two.zip", "w") as archive:
+        archive.writestr("README.md", "Read me")
+        archive.write(write([{"text": "w1"}]))
+    with tarfile.open("rows.tar.gz", "w:gz") as archive:
+        archive.add("rows.jsonl")
+    Path("commas.csv").write_text("id,text\n1,well, well\n")
+    for name in ("two.zip", "rows.tar.gz", "commas.csv"):
+        with pytest.raises(llmconv.InputError, match=name):
+            read_data(Path(name))
+
+
+def test_a_template_drops_no_message_in_silence(tmp_path):
+    """This one is like LLaVA's: it takes only content in parts, and only two roles."""
+    template = (
+        "{% for m in messages if m.role in ('user', 'assistant') %}w100 "
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }} {% endfor %}{% endfor %}"
+    )
+    tokenizer = make_tokenizer(tmp_path / "tokenizer", chat_template=template)
+    chat = [SYSTEM, USER, ASSISTANT]
+    assert words_of(write([{"messages": chat}]), tokenizer) == ["w100 w1 w2 w100 w3"]
+    with pytest.raises(llmconv.InputError, match="the role critic"):
+        words_of(write([{"messages": [USER, ASSISTANT | {"role": "critic"}]}]), tokenizer)
+
+
+def test_a_start_of_several_tokens_is_not_added_twice(tmp_path):
+    """GLM begins each text with [gMASK]<sop>, and calls neither its BOS."""
+    import tokenizers
+
+    tokenizer = make_tokenizer(tmp_path / "tokenizer")
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="the a $A", special_tokens=[("the", 3), ("a", 4)]
+    )
+    assert words_of(write([{"text": "the a w1"}, {"text": "w1"}]), tokenizer) == ["the a w1"] * 2
 
 
 def test_a_table_adds_no_null_keys_to_tools():

@@ -7,6 +7,8 @@ import os
 import random
 import re
 import tempfile
+import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from typing import Any, TypeVar
 
 from llmconv.errors import InputError
 from llmconv.files.documents import not_utf8, parse_json, refuse_lfs_pointer, unreadable
-from llmconv.text import byte_size
+from llmconv.text import byte_size, counted, listing
 
 T = TypeVar("T")
 
@@ -54,7 +56,7 @@ def draw_rows(path: Path) -> Drawn:
             return _from_table(path, "folder")
         if path.stat().st_size > MOST_BYTES:
             raise _too_large(path)
-        suffix = Path(path.stem if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+        suffix = Path(_unpacked_name(path)).suffix.lower()
         return _from_table(path, suffix) if suffix in _TABLES else _from_text(path, suffix)
     except (InputError, ImportError):
         raise
@@ -69,6 +71,21 @@ def draw_rows(path: Path) -> Drawn:
             cause="the file is damaged, or its name does not tell its format and compression",
             fix=_FORMATS,
         ) from error
+
+
+def _unpacked_name(path: Path) -> str:
+    """Return the name that tells the format. A zip file states the name of what it holds."""
+    if path.suffix.lower() != ".zip":
+        return path.stem if path.suffix.lower() in _COMPRESSED else path.name
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
+    if len(names) != 1:
+        raise InputError(
+            f"{path} holds {counted(len(names), 'file')}",
+            found=listing(names, 3),
+            fix="unpack it, and pass the one that the model was trained on",
+        )
+    return names[0]
 
 
 def _from_text(path: Path, suffix: str) -> Drawn:
@@ -117,7 +134,9 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
-    with path.open("rb") as file, compr[infer_compression(path.name)](file, mode="rb") as plain:
+    kind = infer_compression(path.name)
+    member = {"filename": _unpacked_name(path)} if kind == "zip" else {}
+    with path.open("rb") as file, compr[kind](file, mode="rb", **member) as plain:
         yield io.BufferedReader(plain)
 
 
@@ -128,6 +147,8 @@ def _lines(file: io.BufferedReader, path: Path) -> Iterator[tuple[int, str]]:
         size += len(line)  # a pipe or a compressed file does not state its size
         if size > MOST_BYTES or len(line) == LONGEST_LINE:
             raise _too_large(path)
+        if number == 1 and "\0" in line:
+            raise ValueError("it is binary, as a tar archive is, and not text")
         if not line.isspace():  # files that were joined with `cat` have a BOM on several lines
             yield number, line.removesuffix("\n").removeprefix("\ufeff")
 
@@ -178,15 +199,18 @@ def _load_table(path: Path, kind: str, scratch: Path) -> Any:
     separator = max(",;\t", key=header.count) if kind == ".csv" else "\t"
     # Every cell stays text. Otherwise "NA" would become a missing value, and "007" a number.
     as_text = dict.fromkeys(range(header.count(separator) + 1), str)
-    return datasets.Dataset.from_csv(
-        str(link),
-        cache_dir=str(scratch),
-        sep=separator,
-        converters=as_text,
-        index_col=False,
-        skipinitialspace=f"{separator} " in header,
-        na_filter=False,
-    )
+    with warnings.catch_warnings():
+        # pandas would only warn, and drop the cells of a row that are beyond the header's.
+        warnings.filterwarnings("error", "Length of header")
+        return datasets.Dataset.from_csv(
+            str(link),
+            cache_dir=str(scratch),
+            sep=separator,
+            converters=as_text,
+            index_col=False,
+            skipinitialspace=f"{separator} " in header,
+            na_filter=False,
+        )
 
 
 def _too_large(path: Path) -> InputError:

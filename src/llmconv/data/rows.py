@@ -4,6 +4,7 @@ The column names are those that TRL, Axolotl, Unsloth and LLaMA-Factory train on
 """
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,13 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("completion", "chosen", "output", "response", "answer")
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_SPELLINGS = {
+    "system": ("system",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"),
+    "tool": ("tool", "observation"),
+}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _CHARACTERS_PER_TOKEN = 4
 _FORMS = (
     'write {"text": "..."}, {"messages": [{"role": "user", "content": "..."}]} '
@@ -99,7 +106,8 @@ def _by_name(where: str, row: Json) -> Sample | None:
         return _as_chat(where, row, chat + (answer if is_open else []))
     if "text" in row:
         return Sample(where, ("text",), text=_text(row["text"], "text"))
-    used = prompt + first(_CONTEXTS) + answer
+    context = first(_CONTEXTS)
+    used = prompt + context + answer
     # Where the prompt or the answer is missing, another column of prose may hold it.
     others = row.keys() - {*used, "system", "rejected"}
     if not (prompt and answer) and (not used or any(_is_prose(row[name]) for name in others)):
@@ -107,11 +115,14 @@ def _by_name(where: str, row: Json) -> Sample | None:
     if answer and _is_chat(row[answer[0]]):
         # A chosen answer often repeats its prompt.
         is_whole = _messages(row[answer[0]], answer[0])[0]["role"] != "assistant"
-        return _as_chat(where, row, answer if is_whole else prompt + answer)
+        return _as_chat(where, row, answer if is_whole else (prompt or context) + answer)
     if _is_chat(row[used[0]]):
-        return _as_chat(where, row, prompt + answer)
+        return _as_chat(where, row, (prompt or context) + answer)
     if used in (["prompt", "completion"], ["prompt", "chosen"]) and "system" not in row:
         return _as_text(where, row, used, joint="")  # TRL puts nothing between the two
+    text = "".join(str(row[name]) for name in used)
+    if any(str(row[name]) not in text for name in others & {*_PROMPTS, *_CONTEXTS}):
+        return None  # such as an instruction and a question, of which training may have used both
     return _as_text(where, row, first(["system"]) + used)
 
 
@@ -162,11 +173,18 @@ def _messages(value: Any, name: str) -> list[Json]:
         if not isinstance(role, str) or (content is None and "tool_calls" not in others):
             raise ValueError(f"each message in {name} needs a role, and content or tool_calls")
         if isinstance(content, list):  # in parts, of which images and sound are left out
-            content = "".join(p.get("text", "") if isinstance(p, dict) else p for p in content)
-        messages.append(
-            {"role": _ROLES.get(role, role), "content": _text(content or "", name)} | others
-        )
+            content = "".join(map(_text_of_part, content))
+        role = _ROLES.get(role.lower(), role)
+        messages.append({"role": role, "content": _text(content or "", name)} | others)
     return messages
+
+
+def _text_of_part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "text" and "text" not in part:
+        raise ValueError('a part of the type text needs the key "text"')
+    return part.get("text", "")
 
 
 def _is_chat(value: Any) -> bool:
@@ -177,15 +195,15 @@ def _is_chat(value: Any) -> bool:
 
 def _ids(value: Any) -> list[int]:
     ids = _parsed(value)
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
+    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, bool}:
         raise ValueError("token ids must be a list of whole numbers")
-    return ids
+    return list(map(int, ids))  # a mask may hold booleans
 
 
 def _text(value: Any, name: str) -> str:
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | bytes):
         raise ValueError(f"{name} is not text")
-    return str(value)
+    return str(value).encode().decode()  # JSON can hold half a character, which no tokenizer takes
 
 
 def _parsed(value: Any) -> Any:
@@ -204,11 +222,16 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _is_filled(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isnan(value)  # pandas' mark for an empty cell
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 
 def _is_prose(value: Any) -> bool:
-    return _is_chat(value) or (isinstance(value, str) and " " in value.strip())
+    """Tell text from an id or a label. Chinese and some other scripts have no spaces."""
+    if isinstance(value, str):
+        return " " in value.strip() or not value.isascii() or _is_chat(value)
+    return _is_chat(value) or (isinstance(value, list) and any(map(_is_prose, value)))
 
 
 def _malformed(row: Row, cause: str) -> InputError:

@@ -9,8 +9,12 @@ from typing import Any
 from llmconv.data.files import draw_rows
 from llmconv.data.rows import Sample, sample_of
 from llmconv.errors import InputError
+from llmconv.files.documents import Json
 from llmconv.store.fingerprints import hashed
 from llmconv.text import in_words
+
+# A template may leave out such a message on purpose, as when it has only tool calls.
+_OPTIONAL_ROLES = ("system", "developer", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,10 @@ class SampleTokens:
             ids = ids[len(ids) * index // count : len(ids) * (index + 1) // count]
         else:
             text = self._text[self._cut(index, count) : self._cut(index + 1, count)]
-            adds_bos = index == 0 and sample.messages is None
-            ids = list(self._tokenizer.encode(text, add_special_tokens=adds_bos))
-            if (
-                ids[:2] == [self._tokenizer.bos_token_id] * 2
-            ):  # the text had been through a template
-                del ids[0]
+            # A text that has been through a chat template starts with the BOS already.
+            bos = self._tokenizer.decode(self._tokenizer.encode("")[:1])
+            is_bare = sample.messages is None and not (bos and text.lstrip().startswith(bos))
+            ids = list(self._tokenizer.encode(text, add_special_tokens=index == 0 and is_bare))
         if not all(0 <= token < self._vocab_size for token in ids):
             raise InputError(
                 f"{sample.where} has token ids outside the vocabulary of {self._vocab_size}",
@@ -87,16 +89,37 @@ class SampleTokens:
         if sample.messages is None:
             return sample.text or ""
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                sample.messages,
-                tools=sample.tools,
-                tokenize=False,
-                add_generation_prompt=sample.messages[-1]["role"] != "assistant",
-            )
+            return self._chat_text(sample.messages)
         except Exception as error:  # a chat template can raise anything
             raise InputError(
                 f"{sample.where} cannot be tokenized with the model's chat template",
                 found=str(error)[:200],
-                fix="put the chat template of training beside the adapter, or give plain text",
+                fix="put the chat template of training beside the adapter, use the roles that it "
+                "knows, or give plain text",
             ) from error
+
+    def _chat_text(self, messages: list[Json]) -> str:
+        """Render a chat, after a trial with markers in place of its texts.
+
+        Templates skip in silence what they do not expect. That may be a role or, as in LLaVA's,
+        any content that is not a list of parts.
+        """
+        markers = [message | {"content": f"Said by {message['role']}."} for message in messages]
+        shown = self._rendered(markers, in_parts=False)
+        if in_parts := not any(marker["content"] in shown for marker in markers):
+            shown = self._rendered(markers, in_parts)
+        for marker in markers:
+            if marker["role"] not in _OPTIONAL_ROLES and marker["content"] not in shown:
+                raise ValueError(f"it leaves out the messages with the role {marker['role']}")
+        return self._rendered(messages, in_parts)
+
+    def _rendered(self, messages: list[Json], in_parts: bool) -> str:
+        if in_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            tools=self._sample.tools,
+            tokenize=False,
+            add_generation_prompt=messages[-1]["role"] != "assistant",
+        )
         return text
