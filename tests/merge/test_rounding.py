@@ -274,10 +274,11 @@ def test_a_float16_base_is_not_coarsened(values, dtype, folder):
     assert (asked.dtype, asked.output_dir) == ("bfloat16", Path("merged-bf16"))
 
 
-def test_a_routers_float32_bias_stays_so():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_routers_float32_bias_stays_so(dtype):
     sizes = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "n_group": 1, "topk_group": 1}
-    base = make_model(Path("base"), "glm4_moe", **sizes, head_dim=16)
+    base = make_model(Path("base"), "glm4_moe", dtype, **sizes, head_dim=16)
     name, bias = (
         "model.layers.1.mlp.gate.e_score_correction_bias",
         7 + torch.linspace(-0.015, 0.015, 8),

@@ -11,13 +11,16 @@ from llmconv.weights.dtypes import FLOAT_NAMES, Array
 from llmconv.weights.source import Cast, TensorSource, main_dtype
 
 _FROM_THE_LAYER_ON = re.compile(r"(?:^|\.)([0-9]+\..*)")
+# Its values are large and close together, so 16 bits would send tokens to other experts.
+_ROUTERS_BIAS = re.compile(r"\.(e_score_correction|expert)_bias$")
 
 
 class Rounded(Cast):
     """A model's tensors as `merge` writes them. `base` is that model before any adapter.
 
     Where a 16-bit base has a tensor in float32, such as a router's bias, it stays in float32.
-    A scalar keeps its dtype too: it may be infinite, as the bound of a clamp.
+    So does a router's bias in a float32 base. A scalar keeps its dtype too: it may be infinite, as
+    the bound of a clamp.
     """
 
     def __init__(self, model: Model, base: Model, dtype: str) -> None:
@@ -97,6 +100,7 @@ def _scalars(base: TensorSource) -> set[str]:
 
 
 def _in_float32(base: TensorSource) -> set[str]:
+    stored = {name for name, info in base.tensors.items() if info.dtype == "F32"}
     if FLOAT_NAMES.get(main_dtype(base.tensors)) not in ("bfloat16", "float16"):
-        return set()
-    return {name for name, info in base.tensors.items() if info.dtype == "F32"}
+        stored = set(filter(_ROUTERS_BIAS.search, stored))
+    return stored

@@ -19,6 +19,8 @@ from llmconv.weights.dtypes import FLOAT_NAMES
 from llmconv.weights.source import TensorInfo, main_dtype
 from llmconv.weights.torch_io import read_tensor
 
+_RANKING_BIASES = (".e_score_correction_bias", ".expert_bias")
+
 
 class StoredWeights(Weights):
     """A model's files. Rows for tokens that an adapter added read as zeros."""
@@ -43,11 +45,15 @@ class StoredWeights(Weights):
 
     @cached_property
     def in_float32(self) -> set[str]:
-        """The tensors that no merge may round: integers, and those that a 16-bit model's publisher
-        kept in float32."""
+        """The tensors that no merge may round: integers, those that a 16-bit model's publisher
+        kept in float32, and a float32 bias by which a router ranks its experts."""
         tensors = self.loaded.tensors
         is_16_bit = main_dtype(tensors) in ("BF16", "F16")
-        kept = {name for name in tensors if is_16_bit and self.info(name).dtype == "F32"}
+        kept = {
+            name
+            for name, info in tensors.items()
+            if info.dtype == "F32" and (is_16_bit or name.endswith(_RANKING_BIASES))
+        }
         return kept | {name for name, info in tensors.items() if info.dtype not in FLOAT_NAMES}
 
     def info(self, name: str) -> TensorInfo:
