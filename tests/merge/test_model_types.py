@@ -232,23 +232,36 @@ def in_mxfp4(folder):
     return expected
 
 
-def in_block_fp8(folder):
+def in_block_fp8(folder, block=(16, 10), stated=None):
+    """Some matrices end in a partial block, as DeepSeek-V3's do: 576 rows in blocks of 128."""
     make_tiny(folder, "deepseek_v3")
     expected = {}
     with edited_tensors(folder / "model.safetensors") as tensors:
         for name in [name for name in tensors if re.search(r"_proj\w*\.weight", name)]:
-            rows, columns = tensors[name].shape
-            scales = 2.0 ** torch.randint(-8, -5, (rows // 8, columns // 8))
-            spread = scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
+            rows, columns = (
+                torch.arange(n) // side for n, side in zip(tensors[name].shape, block, strict=True)
+            )
+            scales = 2.0 ** torch.randint(-8, -5, (rows[-1] + 1, columns[-1] + 1))
+            spread = scales[rows[:, None], columns]
             tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"], expected[name] = scales, tensors[name].float() * spread
-    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
-    edit_json(folder / "config.json", quantization_config=stated)
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    edit_json(
+        folder / "config.json",
+        quantization_config=settings | {"weight_block_size": stated or block},
+    )
     return expected
 
 
-@pytest.mark.slow_except("in_mxfp4")
-@pytest.mark.parametrize("quantize", [in_mxfp4, pytest.param(in_block_fp8, marks=needs_5)])
+def in_other_fp8(folder):
+    """The config does not state its blocks' size, which transformers takes from the tensors."""
+    return in_block_fp8(folder, (8, 8), stated=(16, 16))
+
+
+@pytest.mark.slow_except("in_mxfp4", "in_block_fp8")
+@pytest.mark.parametrize(
+    "quantize", [in_mxfp4, in_block_fp8, pytest.param(in_other_fp8, marks=needs_5)]
+)
 def test_the_printed_lines_dequantize_a_published_model(quantize, cli, refused, monkeypatch):
     folder = Path("it's quantized")
     expected = quantize(folder)
@@ -262,7 +275,8 @@ def test_the_printed_lines_dequantize_a_published_model(quantize, cli, refused, 
     assert python[:2] == ["python", "-c"]
     monkeypatch.setattr(sys, "argv", ["-c", *python[3:]])
     exec(python[2], {})
-    dequantized = tensors_of(python[-1])
+    dequantized = load_file(next(Path(python[-1]).glob("*.safetensors")))
     assert all(torch.equal(dequantized[name].float(), own) for name, own in expected.items())
     cli(*merge[1:])
     assert Path("merged-bf16/tokenizer.json").exists()
+    load_whole(Path(python[-1]))

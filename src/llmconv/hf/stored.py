@@ -14,6 +14,7 @@ from llmconv.events import warn
 from llmconv.files.documents import Json
 from llmconv.files.folders import Folder
 from llmconv.files.kinds import ADAPTER_WEIGHTS, MODEL_WEIGHTS, is_trainer_checkpoint
+from llmconv.hf.block_fp8 import is_block_fp8
 from llmconv.hf.config import read_config
 from llmconv.hf.quantization import find_quantization
 from llmconv.hf.side_files import check_beside_model, refuse_differing_copies
@@ -175,42 +176,54 @@ def _is_among(location: str, adapters: Sequence[str]) -> bool:
 def _refuse_quantized(
     folder: Folder, config: Json, files: WeightFiles | None, adapters: Sequence[str]
 ) -> None:
-    if files is None and folder.root and not folder.names.isdisjoint(MODEL_WEIGHTS):
-        return  # check again once the headers are read, to name a quantized tensor
+    needs_headers = folder.root or "weight_block_size" in _quantization_settings(config)
+    if files is None and needs_headers and not folder.names.isdisjoint(MODEL_WEIGHTS):
+        return  # check again once the headers are read, to name a quantized tensor and the fix
     if found := find_quantization(config, files.tensors if files else {}):
         raise InputError(
             f"{folder.label} holds {found.kind} weights, "
             "and llmconv does not take a quantized model",
             found=found.evidence,
             cause=found.cause,
-            fix=_dequantizing_fix(folder, config, adapters)
+            fix=_dequantizing_fix(folder, config, files, adapters)
             or "merge the adapter into the original 16-bit model:\n"
             + repair_command(config, adapters, folder.label if folder.commit else "")
             + _trained_on_hint(config),
         )
 
 
-def _dequantizing_fix(folder: Folder, config: Json, adapters: Sequence[str]) -> str:
-    """Return the commands for a model that may exist only quantized, as gpt-oss and DeepSeek do."""
+def _quantization_settings(config: Json) -> Json:
     settings = config.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if (dequantizer := _DEQUANTIZERS.get(str(method))) is None:
+    return settings if isinstance(settings, dict) else {}
+
+
+def _dequantizing_fix(
+    folder: Folder, config: Json, files: WeightFiles | None, adapters: Sequence[str]
+) -> str:
+    """Return the commands for a model that may exist only quantized, as gpt-oss and DeepSeek do."""
+    settings = _quantization_settings(config)
+    revision = f', revision="{folder.commit}"' if folder.commit else ""
+    if files and files.entry.startswith("model.") and is_block_fp8(settings, files.tensors):
+        how, lines = "", ["import sys, llmconv.hf.block_fp8 as b"]
+        lines.append(f"b.dequantize(sys.argv[1], sys.argv[2]{revision})")
+    elif dequantizer := _DEQUANTIZERS.get(str(settings.get("quant_method"))):
+        kind, needs = dequantizer
+        auto = "ImageTextToText" if config.get("vision_config") else "CausalLM"
+        how, source = f" with {needs}, which loads it whole", f"sys.argv[1]{revision}"
+        lines = [
+            "import sys, transformers as t",
+            f't.AutoModelFor{auto}.from_pretrained({source}, dtype="bfloat16", '
+            f"quantization_config=t.{kind}(dequantize=True)).save_pretrained(sys.argv[2])",
+        ]
+        if "tokenizer_config.json" in folder.names:
+            reader = "Processor" if "preprocessor_config.json" in folder.names else "Tokenizer"
+            lines.append(f"t.Auto{reader}.from_pretrained({source}).save_pretrained(sys.argv[2])")
+    else:
         return ""
-    kind, needs = dequantizer
-    auto = "ImageTextToText" if config.get("vision_config") else "CausalLM"
-    source = "sys.argv[1]" + (f', revision="{folder.commit}"' if folder.commit else "")
-    lines = [
-        "import sys, transformers as t",
-        f't.AutoModelFor{auto}.from_pretrained({source}, dtype="bfloat16", '
-        f"quantization_config=t.{kind}(dequantize=True)).save_pretrained(sys.argv[2])",
-    ]
-    if "tokenizer_config.json" in folder.names:
-        reader = "Processor" if "preprocessor_config.json" in folder.names else "Tokenizer"
-        lines.append(f"t.Auto{reader}.from_pretrained({source}).save_pretrained(sys.argv[2])")
     words = [word for adapter in adapters or ["ADAPTER"] for word in ("--adapter-dir", adapter)]
     return "\n".join(
         [
-            f"unless it has a 16-bit original, dequantize it with {needs}, which loads it whole:",
+            f"unless it has a 16-bit original, dequantize it{how}:",
             command("python", "-c", "; ".join(lines), folder.label, _DEQUANTIZED),
             command("llmconv", "merge", "--model-dir", _DEQUANTIZED, *words),
         ]
@@ -218,8 +231,8 @@ def _dequantizing_fix(folder: Folder, config: Json, adapters: Sequence[str]) -> 
 
 
 def _trained_on_hint(config: Json) -> str:
-    settings = config.get("quantization_config")
-    if not isinstance(settings, dict) or settings.get("bnb_4bit_quant_type") != "nf4":
+    settings = _quantization_settings(config)
+    if settings.get("bnb_4bit_quant_type") != "nf4":
         return ""
     kind = "nf4-double" if settings.get("bnb_4bit_use_double_quant") else "nf4"
     return f"\nadd --trained-on {kind} to round the 16-bit model to NF4 first, like this one"
