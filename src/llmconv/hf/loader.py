@@ -140,8 +140,10 @@ def loader_for(config: Json) -> Loader | None:
         with tempfile.TemporaryDirectory() as folder, _silenced(), torch.device("meta"):
             Path(folder, "config.json").write_bytes(json_bytes(config))
             loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            has_towers = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            if has_towers and config.get("vision_config"):
+            # Mistral 4's text model has no tower, yet is listed only among the wrappers.
+            is_listed = type(loaded) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            is_wrapper = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            if is_wrapper and (config.get("vision_config") or not is_listed):
                 auto = transformers.AutoModelForImageTextToText
             return Loader(auto.from_config(loaded, trust_remote_code=False))
     except Exception:  # each config and model class has its own errors

@@ -239,7 +239,11 @@ def skeleton(
     _set_dtype(loaded, dtype)
     sees_images = type(loaded) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto: Any = transformers.AutoModelForCausalLM
-    if sees_images and config.get("vision_config"):
+    # Some causal models without a tower, such as Mistral 4's, are listed only with those that see.
+    is_unlisted = type(loaded) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if sees_images and (
+        config.get("vision_config") or (is_unlisted and not loaded.is_encoder_decoder)
+    ):
         auto = transformers.AutoModelForImageTextToText
     try:
         with (
