@@ -5,6 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -21,7 +22,7 @@ KINDS = {
     "mixture": "dbrx dots1 ernie4_5_moe gemma4_text glm4_moe gpt_oss granitemoeshared "
     "hunyuan_v1_moe jetmoe laguna llama4_text minimax_m2 mixtral olmoe phimoe sarvam_moe",
     "latent attention": "deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 glm4_moe_lite "
-    "longcat_flash minicpm3",
+    "longcat_flash minicpm3 mistral4",
     "hybrid": "bamba falcon_h1 granitemoehybrid jamba kimi_linear lfm2 lfm2_moe minimax nemotron_h "
     "olmo_hybrid qwen3_5_text qwen3_next recurrent_gemma",
     "state-space": "falcon_mamba mamba mamba2",
@@ -280,3 +281,26 @@ def test_the_printed_lines_dequantize_a_published_model(quantize, cli, refused, 
     cli(*merge[1:])
     assert Path("merged-bf16/tokenizer.json").exists()
     load_whole(Path(python[-1]))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "lost"),
+    [
+        ("llava", {"modules_to_save": ["multi_modal_projector"]}, "projector"),
+        ("llama", {"layers_to_transform": [1, 2], "layers_pattern": "lay.*"}, "layers.2."),
+    ],
+)
+def test_a_trained_part_that_the_file_lacks(model_type, settings, lost, refused):
+    tune(load_whole(make_tiny(BASE, model_type)), LORA, target_modules=["o_proj"], **settings)
+    llmconv.merge(**GIVEN, dry_run=True)
+    with edited_tensors(LORA / "adapter_model.safetensors") as tensors:
+        for key in [key for key in tensors if lost in key]:
+            del tensors[key]
+    assert lost in refused("merge", "--adapter-dir", LORA)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(peft, "MontecloraConfig"), reason="this PEFT has no MonteCLoRA")
+def test_state_that_only_training_uses():
+    settings = {"target_modules": ["o_proj"], "monteclora_config": peft.MontecloraConfig()}
+    assert_merges_and_verifies(tune(load_whole(make_tiny(BASE, "llama")), LORA, **settings))

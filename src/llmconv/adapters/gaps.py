@@ -59,6 +59,11 @@ def refuse_gaps(
         return name.endswith(".bias") and is_chosen
 
     saved_whole = list(filter(settings.is_in_a_saved_module, lacking))
+    # Outside the text model, count a module, such as a projector, if the file has nothing of it.
+    for module in settings.modules_to_save or ():
+        inside = [name for name in tensors if f".{module}." in f".{name}."]
+        if all(name not in covered and name != base.head for name in inside):
+            saved_whole += [name for name in inside if name not in lacking]
     token_rows = not any("trainable_tokens_delta" in key for key in adapter.weights.tensors)
     missing = {
         "modules_to_save": saved_whole,
@@ -138,10 +143,9 @@ def _matches(chosen: str | list[str] | None, name: str) -> bool:
 
 
 def _is_in_chosen_layers(module: str, settings: Settings) -> bool:
-    layers, lists = settings.layers_to_transform, settings.layers_pattern
+    layers = settings.layers_to_transform
     if layers is None or layers == []:
         return True
-    lists = [lists] if isinstance(lists, str) and lists else lists
-    if lists and not _matches(list(lists), _layer_list_of(module)):
+    if not any(settings.layer_lists.matches([_layer_list_of(module)])):
         return False
     return layer_of(module) in (layers if isinstance(layers, list) else [layers])

@@ -94,6 +94,12 @@ class Settings(Document):
     def alphas(self) -> Patterns:
         return Patterns(self.alpha_pattern or {})
 
+    @cached_property
+    def layer_lists(self) -> Patterns:
+        """The lists of layers that layers_to_transform counts in. Unset, it is any list."""
+        names = self.layers_pattern or ".*"
+        return Patterns(dict.fromkeys([names] if isinstance(names, str) else names, True))
+
     def rank(self, spellings: Sequence[str]) -> Any:
         return next(self.ranks.matches(self._targets(spellings)), self.r)
 
@@ -151,7 +157,7 @@ def read_settings(config: Json, where: str) -> Settings:
                 f"the adapter's output, {_MERGE_WITH_PEFT}",
             )
     try:
-        _ = settings.ranks, settings.alphas
+        _ = settings.ranks, settings.alphas, settings.layer_lists
         for chosen in (settings.target_modules, settings.exclude_modules):
             re.compile(chosen if isinstance(chosen, str) else "")
     except (re.error, OverflowError, RecursionError) as error:

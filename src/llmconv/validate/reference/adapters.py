@@ -92,7 +92,9 @@ def _wrap(
 
 def _as_peft_saves_it(adapter: Adapter, live_name: Callable[[str], str]) -> dict[str, torch.Tensor]:
     """Return the adapter's tensors, with wrappers and the adapter's name removed from the keys."""
-    names = {key: live_name(key) for key in adapter.weights.tensors}
+    # MonteCLoRA's sampler adds noise only in training.
+    keys = (key for key in adapter.weights.tensors if ".lora_monteclora_sampler" not in key)
+    names = {key: live_name(key) for key in keys}
     trained_as = next((m[1] for name in names.values() if (m := _TRAINED_AS.search(name))), None)
     state = {}
     for key, name in names.items():
