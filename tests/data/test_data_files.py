@@ -219,6 +219,16 @@ def test_a_template_drops_no_message_in_silence(tmp_path):
         words_of(write([{"messages": [USER, ASSISTANT | {"role": "critic"}]}]), tokenizer)
 
 
+def test_a_template_that_allows_no_text_beside_a_tool_call(tmp_path):
+    template = (
+        "{% for m in messages %}{{ raise_exception('both') if m.content and m.tool_calls }}"
+        "{{ m.content or m.tool_calls[0].name }} {% endfor %}"
+    )
+    tokenizer = make_tokenizer(tmp_path / "tokenizer", chat_template=template)
+    chat = [USER, {"role": "assistant", "tool_calls": [{"name": "w7"}]}]
+    assert words_of(write([{"messages": chat}]), tokenizer) == ["w1 w2 w7"]
+
+
 def test_a_start_of_several_tokens_is_not_added_twice(tmp_path):
     """GLM begins each text with [gMASK]<sop>, and calls neither its BOS."""
     import tokenizers

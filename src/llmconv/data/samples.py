@@ -104,9 +104,10 @@ class SampleTokens:
         Templates skip in silence what they do not expect. That may be a role or, as in LLaVA's,
         any content that is not a list of parts.
         """
-        markers = [message | {"content": f"Said by {message['role']}."} for message in messages]
+        # An empty text stays so, since some templates allow none beside a tool call.
+        markers = [m | {"content": m["content"] and f"Said by {m['role']}."} for m in messages]
         shown = self._rendered(markers, in_parts=False)
-        if in_parts := not any(marker["content"] in shown for marker in markers):
+        if in_parts := "Said by" not in shown and any(m["content"] for m in messages):
             shown = self._rendered(markers, in_parts)
         for marker in markers:
             if marker["role"] not in _OPTIONAL_ROLES and marker["content"] not in shown:
