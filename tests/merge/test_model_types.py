@@ -1,5 +1,6 @@
 """Any causal model that transformers runs merges to live PEFT's logits, and verifies."""
 
+import json
 import re
 import shlex
 import sys
@@ -15,6 +16,7 @@ from support.models import edit_json, edited_tensors, logits, lora, make_tokeniz
 from support.processes import run
 
 import llmconv
+from llmconv.hf.block_fp8 import dequantize
 
 KINDS = {
     "dense": "apertus arcee cohere2 ernie4_5 exaone4 gemma3n_text glm4 llama nemotron olmo2 olmo3 "
@@ -304,3 +306,18 @@ def test_a_trained_part_that_the_file_lacks(model_type, settings, lost, refused)
 def test_state_that_only_training_uses():
     settings = {"target_modules": ["o_proj"], "monteclora_config": peft.MontecloraConfig()}
     assert_merges_and_verifies(tune(load_whole(make_tiny(BASE, "llama")), LORA, **settings))
+
+
+def test_block_fp8_whose_scales_lie_in_another_shard():
+    expected = in_block_fp8(BASE)
+    tensors = tensors_of(BASE)
+    homes = {name: f"{int('scale_inv' in name)}.safetensors" for name in tensors}
+    for shard in set(homes.values()):
+        save_file({n: t for n, t in tensors.items() if homes[n] == shard}, BASE / shard)
+    (BASE / "model.safetensors").unlink()
+    (BASE / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (BASE / "modeling_deepseek.py").touch()
+    dequantize(str(BASE), "copy")
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+    assert torch.equal(load_whole(Path("copy")).get_parameter(name), expected[name])
+    assert Path("copy/modeling_deepseek.py").exists()

@@ -55,7 +55,7 @@ def dequantize(location: str, output: str, revision: str | None = None) -> None:
 
     # A matrix and its scales may lie in different shards.
     scales = {name: own for file in files for name, own in read(file, scales=True).items()}
-    homes = {}
+    homes: dict[str, str] = {}
     for number, file in enumerate(files, 1):
         tensors = read(file, scales=False)
         for name, values in tensors.items():
