@@ -1,10 +1,12 @@
 """Any causal model that transformers runs merges to live PEFT's logits, and verifies."""
 
+import json
 import re
 import shlex
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,6 +16,7 @@ from support.models import edit_json, edited_tensors, logits, lora, make_tokeniz
 from support.processes import run
 
 import llmconv
+from llmconv.hf.block_fp8 import dequantize
 
 pytestmark = pytest.mark.usefixtures("short_answers")
 
@@ -23,7 +26,7 @@ KINDS = {
     "mixture": "dbrx dots1 ernie4_5_moe gemma4_text glm4_moe gpt_oss granitemoeshared "
     "hunyuan_v1_moe jetmoe laguna llama4_text minimax_m2 mixtral olmoe phimoe sarvam_moe",
     "latent attention": "deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 glm4_moe_lite "
-    "longcat_flash minicpm3",
+    "longcat_flash minicpm3 mistral4",
     "hybrid": "bamba falcon_h1 granitemoehybrid jamba kimi_linear lfm2 lfm2_moe minimax nemotron_h "
     "olmo_hybrid qwen3_5_text qwen3_next recurrent_gemma",
     "state-space": "falcon_mamba mamba mamba2",
@@ -234,23 +237,36 @@ def in_mxfp4(folder):
     return expected
 
 
-def in_block_fp8(folder):
+def in_block_fp8(folder, block=(16, 10), stated=None):
+    """Some matrices end in a partial block, as DeepSeek-V3's do: 576 rows in blocks of 128."""
     make_tiny(folder, "deepseek_v3")
     expected = {}
     with edited_tensors(folder / "model.safetensors") as tensors:
         for name in [name for name in tensors if re.search(r"_proj\w*\.weight", name)]:
-            rows, columns = tensors[name].shape
-            scales = 2.0 ** torch.randint(-8, -5, (rows // 8, columns // 8))
-            spread = scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
+            rows, columns = (
+                torch.arange(n) // side for n, side in zip(tensors[name].shape, block, strict=True)
+            )
+            scales = 2.0 ** torch.randint(-8, -5, (rows[-1] + 1, columns[-1] + 1))
+            spread = scales[rows[:, None], columns]
             tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"], expected[name] = scales, tensors[name].float() * spread
-    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
-    edit_json(folder / "config.json", quantization_config=stated)
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    edit_json(
+        folder / "config.json",
+        quantization_config=settings | {"weight_block_size": stated or block},
+    )
     return expected
 
 
-@pytest.mark.slow_except("in_mxfp4")
-@pytest.mark.parametrize("quantize", [in_mxfp4, pytest.param(in_block_fp8, marks=needs_5)])
+def in_other_fp8(folder):
+    """The config does not state its blocks' size, which transformers takes from the tensors."""
+    return in_block_fp8(folder, (8, 8), stated=(16, 16))
+
+
+@pytest.mark.slow_except("in_mxfp4", "in_block_fp8")
+@pytest.mark.parametrize(
+    "quantize", [in_mxfp4, in_block_fp8, pytest.param(in_other_fp8, marks=needs_5)]
+)
 def test_the_printed_lines_dequantize_a_published_model(quantize, cli, refused, monkeypatch):
     folder = Path("it's quantized")
     expected = quantize(folder)
@@ -264,7 +280,46 @@ def test_the_printed_lines_dequantize_a_published_model(quantize, cli, refused, 
     assert python[:2] == ["python", "-c"]
     monkeypatch.setattr(sys, "argv", ["-c", *python[3:]])
     exec(python[2], {})
-    dequantized = tensors_of(python[-1])
+    dequantized = load_file(next(Path(python[-1]).glob("*.safetensors")))
     assert all(torch.equal(dequantized[name].float(), own) for name, own in expected.items())
     cli(*merge[1:])
     assert Path("merged-bf16/tokenizer.json").exists()
+    load_whole(Path(python[-1]))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "lost"),
+    [
+        ("llava", {"modules_to_save": ["multi_modal_projector"]}, "projector"),
+        ("llama", {"layers_to_transform": [1, 2], "layers_pattern": "lay.*"}, "layers.2."),
+    ],
+)
+def test_a_trained_part_that_the_file_lacks(model_type, settings, lost, refused):
+    tune(load_whole(make_tiny(BASE, model_type)), LORA, target_modules=["o_proj"], **settings)
+    llmconv.merge(**GIVEN, dry_run=True)
+    with edited_tensors(LORA / "adapter_model.safetensors") as tensors:
+        for key in [key for key in tensors if lost in key]:
+            del tensors[key]
+    assert lost in refused("merge", "--adapter-dir", LORA)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(peft, "MontecloraConfig"), reason="this PEFT has no MonteCLoRA")
+def test_state_that_only_training_uses():
+    settings = {"target_modules": ["o_proj"], "monteclora_config": peft.MontecloraConfig()}
+    assert_merges_and_verifies(tune(load_whole(make_tiny(BASE, "llama")), LORA, **settings))
+
+
+def test_block_fp8_whose_scales_lie_in_another_shard():
+    expected = in_block_fp8(BASE)
+    tensors = tensors_of(BASE)
+    homes = {name: f"{int('scale_inv' in name)}.safetensors" for name in tensors}
+    for shard in set(homes.values()):
+        save_file({n: t for n, t in tensors.items() if homes[n] == shard}, BASE / shard)
+    (BASE / "model.safetensors").unlink()
+    (BASE / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (BASE / "modeling_deepseek.py").touch()
+    dequantize(str(BASE), "copy")
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+    assert torch.equal(load_whole(Path("copy")).get_parameter(name), expected[name])
+    assert Path("copy/modeling_deepseek.py").exists()
