@@ -155,6 +155,16 @@ def test_a_wrapper_that_was_trained_as_a_causal_model(model_type):
     assert_merges_and_verifies(tune(model, LORA, target_modules=targets, **settings), CAUSAL)
 
 
+@needs_5
+def test_a_text_models_config_beside_the_adapter_of_a_wrapper(refused):
+    model = load_whole(make_tiny(BASE, "qwen3_5"), CAUSAL)
+    tune(model, LORA, target_modules=["q_proj"])
+    model.config.save_pretrained(LORA)
+    llmconv.merge(**GIVEN, dry_run=True)
+    edit_json(LORA / "config.json", hidden_act="gelu")
+    assert "hidden_act" in refused("merge", "--model-dir", BASE, "--adapter-dir", LORA)
+
+
 def test_a_tower_whose_linear_layers_are_inside_containers():
     """Unsloth sends Gemma 4's q_proj to the layer inside it. The clamps' bounds are infinite."""
     targets = r".*language_model.*\.q_proj|.*\.q_proj\.linear"

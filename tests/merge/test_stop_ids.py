@@ -43,6 +43,16 @@ def stops(folder):
             {2, END},
             id="needs a system turn",
         ),
+        pytest.param(
+            chat("{{ m.content }} {{ ']]>' if add_generation_prompt or not loop.last }} "),
+            {2, END},
+            id="only between turns",
+        ),
+        pytest.param(
+            chat("{{ ']]>' if m.role == 'user' else 'a' }} {{ m.content }} "),
+            {2, END},
+            id="the user's marker",
+        ),
         pytest.param(chat("{{ m.content[0].text }} ]]> "), {2, END}, id="content in parts"),
     ],
 )

@@ -72,6 +72,5 @@ def dequantize(location: str, output: str, revision: str | None = None) -> None:
             shutil.copyfile(folder.path(name), out / name)
     index = {"metadata": {}, "weight_map": homes}
     (out / "model.safetensors.index.json").write_bytes(json_bytes(index))
-    (out / "config.json").write_bytes(
-        json_bytes(config)
-    )  # last, so that a cut-off copy is no model
+    # The config comes last, so that an unfinished copy cannot be taken for a model.
+    (out / "config.json").write_bytes(json_bytes(config))

@@ -19,11 +19,17 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 def turn_end_id(tokenizer: TokenizerFiles) -> int | None:
     """Return the id of the first special token that the template puts after the last answer.
 
-    If there is none, use the first added token or marker, such as <end>, that has an id.
+    Some templates close a turn only when another follows, so the text between turns comes second.
     """
     if not (template := tokenizer.default_chat_template):
         return None
-    after = _after_the_answer(template, tokenizer)
+    texts = (_after_the_answer(template, tokenizer, more) for more in ((), ("user",)))
+    found = (_first_marker(text, tokenizer) for text in texts)
+    return next((marker for marker in found if marker is not None), None)
+
+
+def _first_marker(after: str, tokenizer: TokenizerFiles) -> int | None:
+    """Return the first special token, or else the first added token or marker, such as <end>."""
     markers = {*tokenizer.added_tokens, *_MARKER.findall(after)}
     found = [
         token for token in markers if token.strip() and token in after and token in tokenizer.ids
@@ -33,13 +39,14 @@ def turn_end_id(tokenizer: TokenizerFiles) -> int | None:
     return None if first is None else tokenizer.ids[first]
 
 
-def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
-    """Render a short chat, and return the text that follows the assistant's answer.
+def _after_the_answer(template: str, tokenizer: TokenizerFiles, more: tuple[str, ...]) -> str:
+    """Render a short chat, and return the text that follows the answer, up to `more` turns.
 
     Try several forms, since some templates need a system message, or content as a list of parts.
     """
     tokens = tokenizer.special_tokens
     for speakers, in_parts in product(_SPEAKERS, (False, True)):
+        speakers += more
         texts = [_ANSWER if role == "assistant" else "Hello" for role in speakers]
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
@@ -48,7 +55,7 @@ def _after_the_answer(template: str, tokenizer: TokenizerFiles) -> str:
         with suppress(Exception):  # a chat template can raise anything
             _, answer, after = _render(template, tokens | {"messages": messages}).partition(_ANSWER)
             if answer:
-                return after
+                return after.partition("Hello")[0]
     return ""  # no server could render a chat with it either
 
 

@@ -37,6 +37,9 @@ def check_trained_config(base: StoredModel, adapter: Folder) -> None:
     if "model_type" not in saved and "architectures" not in saved:
         # Not transformers' file: perhaps a trainer's arguments, or a few overrides.
         saved = base.config | {k: v for k, v in saved.items() if k in base.config or "rope" in k}
+    text = base.config.get("text_config")
+    if isinstance(text, dict) and saved.get("model_type") == text.get("model_type", ""):
+        saved = base.config | {"text_config": saved}  # a wrapper, trained as its text model
     with listening(Silent()):
         saved = with_native_keys({"model_type": base.config["model_type"]} | saved, where)
         ours, theirs = _comparable(base.config, base.config_label), _comparable(saved, where)

@@ -169,7 +169,8 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
         required = eos
     else:
         required = base
-    turn_ends = _after_an_answer(tokenizer)
+    # Some templates close a turn only when another follows.
+    turn_ends = _after_an_answer(tokenizer) or _after_an_answer(tokenizer, then="Go on")
     if len(folders) > 1:  # an adapter was trained with this template; a base may never have been
         required = list(dict.fromkeys(required + turn_ends[:1]))
     configs = [folder.optional_json("config.json") for folder in folders]
@@ -186,16 +187,21 @@ def reference_stop_ids(folders: Sequence[Folder], tokenizer: Any) -> StopIds | N
     return stops if required else None
 
 
-def _after_an_answer(tokenizer: Any) -> list[int]:
-    """Return the ids that the chat template puts after the last answer, special tokens first."""
+def _after_an_answer(tokenizer: Any, then: str = "") -> list[int]:
+    """Return the ids that the chat template puts after the last answer, special tokens first.
+
+    With `then`, the user says that next, and the ids are those between the two.
+    """
     if tokenizer is None or not tokenizer.chat_template:
         return []
     answer, added = "That is all", tokenizer.added_tokens_decoder
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+    chat += [{"role": "user", "content": then}] if then else []
     in_parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
     for messages in (chat, in_parts, [{"role": "system", "content": "Be brief"}, *chat]):
         with suppress(Exception):  # a chat template can raise anything
             after = tokenizer.apply_chat_template(messages, tokenize=False).split(answer)[1]
+            after = after.split(then)[0] if then else after
             ids = tokenizer.encode(after, add_special_tokens=False)
             texts = {n: tokenizer.convert_ids_to_tokens(n) for n in ids}
             bracketed = [n for n in ids if texts[n][0] + texts[n][-1] in ("<>", "[]")]
