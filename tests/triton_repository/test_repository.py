@@ -71,14 +71,14 @@ def test_a_plain_engine(cli, refused, build):
 
 def test_windows_that_differ_by_layer_on_two_ranks(cli, build):
     build("gemma2", convert={"tp_size": 2})
-    result = cli(EXPORT, "--engine-path", "/work/my engine", "--json").json
+    result = cli(EXPORT, "--engine-path", "/models/my engine", "--json").json
     assert result["next_command"].endswith("server.py --world_size=2 --model_repo=triton_repo")
     served = yaml.safe_load(Path("trt_engine/serve.yaml").read_text())["kv_cache_config"]
     found = parameters_of()
     windows = [int(size) for size in found["max_attention_window_size"].split(",")]
     assert windows == served["max_attention_window"] == [8, 160]
     assert found["enable_kv_cache_reuse"] == "false"
-    assert found["gpt_model_path"] == parameters_of("text")["engine_path"] == "/work/my engine"
+    assert found["gpt_model_path"] == parameters_of("text")["engine_path"] == "/models/my engine"
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ COMMANDS = (
         options.ExportTritonOptions,
         render.export_triton,
         "Write a Triton model repository that serves an engine.",
-        "--engine-dir trt_engine --engine-path /work/trt_engine",
+        "--engine-dir trt_engine --engine-path /models/trt_engine",
     ),
     Command(
         options.GoldenOptions,

@@ -92,7 +92,7 @@ def _check_engine_path(path: str) -> None:
         raise InputError(
             f"Triton cannot be given the engine's path as {path!r}",
             cause="the path must be absolute, and in UTF-8",
-            fix="pass the path inside Triton's container, as in --engine-path /work/trt_engine",
+            fix="pass the path inside Triton's container, as in --engine-path /models/trt_engine",
         )
 
 
