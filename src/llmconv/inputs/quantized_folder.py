@@ -142,10 +142,11 @@ class FolderChoices:
         ]
         stored = [name for name in names if name not in modules.groups]
         loaded = [own for name in stored for own in self._linears.loaded_as.get(name, ())]
-        # vLLM puts these matrices of Gemma 3n into a module of its own, and looks them up there.
-        moved = [_MOVED_BY_VLLM.sub(r"self_decoder.\g<0>", name) for name in stored]
-        is_gemma3n = self._model.model_type.startswith("gemma3n")
-        return list(dict.fromkeys(["lm_head", *stored, *loaded, *(moved if is_gemma3n else ())]))
+        ignored = ["lm_head", *stored, *loaded]
+        if self._model.model_type.startswith("gemma3n"):
+            # vLLM puts some of its matrices into a module of its own, and looks them up there.
+            ignored += [_MOVED_BY_VLLM.sub(r"self_decoder.\g<0>", name) for name in ignored]
+        return list(dict.fromkeys(ignored))
 
     def _what_works(self, wanted: Scheme, runtime: str | None) -> str:
         def works(scheme: Scheme, runtime: str | None) -> bool:
