@@ -177,10 +177,15 @@ def read_manifest(folder: Folder) -> Manifest | None:
     return manifest
 
 
+def lost_files(folder: Folder, manifest: Manifest | None) -> list[str]:
+    """Return the files that the manifest lists and the folder lacks. Logs may be deleted."""
+    listed = manifest.files if manifest else ()
+    return [name for name in listed if not (folder.has(name) or name.endswith(".log"))]
+
+
 def refuse_lost_files(folder: Folder, manifest: Manifest | None) -> None:
     """Refuse an input that lacks files of its manifest. Its output would not show the loss."""
-    listed = manifest.files if manifest else ()
-    if lost := [name for name in listed if not (folder.has(name) or name.endswith(".log"))]:
+    if lost := lost_files(folder, manifest):
         raise InputError(
             f"{folder.label} has lost files since it was written",
             found=f"its manifest lists {listing(lost, 5)}",

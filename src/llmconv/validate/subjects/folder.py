@@ -11,7 +11,7 @@ from llmconv.errors import InputError
 from llmconv.files.folders import Folder
 from llmconv.options import ValidateOptions
 from llmconv.results import LayerError
-from llmconv.store.manifest import Manifest
+from llmconv.store.manifest import Manifest, lost_files
 from llmconv.text import listing
 from llmconv.trtllm.lora import LoadedAdapter
 from llmconv.validate.golden.facts import ModelFacts
@@ -181,8 +181,7 @@ class FolderSubject(Subject):
         check_tokenizer(comparison.golden, self.folder, findings)
         # That check accepts a missing tokenizer, since other tools' folders often have none. So
         # also check that the files in the manifest still exist.
-        written = self.manifest.files if self.manifest else {}
-        if lost := [n for n in written if not self.folder.has(n) and not n.endswith(".log")]:
+        if lost := lost_files(self.folder, self.manifest):
             findings.at_most("lost_files", len(lost), 0)
             findings.explain(
                 [f"{self.folder.label} lacks {listing(lost, 5)}, which its manifest lists."],
